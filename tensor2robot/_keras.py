@@ -1,0 +1,132 @@
+"""Everything that differs between Keras 2 (the Estimator engine) and Keras 3."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+KERAS_3 = hasattr(keras, "StatelessScope")
+
+# Attributes where Keras lists, a second time, what a layer holds, or keeps its own counters.
+BOOKKEEPING = frozenset(
+    [
+        "_layers",
+        "_trainable_variables",
+        "_non_trainable_variables",
+        "_trainable_weights",
+        "_non_trainable_weights",
+        "_self_tracked_trackables",
+        "_seed_generators",
+        "_metrics",
+        "_inbound_nodes",
+        "_outbound_nodes",
+        "_train_counter",
+        "_test_counter",
+        "_predict_counter",
+        "_steps_per_execution",
+        "_self_unconditional_dependency_names",
+        "_self_unconditional_checkpoint_dependencies",
+    ]
+)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or (KERAS_3 and isinstance(value, keras.Variable))
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    """Returns the `tf.Variable` that holds a variable's value."""
+    return variable if isinstance(variable, tf.Variable) else variable._value
+
+
+def is_graph_network(layer: Any) -> bool:
+    """Whether `layer` is a Sequential or functional model, whose parts are not attributes."""
+    if isinstance(layer, keras.Sequential):
+        return True
+    return (
+        isinstance(layer, keras.Function) if KERAS_3 else bool(vars(layer).get("_is_graph_network"))
+    )
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """The variables that a layer made itself, whether or not an attribute holds them."""
+    kind = "variables" if KERAS_3 else "weights"
+    fields = vars(layer)
+    return [*fields.get(f"_trainable_{kind}", ()), *fields.get(f"_non_trainable_{kind}", ())]
+
+
+def weight_penalties(layer: Any) -> list[tf.Tensor]:
+    """The losses that the regularisers of a layer's own weights give."""
+    if not KERAS_3:
+        losses = [loss() for loss in vars(layer).get("_callable_losses", ())]
+        return [loss for loss in losses if loss is not None and layer.trainable]
+    regularized = [v for v in own_variables(layer) if v.trainable and v.regularizer is not None]
+    return [variable.regularizer(tf_variable(variable)) for variable in regularized]
+
+
+def register_mapping(cls: type) -> None:
+    """Lets Keras 3 treat a dict subclass as it treats a dict. Keras 2 does already."""
+    if not KERAS_3:
+        return
+    import optree
+
+    def flatten(mapping: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...], list[str]]:
+        keys = sorted(mapping)
+        return [mapping[key] for key in keys], tuple(keys), keys
+
+    def unflatten(keys: Any, values: Any) -> Any:
+        return cls(zip(keys, values, strict=True))
+
+    optree.register_pytree_node(cls, flatten, unflatten, namespace="keras")
+
+
+@contextlib.contextmanager
+def swapped(swaps: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Sets (owner, attribute, value) triples for a while, unseen by Keras's tracking."""
+    absent = object()
+    saved = [(vars(owner), name, vars(owner).get(name, absent)) for owner, name, _ in swaps]
+    for owner, name, value in swaps:
+        vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        for fields, name, value in reversed(saved):
+            if value is absent:
+                fields.pop(name, None)
+            else:
+                fields[name] = value
+
+
+def keras_values(pairs: Sequence[tuple[Any, tf.Tensor]]) -> contextlib.AbstractContextManager[Any]:
+    """Makes Keras 3 variables read as the given tensors. `tf.Variable`s need `swapped`."""
+    pairs = [pair for pair in pairs if not isinstance(pair[0], tf.Variable)]
+    return keras.StatelessScope(pairs) if pairs else contextlib.nullcontext()
+
+
+def as_read_by(owner: Any, variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
+    """Casts a stand-in for `variable` as mixed precision would cast the variable in Keras 2."""
+    return tf.cast(value, owner.compute_dtype) if hasattr(variable, "_true_dtype") else value
+
+
+def without_rebuilding(layer: Any) -> list[tuple[Any, str, Any]]:
+    """The swaps that stop a Keras 2 Sequential from tracing its layers for each new batch size."""
+    if KERAS_3 or not isinstance(layer, keras.Sequential) or layer._has_explicit_input_shape:
+        return []
+    return [(layer, "_has_explicit_input_shape", True), (layer, "_graph_initialized", False)]
+
+
+def stateless_random(layer: Any, next_seed: Callable[[], tf.Tensor]) -> list[tuple[Any, str, Any]]:
+    """The swaps that make a layer (dropout, noise, a recurrent cell) draw from `next_seed`."""
+    if KERAS_3:
+        generators = [g for g in vars(layer).values() if isinstance(g, keras.random.SeedGenerator)]
+        return [(generator, "next", lambda ordered=True: next_seed()) for generator in generators]
+    generator = vars(layer).get("_random_generator")
+    if generator is None:
+        return []
+    return [
+        (generator, "_built", True),
+        (generator, "_rng_type", generator.RNG_STATELESS),
+        (generator, "make_seed_for_stateless_op", next_seed),
+    ]

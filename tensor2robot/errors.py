@@ -1,0 +1,74 @@
+"""The errors that a user can mend. Commands print them as a message, with no traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "ExportError",
+    "MissingExtraError",
+    "MissingKeyError",
+    "NonFiniteError",
+    "SpecError",
+    "T2RError",
+]
+
+
+class T2RError(Exception):
+    """Says where, what was expected, what was found, and the fix when there is one."""
+
+
+class SpecError(T2RError, ValueError):
+    """A spec is invalid, or tensors do not match their specs."""
+
+
+class MissingKeyError(T2RError, KeyError, AttributeError):
+    """A struct has no such key, whether it was asked with `[]` or with a dot."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the message in quotes.
+
+
+class ConfigError(T2RError, ValueError):
+    """An argument, a gin binding or a model's method is not usable as given."""
+
+
+class DataError(T2RError, ValueError):
+    """A data set is missing, damaged, or not what the specs describe."""
+
+
+class CheckpointError(T2RError, ValueError):
+    """A checkpoint or a model folder cannot be read, written or used."""
+
+
+class ExportError(T2RError, ValueError):
+    """An export cannot be written or loaded."""
+
+
+class NonFiniteError(T2RError, ValueError):
+    """A loss, an input or a prediction is NaN or infinite."""
+
+
+class MissingExtraError(T2RError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean 'x'?" for the known name closest to `name`, or "" if none is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module}, which does not import ({error}). "
+            f'In the Tensor2Robot checkout, run: pip install ".[{extra}]"'
+        ) from error

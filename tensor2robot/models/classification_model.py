@@ -1,0 +1,88 @@
+"""The base of binary and multi-label classifiers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tensor2robot.errors import ConfigError
+from tensor2robot.models.abstract_model import AbstractT2RModel, Mean, Outputs, Params
+from tensor2robot.models.forward import call_network_fn
+from tensor2robot.models.losses import log_loss, mean_squared_error
+from tensor2robot.specs import TensorSpecStruct
+
+
+@gin.configurable
+class ClassificationModel(AbstractT2RModel):
+    """Predicts probabilities `a_predicted` for the label `classes`, exported as `prediction`.
+
+    A subclass writes `create_network`, and sets `state_specification` and `label_specification` or
+    writes the two spec methods.
+
+    Args:
+      loss_function: Called with `labels=` and `predictions=`.
+    """
+
+    state_specification: Any = None
+    label_specification: Any = None
+
+    def __init__(self, loss_function: Callable[..., tf.Tensor] = log_loss, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._loss_function = loss_function
+
+    def get_feature_specification(self, mode: str) -> TensorSpecStruct:
+        return self.pack_state_to_feature_spec(self._required("state_specification"))
+
+    def get_label_specification(self, mode: str) -> Any:
+        specs = self._required("label_specification")
+        return TensorSpecStruct(classes=specs) if isinstance(specs, tf.TensorSpec) else specs
+
+    def _required(self, attribute: str) -> Any:
+        if getattr(self, attribute) is None:
+            raise ConfigError(f"{type(self).__name__} has no {attribute}; set it in __init__")
+        return getattr(self, attribute)
+
+    def pack_state_to_feature_spec(self, state_params: Any) -> TensorSpecStruct:
+        """Returns the features that hold a state."""
+        return TensorSpecStruct(state=state_params)
+
+    def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
+        """Returns a dict with `a_predicted`. Its arguments are as in `RegressionModel.a_func`."""
+        return {"a_predicted": self.network(features.state, training=mode == "train")}
+
+    def loss_fn(self, labels: Any, inference_outputs: Outputs) -> tf.Tensor:
+        """Returns the loss."""
+        return self._loss_function(
+            labels=labels.classes, predictions=inference_outputs["a_predicted"]
+        )
+
+    def inference_network_fn(
+        self, features: Any, labels: Any, mode: str, config: Any = None, params: Params = None
+    ) -> Outputs:
+        return call_network_fn(self.a_func, "a_predicted", features, mode, config, params)
+
+    def model_train_fn(
+        self, features: Any, labels: Any, inference_outputs: Outputs, *args: Any, **kwargs: Any
+    ) -> tf.Tensor:
+        return self.loss_fn(labels, inference_outputs)
+
+    def model_eval_fn(
+        self, features: Any, labels: Any, inference_outputs: Outputs, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        def count(mask: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(tf.cast(mask, tf.float32))
+
+        probabilities = inference_outputs["a_predicted"]
+        predicted, actual = probabilities > 0.5, tf.cast(labels.classes, tf.float32) > 0.5
+        return {
+            "eval_mse": mean_squared_error(labels.classes, probabilities),
+            "eval_accuracy": tf.reduce_mean(tf.cast(tf.equal(predicted, actual), tf.float32)),
+            "eval_precision": Mean(count(predicted & actual), count(predicted)),
+            "eval_recall": Mean(count(predicted & actual), count(actual)),
+        }
+
+    def create_export_outputs_fn(
+        self, features: Any, inference_outputs: Outputs, *args: Any, **kwargs: Any
+    ) -> Outputs:
+        return {"prediction": inference_outputs["a_predicted"]}

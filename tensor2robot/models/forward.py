@@ -1,0 +1,126 @@
+"""One pass through a model as a pure function of its weights, its inputs and the seed."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensor2robot import _keras, randomness
+from tensor2robot.errors import ConfigError
+from tensor2robot.models.batch_norm import BatchStatistics
+from tensor2robot.models.weights import ModelWeights
+
+# Runs in place of a layer's `call`, which it gets as its first argument.
+LayerHook = Callable[..., Any]
+
+
+@dataclasses.dataclass
+class Forward:
+    """What a pass gave.
+
+    Attributes:
+      outputs: From `inference_network_fn`.
+      statistics: What batch norm used; see `BatchStatistics.recorded`.
+      loss: From `model_train_fn`, plus what layers gave to `add_loss`. None without labels.
+      train_outputs: From `model_train_fn`.
+    """
+
+    outputs: dict[str, tf.Tensor]
+    statistics: dict[str, tf.Tensor]
+    loss: tf.Tensor | None = None
+    train_outputs: Any = None
+
+
+@contextlib.contextmanager
+def pure_layers(
+    weights: ModelWeights,
+    values: Mapping[str, tf.Tensor],
+    statistics: BatchStatistics,
+    hooks: Mapping[str, LayerHook],
+) -> Iterator[list[tf.Tensor]]:
+    """Inside, layers read `values` and keep no state. Yields the list that `add_loss` fills."""
+    losses: list[tf.Tensor] = []
+    swaps: list[tuple[Any, str, Any]] = []
+    for path, layer in weights.layers.items():
+        if not isinstance(layer, keras.layers.Layer) or not layer.built:
+            continue
+        swaps += _keras.without_rebuilding(layer)
+        swaps += _keras.stateless_random(layer, randomness.next_seed)
+        swaps.append((layer, "add_loss", lambda loss, **_: losses.extend(tf.nest.flatten(loss))))
+        call = layer.call
+        if isinstance(layer, keras.layers.BatchNormalization):
+            _check_batch_norm(path, layer)
+            call = functools.partial(statistics.normalize, path, layer)
+        if path in hooks:
+            call = functools.partial(hooks[path], call)
+        if isinstance(call, functools.partial):
+            swaps.append((layer, "call", tf.autograph.experimental.do_not_convert(call)))
+    with _keras.swapped(swaps), weights.substituted(values), weights.tf1.scope(values, statistics):
+        yield losses
+
+
+def _check_batch_norm(path: str, layer: Any) -> None:
+    for option in ("renorm", "synchronized", "virtual_batch_size"):
+        if getattr(layer, option, None):
+            raise ConfigError(f"{path}: batch norm with {option} is not supported; leave it unset")
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `function` with its Python control flow over tensors turned into graph ops."""
+    context = tf.__internal__.autograph.control_status_ctx()
+    enabled = type(context)(type(context.status).ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled)
+
+
+def call_with_accepted(function: Callable[..., Any], **arguments: Any) -> Any:
+    """Calls an overridable method with those of `arguments` that it declares."""
+    parameters = inspect.signature(function).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    return function(**arguments)
+
+
+def call_network_fn(
+    function: Any, required: str, features: Any, mode: str, config: Any, params: Any
+) -> dict[str, tf.Tensor]:
+    """Calls a model's `a_func` or `q_func`, which must return the key `required`."""
+    outputs = call_with_accepted(
+        function,
+        features=features,
+        mode=mode,
+        config=config,
+        params=params,
+        scope=function.__name__,
+        reuse=tf.compat.v1.AUTO_REUSE,
+    )
+    return checked_outputs(outputs, function.__qualname__, required)
+
+
+def checked_outputs(outputs: Any, source: str, required: str | None = None) -> dict[str, tf.Tensor]:
+    """Returns a method's result as a dict, or says why it is not one."""
+    if isinstance(outputs, tuple) and len(outputs) == 2 and isinstance(outputs[0], Mapping):
+        outputs = outputs[0]  # TF1's (outputs, update_ops). The pass gathers the updates itself.
+    if not isinstance(outputs, Mapping):
+        raise ConfigError(f"{source} must return a dict of tensors, found {type(outputs).__name__}")
+    if required and required not in outputs:
+        raise ConfigError(f"{source} must return the key {required!r}, found {list(outputs)}")
+    return dict(outputs)
+
+
+def checked_loss(result: Any, source: str) -> tuple[tf.Tensor, Any]:
+    """Splits what `model_train_fn` returned into the loss and the train outputs."""
+    loss, rest = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not tf.is_tensor(loss):
+        raise ConfigError(
+            f"{source} must return a loss or (loss, train_outputs), found {type(loss).__name__}"
+        )
+    if loss.shape.rank:
+        raise ConfigError(
+            f"{source} must return a scalar loss, found shape {loss.shape}; use tf.reduce_mean"
+        )
+    return loss if loss.dtype == tf.float64 else tf.cast(loss, tf.float32), rest

@@ -1,0 +1,50 @@
+"""Losses, each the mean over a batch."""
+
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tensor2robot.errors import SpecError
+
+
+def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
+    """Σ(weight · loss) / the number of non-zero weights, or 0 if there are none.
+
+    `weights` lines up with the leading axes of `losses`.
+    """
+    if weights is None:
+        return tf.reduce_mean(losses)
+    weights = tf.cast(weights, losses.dtype)
+    weights = weights[(..., *[None] * (losses.shape.rank - weights.shape.rank))]
+    weights *= tf.ones_like(losses)
+    count = tf.reduce_sum(tf.cast(tf.not_equal(weights, 0), losses.dtype))
+    return tf.reduce_sum(weights * losses) / tf.maximum(count, 1)
+
+
+def _aligned(labels: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Refuses the [B] against [B, 1] mistake, which would broadcast into a wrong loss."""
+    labels, predictions = tf.convert_to_tensor(labels), tf.convert_to_tensor(predictions)
+    if not labels.shape.is_compatible_with(predictions.shape):
+        raise SpecError(
+            f"Expected predictions of the labels' shape {labels.shape}, found {predictions.shape}"
+        )
+    dtype = tf.float64 if predictions.dtype == tf.float64 else tf.float32
+    return tf.cast(labels, dtype), tf.cast(predictions, dtype)
+
+
+@gin.configurable
+def mean_squared_error(labels: tf.Tensor, predictions: tf.Tensor, weights: Any = None) -> tf.Tensor:
+    """The `weighted_mean` of (prediction - label)²."""
+    labels, predictions = _aligned(labels, predictions)
+    return weighted_mean(tf.square(predictions - labels), weights)
+
+
+@gin.configurable
+def log_loss(
+    labels: tf.Tensor, predictions: tf.Tensor, weights: Any = None, epsilon: float = 1e-7
+) -> tf.Tensor:
+    """The `weighted_mean` of -y log(p + ε) - (1 - y) log(1 - p + ε), for probabilities p."""
+    y, p = _aligned(labels, predictions)
+    losses = -y * tf.math.log(p + epsilon) - (1 - y) * tf.math.log(1 - p + epsilon)
+    return weighted_mean(losses, weights)

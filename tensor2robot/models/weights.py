@@ -1,0 +1,150 @@
+"""A model's layers and variables, by paths that depend on neither Keras's counters nor version.
+
+A path joins the names on the way down from the network:
+
+- in a Sequential or functional model, the name that the layer was given, or else its class and its
+  count there: `dense`, `dense_1`;
+- elsewhere, the attribute, index or key that holds the layer or variable: `tower/0/kernel`.
+"""
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensor2robot import _keras
+from tensor2robot.errors import ConfigError
+from tensor2robot.models.tf1_variables import VariableStore
+from tensor2robot.specs.structure import map_with_paths
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, keras.layers.Layer | tf.Module)
+
+
+def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The layers and variables in `value`, which may be a nest of lists and dicts."""
+    if _is_module(value) or _keras.is_variable(value):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts(child, _join(path, str(key)))
+
+
+def _join(*names: str) -> str:
+    return "/".join(name for name in names if name)
+
+
+def _named_layers(network: Any) -> Iterator[tuple[str, Any]]:
+    def kind(layer: Any) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(layer).__name__)
+
+    def is_given(layer: Any) -> bool:
+        stem = re.sub(r"_\d+$", "", layer.name).replace("_", "")
+        return stem not in (type(layer).__name__.lower().replace("_", ""), "model")
+
+    counts: collections.Counter[str] = collections.Counter()
+    for layer in network.layers:
+        if is_given(layer):
+            yield layer.name, layer
+        else:
+            name = kind(layer).lower().lstrip("_")
+            yield f"{name}_{counts[name]}" if counts[name] else name, layer
+            counts[name] += 1
+
+
+class ModelWeights:
+    """Finds what a model holds, and lets tensors stand in for its variables."""
+
+    def __init__(self, model: Any, network: Any) -> None:
+        self.network = network
+        self.tf1 = VariableStore()
+        self._model = model
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Looks again, after a pass that may have built layers."""
+        self.layers: dict[str, Any] = {}
+        self.variables: dict[str, Any] = {}
+        self._owners: dict[str, tuple[Any, ...]] = {}
+        self._attributes: list[tuple[Any, str]] = []
+        self._seen: set[int] = set()
+        if _is_module(self.network):
+            self._visit(self.network, "", ())
+        else:
+            self._attributes.append((self, "network"))
+            for path, part in _parts(self.network, ""):
+                self._visit(part, path or "network", ())
+        self._visit_attributes(self._model, "", ())
+        for name, variable in self.tf1.variables.items():
+            self._visit(variable, name, ())
+
+    def _visit(self, part: Any, path: str, owners: tuple[Any, ...]) -> None:
+        if id(part) in self._seen:
+            return
+        self._seen.add(id(part))
+        found = self.layers if _is_module(part) else self.variables
+        if path in found:
+            raise ConfigError(f"Two parts of the network have the path {path!r}; rename one")
+        found[path] = part
+        if not _is_module(part):
+            self._owners[path] = owners
+            return
+        owners = (*owners, part)
+        if _keras.is_graph_network(part):
+            for name, layer in _named_layers(part):
+                self._visit(layer, _join(path, name), owners)
+        else:
+            self._visit_attributes(part, path, owners)
+        for index, variable in enumerate(_keras.own_variables(part)):
+            self._visit(variable, _join(path, f"weight_{index}"), owners)
+
+    def _visit_attributes(self, owner: Any, path: str, owners: tuple[Any, ...]) -> None:
+        for name, value in list(vars(owner).items()):
+            parts = [] if name in _keras.BOOKKEEPING else list(_parts(value, name.lstrip("_")))
+            if any(isinstance(part, tf.Variable) for _, part in parts):
+                self._attributes.append((owner, name))
+            for child, part in parts:
+                self._visit(part, _join(path, child), owners)
+
+    def is_trainable(self, path: str) -> bool:
+        """Whether a variable, and every layer above it, is trainable."""
+        chain = (self.variables[path], *self._owners[path])
+        return all(getattr(link, "trainable", True) for link in chain)
+
+    def penalties(self) -> list[tf.Tensor]:
+        """The losses that weight regularisers give."""
+        layers = self.layers.values()
+        return [
+            p for layer in layers for p in _keras.weight_penalties(layer)
+        ] + self.tf1.penalties()
+
+    @contextlib.contextmanager
+    def substituted(self, values: Mapping[str, tf.Tensor]) -> Iterator[None]:
+        """Inside, layers read `values[path]` in place of each variable. Gradients flow to them."""
+        pairs = [(self.variables[path], value) for path, value in values.items()]
+        by_id = {id(variable): value for variable, value in pairs}
+
+        def stand_in(owner: Any, name: str) -> tuple[Any, str, Any]:
+            def leaf(_: str, held: Any) -> Any:
+                replace = isinstance(held, tf.Variable) and id(held) in by_id
+                return _keras.as_read_by(owner, held, by_id[id(held)]) if replace else held
+
+            return owner, name, map_with_paths(leaf, _untracked(vars(owner)[name]))
+
+        swaps = [stand_in(*attribute) for attribute in self._attributes] if values else []
+        with _keras.swapped(swaps), _keras.keras_values(pairs):
+            yield
+
+
+def _untracked(value: Any) -> Any:
+    """Plain lists and dicts in place of the wrappers that Keras and TensorFlow track them with."""
+    if isinstance(value, list):
+        return [_untracked(child) for child in value]
+    if isinstance(value, dict) and not hasattr(value, "to_dict"):
+        return {key: _untracked(child) for key, child in value.items()}
+    return value

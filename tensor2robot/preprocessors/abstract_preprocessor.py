@@ -1,0 +1,98 @@
+"""The preprocessor contract."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
+from tensor2robot.specs.images import is_encoded_image_spec, scale_image
+from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.validation import pack_batch
+
+SpecFn = Callable[[str], Any]
+
+
+class AbstractPreprocessor(abc.ABC):
+    """Turns batches as records and robots give them (in-specs) into a model's (out-specs).
+
+    It runs in the input pipeline and inside exports. Take randomness from
+    `tensor2robot.randomness.next_seed`, so that a resumed run repeats it.
+    """
+
+    def __init__(
+        self,
+        model_feature_specification_fn: SpecFn | None = None,
+        model_label_specification_fn: SpecFn | None = None,
+    ) -> None:
+        self._model_feature_specification_fn = model_feature_specification_fn or (lambda _: None)
+        self._model_label_specification_fn = model_label_specification_fn or (lambda _: None)
+
+    @abc.abstractmethod
+    def get_in_feature_specification(self, mode: str) -> Any:
+        """The features that `preprocess` takes."""
+
+    @abc.abstractmethod
+    def get_in_label_specification(self, mode: str) -> Any:
+        """The labels that `preprocess` takes."""
+
+    def get_out_feature_specification(self, mode: str) -> Any:
+        """The features that `preprocess` returns: by default, the model's."""
+        return flat_specs(self._model_feature_specification_fn(mode))
+
+    def get_out_label_specification(self, mode: str) -> Any:
+        """The labels that `preprocess` returns: by default, the model's."""
+        return flat_specs(self._model_label_specification_fn(mode))
+
+    @abc.abstractmethod
+    def _preprocess_fn(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
+        """Transforms a batch. `labels` may be None.
+
+        An image left as uint8 or uint16 is scaled to [0, 1] afterwards if its out-spec is float.
+        """
+
+    def preprocess(
+        self, features: Any, labels: Any, mode: str
+    ) -> tuple[TensorSpecStruct, TensorSpecStruct | None]:
+        """Checks a batch against the in-specs, transforms it, and checks it against the out-specs."""
+        name = type(self).__name__
+        features, labels = self._preprocess_fn(
+            pack_batch(
+                self.get_in_feature_specification(mode), features, f"{name}'s input features"
+            ),
+            pack_batch(self.get_in_label_specification(mode), labels, f"{name}'s input labels"),
+            mode,
+        )
+        features = _finish(self.get_out_feature_specification(mode), features, f"{name}'s features")
+        if labels is not None:
+            labels = _finish(self.get_out_label_specification(mode), labels, f"{name}'s labels")
+        return features, labels
+
+    def postprocess(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Returns a model's predictions in the units of the in-specs. Exports end with this."""
+        return dict(outputs)
+
+    @property
+    def needs_fit(self) -> bool:
+        """Whether the trainer must call `fit` before the first step."""
+        return False
+
+    def fit(self, batches: Iterable[tuple[Any, Any]]) -> None:  # noqa: B027
+        """Learns from one pass over the training data: (features, labels) in the in-specs."""
+
+    def get_state(self) -> dict[str, Any]:
+        """What `fit` learned, as JSON data. Checkpoints carry it."""
+        return {}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Takes back what `get_state` returned."""
+
+
+def _finish(out_specs: Any, batch: Any, what: str) -> TensorSpecStruct:
+    batch = flatten_spec_structure(batch)
+    for key, spec in flat_specs(out_specs).items():
+        is_float_image = is_encoded_image_spec(spec) and spec.dtype.is_floating
+        if is_float_image and key in batch and batch[key].dtype in (tf.uint8, tf.uint16):
+            batch[key] = scale_image(batch[key], spec.dtype)
+    return validate_and_flatten(out_specs, batch, ignore_batch=True, what=what)
