@@ -74,6 +74,11 @@ class AbstractPreprocessor(abc.ABC):
         return dict(outputs)
 
     @property
+    def mixes_examples(self) -> bool:
+        """Whether one example's result depends on the others in its batch, as with mixup."""
+        return False
+
+    @property
     def needs_fit(self) -> bool:
         """Whether the trainer must call `fit` before the first step."""
         return False

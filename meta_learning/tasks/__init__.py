@@ -1,0 +1,35 @@
+"""Task batches: their specs, their preprocessors, and generators that draw them from data."""
+
+from tensor2robot.meta_learning.tasks.meta_example import make_meta_example
+from tensor2robot.meta_learning.tasks.meta_specs import (
+    CONDITION_MASK,
+    INFERENCE_MASK,
+    create_maml_feature_spec,
+    create_maml_label_spec,
+)
+from tensor2robot.meta_learning.tasks.meta_tfdata import (
+    expand_batch_dims,
+    flatten_batch_examples,
+    merge_first_n_dims,
+    multi_batch_apply,
+    unflatten_batch_examples,
+)
+from tensor2robot.meta_learning.tasks.preprocessors import (
+    FixedLenMetaExamplePreprocessor,
+    MAMLPreprocessorV2,
+)
+
+__all__ = [
+    "CONDITION_MASK",
+    "INFERENCE_MASK",
+    "FixedLenMetaExamplePreprocessor",
+    "MAMLPreprocessorV2",
+    "create_maml_feature_spec",
+    "create_maml_label_spec",
+    "expand_batch_dims",
+    "flatten_batch_examples",
+    "make_meta_example",
+    "merge_first_n_dims",
+    "multi_batch_apply",
+    "unflatten_batch_examples",
+]
