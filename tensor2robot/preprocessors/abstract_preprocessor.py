@@ -55,7 +55,7 @@ class AbstractPreprocessor(abc.ABC):
     def preprocess(
         self, features: Any, labels: Any, mode: str
     ) -> tuple[TensorSpecStruct, TensorSpecStruct | None]:
-        """Checks a batch against the in-specs, transforms it, and checks it against the out-specs."""
+        """Checks a batch against the in-specs, transforms it, and checks the result likewise."""
         name = type(self).__name__
         features, labels = self._preprocess_fn(
             pack_batch(
