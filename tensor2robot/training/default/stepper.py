@@ -1,0 +1,139 @@
+"""Chooses how the steps are compiled and how many go in a call, and explains a step that fails."""
+
+import logging
+import math
+import time
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.errors import ConfigError, DataError, NonFiniteError, T2RError
+from tensor2robot.specs import flatten_spec_structure
+from tensor2robot.training.default.cluster import Cluster
+from tensor2robot.training.default.loops import BlockLoop, InputFailure, Loop, Outcome, StreamLoop
+from tensor2robot.training.default.state import TrainState
+from tensor2robot.training.default.step import distributed_step, single_step
+from tensor2robot.training.failures import brief, explained, input_error
+from tensor2robot.training.run import Run
+
+_log = logging.getLogger("tensor2robot")
+_CALL_SECS = 0.25
+
+
+class NonFiniteInputError(NonFiniteError, DataError):
+    """A batch is at fault, so the weights are worth saving."""
+
+
+class Stepper:
+    """Takes a run's steps.
+
+    Attributes:
+      steps_per_call: How many the next call should take, if nothing is due before then.
+      batch_spec: The specs of a batch.
+    """
+
+    def __init__(self, run: Run, state: TrainState, cluster: Cluster) -> None:
+        job = run.job
+        self._run, self._state, self._strategy = run, state, cluster.strategy
+        self._generator = job.input_generator_train
+        self._generator.set_specification_from_model(run.model, "train")
+        with explained(self._generator):
+            input_fn = self._generator.create_dataset_input_fn("train")
+            dataset = input_fn({"seed": run.seed, "start_step": run.step})
+            dataset = dataset.take(job.max_train_steps - run.step)
+            self.batch_spec = dataset.element_spec
+            self._uses_xla = self._choose_xla(self.batch_spec[0])
+            in_blocks = self._uses_xla and self._strategy is None and BlockLoop.takes(dataset)
+            self._loop: Loop = (
+                BlockLoop(dataset, job.steps_per_call) if in_blocks else StreamLoop(dataset)
+            )
+        self._compile()
+        self._has_run = False
+        self.steps_per_call = job.steps_per_call or 1
+
+    def _choose_xla(self, features: Any) -> bool:
+        choice, reason = self._run.job.jit_compile, "jit_compile says so"
+        if isinstance(self._strategy, tf.distribute.TPUStrategy):
+            return False  # The strategy compiles the step itself.
+        if choice is None:
+            choice, reason = self._run.model.prefers_xla(features)
+        _log.info("Compiling the step %s XLA: %s", "with" if choice else "without", reason)
+        return bool(choice)
+
+    def _compile(self) -> None:
+        run, whole = self._run, isinstance(self._loop, BlockLoop)
+        parts = (run.model, self._state, run.seed, self._uses_xla and not whole)
+        step_fn = (
+            distributed_step(*parts, self._strategy) if self._strategy else single_step(*parts)
+        )
+        self._loop.compile(step_fn, self._uses_xla and whole)
+
+    def take(self, step: int, count: int) -> Outcome:
+        """Takes between one and `count` steps from `step`, or raises."""
+        start = time.perf_counter()
+        try:
+            outcome = self._call(step, count)
+        except InputFailure as failure:
+            raise self._input_error(failure.__cause__) from failure.__cause__
+        if outcome.bad_loss is not None:
+            raise self._non_finite(step + outcome.steps, outcome.bad_loss)
+        if self._has_run and self._run.job.steps_per_call is None:
+            fitting = int(_CALL_SECS * outcome.steps / (time.perf_counter() - start))
+            # Prefetched batches make a short call look faster than a long one will be.
+            self.steps_per_call = max(1, min(fitting, 8 * self.steps_per_call))
+        self._has_run = True
+        return outcome
+
+    def _call(self, step: int, count: int) -> Outcome:
+        try:
+            return self._loop.run(step, count)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            if self._has_run or not self._uses_xla:
+                raise
+            reason = next((s for s in error.message.splitlines() if "XLA" in s), brief(error))[:300]
+            if self._run.job.jit_compile:
+                raise ConfigError(
+                    f"XLA cannot compile this model's step: {reason}\n"
+                    "Set train_eval_model.jit_compile = False."
+                ) from error
+        _log.warning("XLA cannot compile the step, so it runs without: %s", reason)
+        self._uses_xla = False
+        if isinstance(self._loop, StreamLoop):  # The failed step has used up its batch.
+            params = {"seed": self._run.seed, "start_step": step}
+            self._loop = StreamLoop(self._generator.create_dataset_input_fn("train")(params))
+        self._compile()
+        return self._loop.run(step, count)
+
+    def last_batch(self) -> Any:
+        return self._loop.last_batch()
+
+    def _input_error(self, error: Any) -> T2RError:
+        if not isinstance(error, tf.errors.OutOfRangeError):
+            return input_error(self._generator, error)
+        return DataError(
+            f"{type(self._generator).__name__} ran out of batches after step "
+            f"{int(self._state.step)} of {self._run.job.max_train_steps}. Its training data set "
+            "must repeat for ever."
+        )
+
+    def _non_finite(self, steps_taken: int, loss: float) -> NonFiniteError:
+        what = "A gradient or a moving average is not finite"
+        what = what if math.isfinite(loss) else f"The loss is {loss}"
+        start = f"{what} at step {steps_taken + 1}, so that step was not taken."
+        keys = [
+            key
+            for part in self.last_batch()
+            for key, value in flatten_spec_structure(part or {}).items()
+            if value.dtype.is_floating and not np.isfinite(tf.cast(value, tf.float64)).all()
+        ]
+        if keys:
+            return NonFiniteInputError(
+                f"{start} Its batch has NaN or infinity in {', '.join(keys)}: mend the data or "
+                "the preprocessor."
+            )
+        kept = f" The last checkpoint is {c.path}." if (c := self._run.checkpoint) else ""
+        return NonFiniteError(
+            f"{start} Its batch is finite: lower the learning rate, clip gradients with the "
+            f"optimizer's global_clipnorm, or look for a log or a division in the loss.{kept}"
+        )

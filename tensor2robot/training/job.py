@@ -1,0 +1,141 @@
+"""What `train_eval_model` was asked to do, and what came of it."""
+
+import dataclasses
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensor2robot.errors import ConfigError, did_you_mean
+from tensor2robot.models import AbstractT2RModel
+
+Metrics = dict[str, dict[str, float]]  # By evaluation set, then by metric.
+
+DEFAULT_EVAL_NAME = "eval"
+
+_LEAST_COUNTS = {
+    "max_train_steps": 0,
+    "eval_steps": 1,
+    "eval_every_steps": 1,
+    "save_checkpoints_steps": 1,
+    "keep_checkpoint_max": 1,
+    "save_summary_steps": 1,
+    "steps_per_call": 1,
+    "seed": 0,
+}
+_DURATIONS = ("eval_throttle_secs", "eval_timeout_secs", "save_checkpoints_secs")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "engine": ("default", "estimator"),
+    "jit_compile": (None, True, False),
+    "mixed_precision": (None, "mixed_bfloat16"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingJob:
+    """The arguments of `train_eval_model`, checked. They are described there."""
+
+    t2r_model: AbstractT2RModel
+    model_dir: str
+    input_generator_train: Any = None
+    input_generator_eval: Any = None
+    max_train_steps: int = 1000
+    eval_steps: int | None = None
+    eval_throttle_secs: float | None = 600
+    eval_every_steps: int | None = None
+    use_continuous_eval: bool = True
+    eval_timeout_secs: float | None = None
+    create_exporters_fn: Callable[..., Sequence[Any]] | None = None
+    train_hook_builders: Sequence[Any] | None = None
+    chief_train_hook_builders: Sequence[Any] | None = None
+    eval_hook_builders: Sequence[Any] | None = None
+    save_checkpoints_steps: int | None = None
+    save_checkpoints_secs: float | None = 300
+    keep_checkpoint_max: int | None = 5
+    save_summary_steps: int | None = None
+    model_summaries: bool = True
+    progress_bar: bool = True
+    seed: int | None = None
+    engine: str = "default"
+    strategy: Any = None
+    jit_compile: bool | None = None
+    steps_per_call: int | None = None
+    mixed_precision: str | None = None
+    run_config: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.t2r_model, AbstractT2RModel):
+            raise _bad("t2r_model", "a model", self.t2r_model, _gin_hint("t2r_model", "MyModel"))
+        self._check_generators()
+        if not self.model_dir:
+            raise _bad("model_dir", "the folder whose checkpoints to evaluate", None)
+        for name, least in _LEAST_COUNTS.items():
+            value = getattr(self, name)
+            if value is None and name != "max_train_steps":
+                continue
+            # 1e5 is how people write a step count, and it is a float.
+            if (
+                not isinstance(value, numbers.Real)
+                or not float(value).is_integer()
+                or value < least
+            ):
+                raise _bad(name, f"a whole number of {least} or more", value)
+            object.__setattr__(self, name, int(value))  # type: ignore[call-overload]
+        if self.seed is not None and self.seed >= 2**32:
+            raise _bad("seed", "a number below 2**32", self.seed)
+        for name in _DURATIONS:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
+                raise _bad(name, "a number of seconds or None", value)
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                hint = did_you_mean(str(value), map(str, choices))
+                raise _bad(name, f"one of {list(choices)}", value, hint)
+
+    def _check_generators(self) -> None:
+        generators = {f"input_generator_eval[{k!r}]": g for k, g in self.eval_generators.items()}
+        if self.input_generator_train is not None:
+            generators["input_generator_train"] = self.input_generator_train
+        if not generators:
+            raise ConfigError(
+                "train_eval_model has no data: set input_generator_train, input_generator_eval, "
+                "or both"
+            )
+        for name, generator in generators.items():
+            if isinstance(generator, type) or not hasattr(generator, "create_dataset_input_fn"):
+                hint = _gin_hint(name.split("[")[0], "DefaultRecordInputGenerator")
+                raise _bad(name, "an input generator", generator, hint)
+        for name in self.eval_generators:
+            if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+                raise _bad("input_generator_eval", "names that can be in a folder's name", name)
+
+    @property
+    def eval_generators(self) -> dict[str, Any]:
+        """The evaluation sets by name. A lone one is called "eval"."""
+        given = self.input_generator_eval
+        if given is None:
+            return {}
+        return dict(given) if isinstance(given, Mapping) else {DEFAULT_EVAL_NAME: given}
+
+
+def _gin_hint(argument: str, example: str) -> str:
+    return f" In gin, write train_eval_model.{argument} = @{example}(), with the parentheses."
+
+
+def _bad(argument: str, expected: str, found: Any, hint: str = "") -> ConfigError:
+    return ConfigError(f"train_eval_model.{argument}: expected {expected}, found {found!r}.{hint}")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingResult:
+    """What `train_eval_model` returns.
+
+    Attributes:
+      model_dir: Where the run is kept.
+      step: The step of its last checkpoint.
+      metrics: The last evaluation, as `metrics[set's name][metric]`. A lone set is "eval".
+    """
+
+    model_dir: str
+    step: int
+    metrics: Metrics

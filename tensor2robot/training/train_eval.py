@@ -1,0 +1,109 @@
+"""The trainer's entry point."""
+
+import importlib
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tensor2robot._files import PathLike
+from tensor2robot.errors import MissingExtraError
+from tensor2robot.models import AbstractT2RModel
+from tensor2robot.training.job import TrainingJob, TrainingResult
+
+
+@gin.configurable
+def train_eval_model(
+    t2r_model: AbstractT2RModel | None = None,
+    input_generator_train: Any = None,
+    input_generator_eval: Any = None,
+    max_train_steps: int = 1000,
+    model_dir: PathLike | None = None,
+    *,
+    eval_steps: int | None = None,
+    eval_throttle_secs: float | None = 600,
+    eval_every_steps: int | None = None,
+    use_continuous_eval: bool = True,
+    eval_timeout_secs: float | None = None,
+    create_exporters_fn: Callable[..., Sequence[Any]] | None = None,
+    train_hook_builders: Sequence[Any] | None = None,
+    chief_train_hook_builders: Sequence[Any] | None = None,
+    eval_hook_builders: Sequence[Any] | None = None,
+    save_checkpoints_steps: int | None = None,
+    save_checkpoints_secs: float | None = 300,
+    keep_checkpoint_max: int | None = 5,
+    save_summary_steps: int | None = None,
+    model_summaries: bool = True,
+    progress_bar: bool = True,
+    seed: int | None = None,
+    engine: str = "default",
+    strategy: Any = None,
+    jit_compile: bool | None = None,
+    steps_per_call: int | None = None,
+    mixed_precision: str | None = None,
+    run_config: Any = None,
+) -> TrainingResult:
+    """Trains a model, evaluates it, or both. A run resumes from what `model_dir` holds.
+
+    Args:
+      t2r_model: The model. After training it holds the last step's weights.
+      input_generator_train: None: only evaluate the checkpoints that another job writes.
+      input_generator_eval: A generator, or a dict of them by name.
+      max_train_steps: The step to stop at, counted from the start of the run and not of this call.
+      model_dir: For checkpoints, summaries, evaluations and exports. None: a new temporary folder.
+      eval_steps: The most batches to evaluate of each set. None: one exact pass.
+      eval_throttle_secs: Seconds of training between evaluations. There is one at the end too.
+      eval_every_steps: Evaluate at multiples of this step, in place of by time.
+      use_continuous_eval: Whether a job that only evaluates follows new checkpoints until
+        `max_train_steps`, or evaluates the newest and returns.
+      eval_timeout_secs: How long such a job waits for a new checkpoint. None: for ever.
+      create_exporters_fn: Takes the model and returns exporters: `create_default_exporters`.
+      train_hook_builders: `Hook`s or `HookBuilder`s, for every worker that trains.
+      chief_train_hook_builders: Likewise, for the chief alone.
+      eval_hook_builders: Likewise, for the job that evaluates.
+      save_checkpoints_steps: Save at multiples of this step, in place of by time.
+      save_checkpoints_secs: Seconds between checkpoints. The first and last steps have one too, as
+        does every step that is evaluated.
+      keep_checkpoint_max: How many checkpoints to keep. None: all.
+      save_summary_steps: Write summaries at multiples of this step. None: the loss every second,
+        and the model's own summaries every minute and at the end.
+      model_summaries: Whether to write the model's own summaries, which cost a second trace.
+      progress_bar: Whether to show progress on stderr.
+      seed: Decides the initial weights of a model not yet built, the order of the data, and every
+        random draw. None: the seed of the run being resumed, or else a new one.
+      engine: "default", or "estimator" on TensorFlow 2.15.
+      strategy: "mirrored", "multi_worker", "tpu" or a `tf.distribute.Strategy`. None: several
+        workers if `TF_CONFIG` names them, else one device.
+      jit_compile: Whether to compile the step with XLA. None: as the model prefers.
+      steps_per_call: The most steps in one compiled call. None: by the measured time of a step.
+      mixed_precision: "mixed_bfloat16" has layers compute in bfloat16 on float32 weights.
+      run_config: The Estimator engine's `RunConfig`.
+    """
+    arguments = dict(locals())
+    job = TrainingJob(**arguments | {"model_dir": _folder(model_dir, input_generator_train)})
+    if engine == "estimator":
+        require_estimator()
+    result: TrainingResult = importlib.import_module(f"tensor2robot.training.{engine}").run(job)
+    return result
+
+
+def _folder(model_dir: PathLike | None, input_generator_train: Any) -> str:
+    if model_dir:
+        return os.path.expanduser(model_dir)
+    if input_generator_train is None:
+        return ""
+    # Only named here: a job that is refused leaves no folder behind.
+    return os.path.join(tempfile.gettempdir(), f"t2r-{os.urandom(6).hex()}")
+
+
+def require_estimator() -> None:
+    """Raises unless this TensorFlow still has Estimator."""
+    if not tf.__version__.startswith("2.15."):
+        raise MissingExtraError(
+            f'engine="estimator" needs TensorFlow 2.15, found {tf.__version__}: Estimator was '
+            "removed in 2.16. In the Tensor2Robot checkout, with Python 3.10 or 3.11 and an "
+            'environment of its own, run: pip install ".[estimator]"'
+        )
