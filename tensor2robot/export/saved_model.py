@@ -1,0 +1,126 @@
+"""Signatures to a SavedModel, and back."""
+
+import contextlib
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.errors import ExportError
+from tensor2robot.export.assets import write_assets
+from tensor2robot.export.manifest import Manifest
+from tensor2robot.export.signatures import Signature, Tensors
+
+
+class LoadedFunction:
+    """A signature of a SavedModel that takes tensors by the names in its `SignatureDef`."""
+
+    def __init__(self, loaded: Any, name: str) -> None:
+        self._loaded = loaded  # It owns the variables.
+        self._concrete = concrete = loaded.signatures[name]
+        self._captured = concrete.captured_inputs
+        # Loading renames the parameter `a/b` to `a_b`, but this list keeps the true names.
+        self.inputs = {
+            keyword: tf.TensorSpec(tensor.shape, tensor.dtype)
+            for keyword, tensor in zip(concrete._arg_keywords, concrete.inputs, strict=False)
+        }
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        # Matching keywords to parameters would take longer than a small network does.
+        outputs = self._concrete._call_flat([tensors[key] for key in self.inputs], self._captured)
+        return dict(outputs)
+
+
+def write_saved_model(
+    folder: str,
+    signatures: Mapping[str, Signature],
+    manifest: Manifest,
+    warmup_batch_sizes: Sequence[int] = (1,),
+) -> None:
+    """Writes the signatures, the variables that they read, and the assets."""
+    for signature in signatures.values():
+        _check_names(list(signature.inputs))
+    functions = {name: signature.concrete for name, signature in signatures.items()}
+    _check_portable(functions)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    try:
+        with quiet():
+            tf.saved_model.save(owner_of(functions), folder, functions, options)
+        write_assets(folder, manifest, warmup_batch_sizes)
+    except tf.errors.OpError as error:
+        raise ExportError(f"Cannot write {folder}: {error.message}") from error
+
+
+def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
+    """Returns the signatures, and the step if it is a TF1 graph that holds one."""
+    try:
+        with quiet():
+            loaded = tf.saved_model.load(folder, tags=[tf.saved_model.SERVING])
+        functions = {name: LoadedFunction(loaded, name) for name in loaded.signatures}
+        step = _graph_step(loaded, folder)
+    except Exception as error:  # Damaged files raise nearly any kind.
+        reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
+        raise ExportError(f"{folder} does not load, and may be damaged: {reason}") from error
+    return {name: Signature(f.inputs, f) for name, f in functions.items()}, step
+
+
+def owner_of(functions: Mapping[str, Any]) -> tf.Module:
+    """A module that tracks the variables and tables that concrete functions use, and no layer."""
+    variables = {id(v): v for function in functions.values() for v in function.variables}
+    captured = [tensor for function in functions.values() for tensor in function.captured_inputs]
+    parents = [
+        tensor._parent_trackable() for tensor in captured if hasattr(tensor, "_parent_trackable")
+    ]
+    owner = tf.Module()
+    owner.weights = list(variables.values())
+    owner.resources = list({id(parent): parent for parent in parents}.values())
+    return owner
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drops this thread's notes from TensorFlow, such as those on renamed inputs."""
+    thread = threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno >= logging.ERROR
+
+    loggers = [tf.get_logger(), logging.getLogger("absl")]
+    for logger in loggers:
+        logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(keep)
+
+
+def _graph_step(loaded: Any, folder: str) -> int | None:
+    if not hasattr(loaded, "prune"):
+        return None
+    reader = tf.train.load_checkpoint(os.path.join(folder, "variables", "variables"))
+    return int(reader.get_tensor("global_step")) if reader.has_tensor("global_step") else None
+
+
+def _check_names(keys: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for key in keys:
+        if (other := seen.setdefault(re.sub(r"\W", "_", key).lower(), key)) != key:
+            raise ExportError(
+                f"A SavedModel cannot tell the inputs {other!r} and {key!r} apart. Rename one."
+            )
+
+
+def _check_portable(functions: Mapping[str, Any]) -> None:
+    for name, function in functions.items():
+        graph = function.graph.as_graph_def()
+        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        if any("PyFunc" in node.op for node in nodes):
+            raise ExportError(
+                f"{name} calls Python through tf.py_function or tf.numpy_function, which an export "
+                'cannot carry. Use TensorFlow ops there, or skip the call in mode "infer".'
+            )

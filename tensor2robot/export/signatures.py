@@ -1,0 +1,178 @@
+"""A model's signatures: functions from named tensors to named tensors, preprocessing included.
+
+They run inside a `tf.function` or on a TF1 graph's placeholders alike.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.errors import ExportError, T2RError
+from tensor2robot.export.array_spec import ArraySpec
+from tensor2robot.export.manifest import (
+    ACT,
+    ADAPT,
+    FEATURES,
+    LABELS,
+    REPORT,
+    SERVING,
+    STATE,
+    TF_EXAMPLE,
+    Manifest,
+)
+from tensor2robot.specs import (
+    TensorSpecStruct,
+    filter_required_flat_tensor_spec,
+    flatten_spec_structure,
+    specs_to_json,
+)
+from tensor2robot.specs.structure import flat_specs
+
+Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """`function` takes one dict, with a tensor for each of `inputs`, and returns a flat dict."""
+
+    inputs: Mapping[str, tf.TensorSpec]
+    function: Callable[[Tensors], Tensors]
+
+    @functools.cached_property
+    def concrete(self) -> Any:
+        """The traced function. It takes the tensors by position, in the order of `inputs`."""
+        specs = [tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in self.inputs.items()]
+
+        def signature(*tensors: tf.Tensor) -> Tensors:
+            return self.function(dict(zip(self.inputs, tensors, strict=True)))
+
+        return tf.function(signature, autograph=False).get_concrete_function(*specs)
+
+
+def manifest_of(model: Any, global_step: int) -> Manifest:
+    """Describes an export of `model`."""
+    manifest = Manifest(
+        specs_to_json(model.get_feature_specification_for_packing("infer")),
+        specs_to_json(model.get_label_specification_for_packing("infer")),
+        int(global_step),
+        type(model).__name__,
+        model.episode_window,
+    )
+    for key, fields in manifest.feature_spec.items():
+        if fields["shape"] is None:
+            raise ExportError(f"Spec {key!r} has an unknown rank. Give it a shape to export it.")
+    if not hasattr(model, "adapt_fn"):
+        return manifest
+    samples = model.sample_preprocessor
+    return dataclasses.replace(
+        manifest,
+        sample_feature_spec=specs_to_json(samples.get_in_feature_specification("infer")),
+        sample_label_spec=specs_to_json(samples.get_in_label_specification("infer")),
+        adapts_with_labels=model.adapts_with_labels,
+    )
+
+
+def model_signatures(model: Any) -> dict[str, Signature]:
+    """Every signature that an export of `model` has, by name."""
+    model.build()
+    signatures = {SERVING: serving_signature(model)}
+    if examples := tf_example_signature(model):
+        signatures[TF_EXAMPLE] = examples
+    if hasattr(model, "adapt_fn"):
+        signatures[ADAPT] = adapt_signature(model)
+        signatures[ACT] = act_signature(model, signatures[ADAPT].concrete.structured_outputs)
+    return signatures
+
+
+def serving_signature(model: Any) -> Signature:
+    """Arrays, keyed by their specs' paths, to predictions."""
+    inputs = tensor_specs(manifest_of(model, 0).inputs(SERVING))
+    return Signature(inputs, functools.partial(_predict, model, model.serving_preprocessor))
+
+
+def tf_example_signature(model: Any) -> Signature | None:
+    """Records, as training reads them, to predictions. None if no record holds the features."""
+    try:
+        from tensor2robot.data import create_parse_tf_example_fn
+    except ImportError:
+        return None
+
+    specs = flat_specs(model.preprocessor.get_in_feature_specification("infer"))
+    specs = filter_required_flat_tensor_spec(specs)
+    if hasattr(model, "adapt_fn") and not all(s.shape.is_fully_defined() for s in specs.values()):
+        return None
+    try:
+        parse = create_parse_tf_example_fn(specs)
+    except T2RError:
+        return None
+    names = {s.dataset_key: f"input_example_{s.dataset_key or 'tensor'}" for s in specs.values()}
+
+    def predict(inputs: Tensors) -> Tensors:
+        records = {dataset: inputs[name] for dataset, name in names.items()}
+        features = parse(records[""] if list(records) == [""] else records)
+        return _predict(model, model.preprocessor, features)
+
+    return Signature(dict.fromkeys(names.values(), tf.TensorSpec([None], tf.string)), predict)
+
+
+def adapt_signature(model: Any) -> Signature:
+    """One task's `features/...` and `labels/...` to its `state/...` and `report/...`."""
+
+    def adapt(inputs: Tensors) -> Tensors:
+        labels = TensorSpecStruct(_under(LABELS, inputs)) if model.adapts_with_labels else None
+        features = TensorSpecStruct(_under(FEATURES, inputs))
+        state = model.adapt_fn(*model.sample_preprocessor.preprocess(features, labels, "infer"))
+        return {k if k.startswith(REPORT) else STATE + k: v for k, v in _flat(state).items()}
+
+    return Signature(tensor_specs(manifest_of(model, 0).inputs(ADAPT)), adapt)
+
+
+def act_signature(model: Any, adapted: Mapping[str, Any]) -> Signature:
+    """`features/...` and `state/...` to predictions. `adapted` is what `adapt` returns."""
+
+    def act(inputs: Tensors) -> Tensors:
+        preprocessor = model.sample_preprocessor
+        features = TensorSpecStruct(_under(FEATURES, inputs))
+        features, _ = preprocessor.preprocess(features, None, "infer")
+        return _flat(preprocessor.postprocess(model.act_fn(_under(STATE, inputs), features)))
+
+    state = {k: tf.TensorSpec(v.shape, v.dtype) for k, v in adapted.items() if k.startswith(STATE)}
+    return Signature(tensor_specs(manifest_of(model, 0).inputs(ACT)) | state, act)
+
+
+def frozen_signature(act: Signature, state: Mapping[str, Any]) -> Signature:
+    """`act` with one task's state built in: a `serving_default` for plain samples."""
+
+    def predict(inputs: Tensors) -> Tensors:
+        constants = {key: tf.constant(value) for key, value in state.items()}
+        return act.function({FEATURES + key: value for key, value in inputs.items()} | constants)
+
+    return Signature(_under(FEATURES, act.inputs), predict)
+
+
+def tensor_specs(specs: Mapping[str, ArraySpec]) -> dict[str, tf.TensorSpec]:
+    """The specs of a batch of any size."""
+    return {
+        key: tf.TensorSpec((None, *spec.sample_shape), tf.as_dtype(spec.dtype))
+        for key, spec in specs.items()
+    }
+
+
+def _predict(model: Any, preprocessor: Any, inputs: Tensors) -> Tensors:
+    features, _ = preprocessor.preprocess(TensorSpecStruct(inputs), None, "infer")
+    return _flat(preprocessor.postprocess(model.predict_fn(features)))
+
+
+def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+
+
+def _flat(outputs: Any) -> Tensors:
+    def servable(value: Any) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(value)
+        return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+
+    return {key: servable(value) for key, value in flatten_spec_structure(outputs).items()}

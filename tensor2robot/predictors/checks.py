@@ -1,0 +1,168 @@
+"""Checks on what goes into a model and what comes out. They run in every control step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensor2robot.errors import NonFiniteError, SpecError, did_you_mean
+from tensor2robot.export.array_spec import ArraySpec, describe
+
+Arrays = dict[str, np.ndarray]
+
+
+class _MismatchError(Exception):
+    """One value does not suit its spec."""
+
+
+def is_finite(array: np.ndarray) -> bool:
+    # Counting takes half the time of `all()` on small arrays.
+    return array.dtype.kind != "f" or np.count_nonzero(np.isfinite(array)) == array.size
+
+
+def check_finite(arrays: Mapping[str, np.ndarray], what: str, advice: str = "") -> None:
+    """Raises `NonFiniteError`, naming the first value that is NaN or infinite."""
+    for key, array in arrays.items():
+        if not is_finite(array):
+            index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
+            raise NonFiniteError(
+                f"{what} {key!r}: expected finite values, found {array[index]} at {list(index)}."
+                + advice
+            )
+
+
+def flatten(nested: Any, what: str, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts and named tuples, by path. None is no leaf."""
+    if hasattr(nested, "_asdict"):
+        nested = nested._asdict()
+    if not isinstance(nested, Mapping):
+        raise SpecError(f"{what}: expected a dict of arrays, found {type(nested).__name__}")
+    leaves = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping) or hasattr(value, "_asdict"):
+            leaves.update(flatten(value, what, f"{prefix}{key}/"))
+        elif value is not None:
+            leaves[f"{prefix}{key}"] = value
+    return leaves
+
+
+class InputChecker:
+    """Turns a caller's values into the batch that a signature takes, or says all that is wrong."""
+
+    def __init__(self, specs: Mapping[str, ArraySpec], what: str) -> None:
+        self.specs, self._what = specs, what
+        self._plan = [(key, spec.dtype, spec.sample_shape) for key, spec in specs.items()]
+        self._lengths = {f"{key}_length": key for key, spec in specs.items() if spec.is_sequence}
+        self._is_numeric = all(spec.dtype.kind != "O" for spec in specs.values())
+
+    def __call__(self, values: Any) -> tuple[Arrays, bool]:
+        """Returns the batch, and whether `values` was one sample with no batch axis."""
+        if self._is_numeric and isinstance(values, dict) and (found := self._as_given(values)):
+            return found
+        return self._converted(flatten(values, self._what))
+
+    def _as_given(self, values: dict[str, Any]) -> tuple[Arrays, bool] | None:
+        """The short way, for arrays that have their specs' dtypes and shapes already."""
+        batch, leading = {}, None
+        for key, dtype, shape in self._plan:
+            value = values.get(key)
+            if type(value) is not np.ndarray or value.dtype != dtype or not is_finite(value):
+                return None
+            if leading is None:
+                leading = () if value.ndim == len(shape) else value.shape[:1]
+            if value.shape != leading + shape:
+                return None
+            batch[key] = value if leading else value[None]
+        return batch, not leading
+
+    def _converted(self, values: dict[str, Any]) -> tuple[Arrays, bool]:
+        arrays, problems = {}, []
+        extras = [key for key in values if key not in self.specs]
+        for key, spec in self.specs.items():
+            if key in values:
+                try:
+                    arrays[key] = _convert(values[key], spec)
+                except _MismatchError as mismatch:
+                    problems.append(f"{key}: {mismatch}")
+            elif key not in self._lengths:
+                problems.append(f"{key}: missing; expected {spec}.{_hint(key, spec, extras)}")
+        leading = {
+            k: v.shape[: v.ndim - len(self.specs[k].sample_shape)] for k, v in arrays.items()
+        }
+        if len(set(leading.values())) > 1:
+            sizes = ", ".join(f"{key} has {n[0] if n else 'none'}" for key, n in leading.items())
+            problems.append(f"expected one batch size, or no batch axis at all; {sizes}")
+        if problems:
+            raise SpecError("\n  ".join([f"{self._what} do not match the specs:", *problems]))
+        check_finite(arrays, "Input")
+        is_single = () in leading.values()
+        batch = {key: array[None] for key, array in arrays.items()} if is_single else arrays
+        for key, sequence in self._lengths.items():
+            size, steps = batch[sequence].shape[:2]
+            if key in self.specs:
+                lengths = batch.setdefault(key, np.full(size, steps, np.int64))
+                if ((lengths < 0) | (lengths > steps)).any():
+                    raise SpecError(f"{key}: expected 0 to {steps}, found {lengths.tolist()}")
+        return batch, is_single
+
+
+def _hint(key: str, spec: ArraySpec, extras: list[str]) -> str:
+    if spec.name and any(extra.endswith(spec.name) for extra in extras):
+        return f" {spec.name!r} is its key in records; here it is {key!r}."
+    return did_you_mean(key, extras)
+
+
+def _convert(value: Any, spec: ArraySpec) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise _MismatchError(f"expected {spec}, found an array with masked entries")
+    try:
+        array = np.asarray(value, object if spec.dtype.kind == "O" else None)
+    except ValueError:
+        raise _MismatchError(f"expected {spec}, found rows of unequal lengths") from None
+    shape = spec.sample_shape
+    if array.shape == (0,) and shape and None not in shape:  # An empty list is a batch of none.
+        return np.zeros((0, *shape), spec.dtype)  # type: ignore[arg-type]
+    sizes = array.shape[array.ndim - len(shape) :]
+    if array.ndim - len(shape) not in (0, 1) or any(
+        want not in (None, have) for want, have in zip(shape, sizes, strict=True)
+    ):
+        found = describe(array.dtype, array.shape)
+        raise _MismatchError(f"expected {spec}, with or without a batch axis, found {found}")
+    if spec.dtype.kind == "O":
+        return _as_bytes(array, spec)
+    return array if array.dtype == spec.dtype else _cast(array, spec)
+
+
+def _as_bytes(array: np.ndarray, spec: ArraySpec) -> np.ndarray:
+    items = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    for item in items:
+        if not isinstance(item, bytes):
+            raise _MismatchError(f"expected {spec}, found {type(item).__name__}")
+    return np.array(items, object).reshape(array.shape)
+
+
+def _cast(array: np.ndarray, spec: ArraySpec) -> np.ndarray:
+    """Changes the dtype if that loses nothing but precision."""
+
+    def mismatch(advice: str = "") -> _MismatchError:
+        return _MismatchError(
+            f"expected {spec}, found {describe(array.dtype, array.shape)}{advice}"
+        )
+
+    kind, pixels = array.dtype.kind, (np.uint8, np.uint16)
+    if kind not in "biuf":
+        raise mismatch()
+    if array.size and len(spec.shape) >= 3:
+        # Between these the values would survive, and mean another brightness.
+        if spec.dtype in pixels and (kind in "bf" or array.dtype in pixels):
+            raise mismatch(f". Pass the camera's {spec.dtype.name} pixels; the export scales them.")
+        if spec.dtype.kind == "f" and array.dtype in pixels:
+            raise mismatch(". Scale the pixels as the training data's were.")
+    with np.errstate(all="ignore"):
+        cast = array.astype(spec.dtype)
+    if spec.dtype.kind == "f":
+        if not is_finite(cast) and is_finite(array):
+            raise mismatch(f" with values too large for {spec.dtype.name}")
+    elif not np.array_equal(cast, array):
+        raise mismatch(f" with values that {spec.dtype.name} cannot hold")
+    return cast

@@ -1,0 +1,144 @@
+"""Several predictors as one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensor2robot._files import PathLike
+from tensor2robot._gin import configurable
+from tensor2robot.errors import ConfigError, ExportError
+from tensor2robot.export.manifest import SERVING, Manifest
+from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.predictors.exported_predictor import ExportedSavedModelPredictor
+
+
+@configurable
+class EnsembleExportedSavedModelPredictor(AbstractPredictor):
+    """Returns the mean of its members' float outputs, and the commonest value of the others.
+
+    Args:
+      export_dirs: Exports with the same specs, in a list or joined by commas, or their predictors.
+      ensemble_size: How many of them `resample_ensemble` picks to answer. None: all.
+      timeout: How long `restore` waits for each export's first version.
+      seed: Seeds the picks.
+    """
+
+    def __init__(
+        self,
+        export_dirs: str | Sequence[PathLike | AbstractPredictor],
+        ensemble_size: int | None = None,
+        timeout: float = 600,
+        seed: int | None = None,
+    ) -> None:
+        if isinstance(export_dirs, str):
+            export_dirs = [path.strip() for path in export_dirs.split(",") if path.strip()]
+        self._pool: list[AbstractPredictor] = [
+            ExportedSavedModelPredictor(os.fspath(item), timeout)
+            if not isinstance(item, AbstractPredictor)
+            else item
+            for item in export_dirs
+        ]
+        self._size = len(self._pool) if ensemble_size is None else ensemble_size
+        if not 1 <= self._size <= len(self._pool):
+            raise ConfigError(
+                f"An ensemble of {self._size} from {len(self._pool)} exports is impossible"
+            )
+        self._generator = np.random.default_rng(seed)
+        self.resample_ensemble()
+        if all(member.model_version >= 0 for member in self._pool):
+            self._check_specs()
+
+    def resample_ensemble(self) -> None:
+        """Picks the members that answer from now on."""
+        picks = self._generator.choice(len(self._pool), self._size, replace=False)
+        self._members = [self._pool[index] for index in sorted(picks)]
+
+    def predict(self, features: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        first, *rest = outputs = [member.predict(features) for member in self._members]
+        shapes = [{key: value.shape for key, value in output.items()} for output in outputs]
+        if any(other != shapes[0] for other in shapes):
+            raise ExportError(f"An ensemble's members must have the same outputs, found {shapes}")
+        return {key: _combine(np.stack([first[key], *(o[key] for o in rest)])) for key in first}
+
+    def adapt(
+        self, features: Mapping[str, Any] | None = None, labels: Mapping[str, Any] | None = None
+    ) -> "EnsembleExportedSavedModelPredictor":
+        adapted = [member.adapt(features, labels) for member in self._members]
+        return EnsembleExportedSavedModelPredictor(adapted, None)
+
+    def save(self, path: PathLike, format: str | None = None) -> str:
+        raise ExportError(
+            "An ensemble is not one export. Save each of its `members`, and give load_predictor "
+            "the list of their paths."
+        )
+
+    def restore(self) -> bool:
+        restored = [member.restore() for member in self._pool]
+        if all(member.model_version >= 0 for member in self._pool):
+            self._check_specs()
+        return all(restored)
+
+    def start_episode(self) -> None:
+        for member in self._pool:
+            member.start_episode()
+
+    def close(self) -> None:
+        for member in self._pool:
+            member.close()
+
+    @property
+    def members(self) -> list[AbstractPredictor]:
+        """The predictors that answer."""
+        return list(self._members)
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The report of the first member that diverged, or else of the first member."""
+        reports = [member.report for member in self._members]
+        return next((report for report in reports if report.get("diverged")), reports[0])
+
+    @property
+    def can_adapt(self) -> bool:
+        return all(member.can_adapt for member in self._members)
+
+    @property
+    def global_step(self) -> int:
+        return min(member.global_step for member in self._members)
+
+    @property
+    def model_version(self) -> int:
+        return min(member.model_version for member in self._members)
+
+    @property
+    def model_path(self) -> str:
+        return ",".join(member.model_path for member in self._members)
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self._members[0]._manifest
+
+    @property
+    def _adaptable_manifest(self) -> Manifest:
+        return self._members[0]._adaptable_manifest
+
+    def _check_specs(self) -> None:
+        def interface(member: AbstractPredictor) -> tuple[Any, ...]:
+            inputs = member._manifest.inputs(SERVING)
+            return {key: str(spec) for key, spec in inputs.items()}, member.episode_window
+
+        first, *rest = self._pool
+        for member in rest:
+            if interface(member) != interface(first):
+                raise ExportError(
+                    f"{member.model_path}: expected the inputs and window of {first.model_path}, "
+                    f"{interface(first)}, found {interface(member)}"
+                )
+
+
+def _combine(stacked: np.ndarray) -> np.ndarray:
+    if stacked.dtype.kind == "f":
+        return np.asarray(stacked.mean(axis=0, dtype=np.float64), stacked.dtype)
+    votes = (stacked[:, None] == stacked).sum(axis=1)
+    return np.take_along_axis(stacked, votes.argmax(axis=0)[None], axis=0)[0, ...]

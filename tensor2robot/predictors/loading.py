@@ -1,0 +1,88 @@
+"""From a path to the predictor that suits it."""
+
+import glob
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tensor2robot._files import PathLike
+from tensor2robot._gin import configurable
+from tensor2robot.errors import ExportError, T2RError
+from tensor2robot.export import versions
+from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.predictors.checkpoint_predictor import CheckpointPredictor
+from tensor2robot.predictors.ensemble_predictor import EnsembleExportedSavedModelPredictor
+from tensor2robot.predictors.exported_predictor import ExportedSavedModelPredictor
+from tensor2robot.predictors.sources import ExportSource
+from tensor2robot.predictors.versioned_predictor import VersionedPredictor
+
+
+@configurable
+def load_predictor(
+    path: PathLike | Sequence[PathLike],
+    t2r_model: Any = None,
+    *,
+    follow: bool = False,
+    poll_secs: float = 1.0,
+    swap_between_episodes: bool = False,
+    timeout: float = 0,
+) -> AbstractPredictor:
+    """Returns a predictor that is loaded and warm.
+
+    Args:
+      path: A folder of versions (the newest is loaded), one version, or a LiteRT file. With
+        `t2r_model`, also a training folder or a checkpoint. Several paths, in a list or joined by
+        commas, give an ensemble.
+      t2r_model: The model that a checkpoint belongs to. Exports need none.
+      follow: Whether to load new versions in the background and swap them in. A broken one is
+        logged and skipped. Predictors adapted from this one follow too, each adapting anew.
+      poll_secs: How often to look for a new version.
+      swap_between_episodes: Whether a new version waits for `start_episode`.
+      timeout: How many seconds to wait for a first version.
+    """
+    options: dict[str, Any] = {
+        "follow": follow,
+        "poll_secs": poll_secs,
+        "swap_between_episodes": swap_between_episodes,
+        "timeout": timeout,
+    }
+    if isinstance(path, str) and "," in path and not versions.file_system(path).exists(path):
+        path = [part.strip() for part in path.split(",") if part.strip()]
+    if not isinstance(path, str | os.PathLike):
+        members = [_load(os.fspath(member), t2r_model, options) for member in path]
+        return EnsembleExportedSavedModelPredictor(members, None)
+    return _load(os.fspath(path), t2r_model, options)
+
+
+def _load(path: str, model: Any, options: dict[str, Any]) -> AbstractPredictor:
+    predictor: VersionedPredictor
+    if model is None or ExportSource(path).candidates():
+        predictor = ExportedSavedModelPredictor(path, **options)
+    else:
+        predictor = CheckpointPredictor(model, path, **options)
+    source = predictor._source
+    # An older version stands in for a broken one only where the caller asked to keep serving.
+    if source.newest(fall_back=options["follow"]) or not source.error or options["follow"]:
+        predictor.restore()
+    if predictor.model_version < 0:
+        predictor.close()
+        raise source.error or _nothing_at(path, model)
+    return predictor
+
+
+def _nothing_at(path: str, model: Any) -> T2RError:
+    if model is not None:
+        return ExportError(f"{path}: expected an export or a checkpoint, found neither")
+    pattern = glob.escape(path)
+    inside = sorted({
+        os.path.dirname(os.path.dirname(file))
+        for depth in ("*/*", "*/*/*")
+        for name in (versions.SAVED_MODEL_FILENAME, versions.LITERT_FILENAME)
+        for file in glob.glob(os.path.join(pattern, depth, name))
+    })  # fmt: skip
+    advice = f" There are exports in: {', '.join(inside)}." if inside else ""
+    if "ckpt" in os.path.basename(path) or glob.glob(os.path.join(pattern, "*ckpt*")):
+        found = "checkpoints, which need their model. Pass t2r_model, or run t2r export"
+    else:
+        found = "neither" if versions.file_system(path).exists(path) else "no such path"
+    return ExportError(f"{path}: expected an export or a LiteRT file, found {found}.{advice}")

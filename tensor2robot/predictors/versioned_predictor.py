@@ -1,0 +1,190 @@
+"""A predictor that serves one version at a time, and moves to newer ones without stopping."""
+
+import copy
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensor2robot._files import PathLike
+from tensor2robot.errors import ConfigError, ExportError, T2RError
+from tensor2robot.export import litert_file
+from tensor2robot.export.formats import LITERT, check_format
+from tensor2robot.export.manifest import FEATURES, LABELS, SERVING, Manifest
+from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.predictors.checks import Arrays, flatten
+from tensor2robot.predictors.following import Follower
+from tensor2robot.predictors.snapshot import Snapshot
+from tensor2robot.predictors.sources import Source
+
+_log = logging.getLogger("tensor2robot")
+
+
+class VersionedPredictor(AbstractPredictor):
+    """Serves what a `Source` loads. `load_predictor` describes the arguments."""
+
+    def __init__(
+        self,
+        source: Source,
+        timeout: float,
+        follow: bool,
+        poll_secs: float,
+        swap_between_episodes: bool,
+    ) -> None:
+        if poll_secs <= 0:
+            raise ConfigError(f"poll_secs: expected more than 0, found {poll_secs}")
+        if swap_between_episodes and not follow:
+            raise ConfigError("swap_between_episodes has no effect without follow=True")
+        self._source, self._timeout, self._poll_secs = source, timeout, poll_secs
+        self._swap_between_episodes = swap_between_episodes
+        self._follower = Follower(poll_secs) if follow else None
+        self._start(None, None)
+
+    def _start(self, current: Snapshot | None, samples: Arrays | None) -> None:
+        self._current, self._samples = current, samples
+        self._staged: Snapshot | None = None
+        self._refused: weakref.ref[Snapshot] | None = None
+        self._is_closed = False
+        self._update_lock = threading.Lock()  # Held while adapting, so callers never wait for it.
+        self._swap_lock = threading.Lock()
+        if self._follower:
+            self._follower.add(self)
+
+    def predict(self, features: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return (self._current or self._snapshot).predict(features)
+
+    def adapt(
+        self, features: Mapping[str, Any] | None = None, labels: Mapping[str, Any] | None = None
+    ) -> "VersionedPredictor":
+        snapshot = self._snapshot
+        samples = snapshot.checked_samples(
+            flatten({} if features is None else features, "The features", FEATURES)
+            | flatten({} if labels is None else labels, "The labels", LABELS)
+        )
+        adapted = copy.copy(self)
+        adapted._start(snapshot.adapted(samples), samples)
+        if adapted.report.get("diverged"):
+            _log.warning(
+                "Adapting diverged, so the policy may not fit this task (%s). Check the "
+                "demonstrations and their units.",
+                adapted.report,
+            )
+        return adapted
+
+    def save(self, path: PathLike, format: str | None = None) -> str:
+        snapshot = self._snapshot
+        format = format or (LITERT if litert_file.names_a_file(path) else snapshot.runtime.format)
+        check_format(format, path)
+        return snapshot.save(os.fspath(path), format)
+
+    def restore(self) -> bool:
+        """Moves to the newest version, waiting up to `timeout` if there is none yet."""
+        if self._is_closed:
+            raise ExportError(f"The predictor of {self._source.path} is closed")
+        deadline = time.monotonic() + self._timeout
+        while self._source.newest() is None and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(self._poll_secs, left))
+        is_newest = self._catch_up()
+        self.start_episode()
+        return is_newest and self._source.error is None
+
+    def start_episode(self) -> None:
+        with self._swap_lock:
+            if self._staged is not None:
+                _log.debug("Now serving %s", self._staged.path)
+                self._current, self._staged = self._staged, None
+
+    def close(self) -> None:
+        if self._follower:
+            self._follower.remove(self)
+        with self._update_lock, self._swap_lock:
+            self._current, self._staged, self._is_closed = None, None, True
+
+    @property
+    def can_adapt(self) -> bool:
+        return self._snapshot.runtime.manifest.adapts
+
+    @property
+    def global_step(self) -> int:
+        return current.manifest.global_step if (current := self._current) else -1
+
+    @property
+    def model_version(self) -> int:
+        return current.version if (current := self._current) else -1
+
+    @property
+    def model_path(self) -> str:
+        return self._snapshot.path
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self._snapshot.manifest
+
+    @property
+    def _adaptable_manifest(self) -> Manifest:
+        return self._snapshot.adaptable_manifest
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        if (current := self._current) is not None:
+            return current
+        state = "is closed" if self._is_closed else "has loaded nothing yet. Call restore() first"
+        raise ExportError(f"The predictor of {self._source.path} {state}.")
+
+    def _catch_up(self) -> bool:
+        """Gets the source's newest version ready, and returns whether this predictor accepts it."""
+        newest = self._source.newest()
+        with self._update_lock:
+            if newest is None or self._is_closed or (self._refused and self._refused() is newest):
+                return False
+            with self._swap_lock:
+                old = self._staged or self._current
+            if old is not None and old.runtime is newest.runtime:
+                return True
+            try:
+                new = newest if old is None else self._successor(old, newest)
+            except T2RError as error:
+                _log.warning("Skipping %s. %s", newest.path, error)
+                self._refused = weakref.ref(newest)
+                return False
+            with self._swap_lock:
+                self._staged = new
+            if old is None or not self._swap_between_episodes:
+                self.start_episode()
+            return True
+
+    def _successor(self, old: Snapshot, new: Snapshot) -> Snapshot:
+        """`new`, adapted as `old` was. Raises unless it can take the calls that `old` takes."""
+        if self._samples is not None:
+            has_samples = any(len(value) for value in self._samples.values())
+            new = new.adapted(new.checked_samples(dict(self._samples) if has_samples else {}))
+            if _diverged(new) and not _diverged(old):
+                raise ExportError("It diverges when it adapts to this task's demonstrations.")
+        for what, expected, found in [
+            ("inputs", _inputs(old), _inputs(new)),
+            ("episode window", old.manifest.episode_window, new.manifest.episode_window),
+        ]:
+            if expected != found:
+                raise ExportError(f"Expected the {what} {expected}, found {found}.")
+        if new.problem and not old.problem:
+            raise ExportError(f"It fails {new.problem}")
+        if not old.output_shapes.items() <= new.output_shapes.items():
+            raise ExportError(
+                f"Expected the outputs {old.output_shapes}, found {new.output_shapes}."
+            )
+        if old.manifest.adapts and not new.manifest.adapts:
+            raise ExportError("Expected a model that adapts, found one that does not.")
+        return new
+
+
+def _diverged(snapshot: Snapshot) -> bool:
+    return bool((snapshot.manifest.adapted_on or {}).get("report", {}).get("diverged"))
+
+
+def _inputs(snapshot: Snapshot) -> dict[str, str]:
+    return {key: str(spec) for key, spec in snapshot.manifest.inputs(SERVING).items()}
