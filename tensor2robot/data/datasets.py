@@ -1,0 +1,65 @@
+"""One ordered pass over a data set, by batch or by episode."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.data.diagnosis import ExplainedDataset
+from tensor2robot.data.reader import create_reader, present_specs
+from tensor2robot.data.schema import Schema
+from tensor2robot.data.sources import Patterns, find_record_files
+from tensor2robot.data.storage import join_specs, split_groups
+from tensor2robot.data.streams import plain
+from tensor2robot.errors import ConfigError
+from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
+
+
+def check_batch_size(batch_size: Any) -> int:
+    """Returns `batch_size` if it is one."""
+    if isinstance(batch_size, bool) or not hasattr(batch_size, "__index__") or batch_size < 1:
+        raise ConfigError(f"batch_size: expected a whole number above 0, found {batch_size!r}")
+    return int(batch_size)
+
+
+def infer_specs(path: Patterns) -> TensorSpecStruct:
+    """Returns specs for every key of a data set: from its sidecar, or from its first records."""
+    return TensorSpecStruct(Schema(find_record_files(path)).specs)
+
+
+def read_dataset(
+    path: Patterns,
+    feature_spec: Any = None,
+    label_spec: Any = None,
+    batch_size: int = 32,
+    *,
+    episode_window: EpisodeWindow | None = None,
+    skip_bad_records: bool = False,
+) -> tf.data.Dataset:
+    """Returns one ordered, complete pass: batches of features, or of (features, labels).
+
+    Args:
+      path: A file, folder, glob, list or comma list of TFRecords, or an RLDS folder.
+      feature_spec: None reads every key, by `infer_specs`. On episodes, sequence specs give one
+        row for each episode, and other specs give one for each step.
+      label_spec: None gives features alone.
+      batch_size: The last batch may be smaller.
+      episode_window: The history and the action chunk of each step.
+      skip_bad_records: Reads everything once beforehand, logs how many records are bad, and leaves
+        them out. Otherwise a bad record raises a `DataError` that names it.
+    """
+    schema = Schema(find_record_files(path))
+    if feature_spec is None:
+        specs = join_specs(schema.specs, label_spec)
+    else:
+        specs = present_specs(join_specs(feature_spec, label_spec), [schema])
+    reader = create_reader(schema, specs, episode_window)
+    reader.check(skip_bad_records)
+
+    @plain
+    def finish(batch: Any) -> Any:
+        features, labels = split_groups(reader.finish(batch))
+        return features if label_spec is None else (features, labels)
+
+    batches = reader.samples().batch(check_batch_size(batch_size))
+    dataset = batches.map(finish, tf.data.AUTOTUNE, deterministic=True)
+    return ExplainedDataset(dataset, reader.first_fault)

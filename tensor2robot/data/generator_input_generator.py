@@ -1,0 +1,124 @@
+"""An input generator over any Python generator."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.data.abstract_input_generator import AbstractInputGenerator, Params, Request
+from tensor2robot.data.diagnosis import ExplainedDataset
+from tensor2robot.data.encoding import flatten_values, to_arrays
+from tensor2robot.data.storage import Specs, split_groups
+from tensor2robot.data.streams import plain
+from tensor2robot.errors import ConfigError, DataError, T2RError
+from tensor2robot.specs.structure import flat_specs
+
+_FIT_BATCHES = 1000  # The generator may be endless.
+
+
+@gin.configurable
+class GeneratorInputGenerator(AbstractInputGenerator):
+    """Batches what a Python generator yields, in its order.
+
+    Args:
+      generator_fn: Returns an iterable of unbatched (features, labels): dicts of arrays. Training
+        calls it again whenever it runs out. If it has arguments named `mode` or `seed`, it gets
+        them, with a new seed for each pass. A run resumes exactly if they decide what it yields.
+      batch_size: Sequences are padded to a batch's longest.
+    """
+
+    def __init__(self, generator_fn: Callable[..., Iterable[Any]], batch_size: int = 32) -> None:
+        super().__init__(batch_size)
+        if not callable(generator_fn):
+            raise ConfigError(
+                f"generator_fn: expected a function, found {type(generator_fn).__name__}. Pass the "
+                "function without calling it, so that it can start over."
+            )
+        self._generator_fn = generator_fn
+        self._failure: T2RError | None = None
+
+    def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
+        request = self._request(mode, params)
+        groups = {"features": self._feature_spec, "labels": self._label_spec}
+        specs = {f"{g}/{k}": s for g, group in groups.items() for k, s in flat_specs(group).items()}
+        if any(spec.is_optional for spec in specs.values()):
+            first = _flatten(next(self._samples(mode, request), ({}, {})))
+            specs = {k: spec for k, spec in specs.items() if k in first or not spec.is_optional}
+        batch_axis = [request.batch_size if request.drop_remainder else None]
+        signature = {}
+        for key, spec in specs.items():
+            shape = batch_axis + [None] * spec.is_sequence + list(spec.shape)
+            signature[key] = tf.TensorSpec(shape, spec.dtype)
+            if spec.is_sequence:
+                signature[f"{key}_length"] = tf.TensorSpec(batch_axis, tf.int64)
+
+        def batches() -> Iterator[dict[str, np.ndarray]]:
+            try:
+                yield from self._batches(mode, request, specs)
+            except T2RError as error:  # TensorFlow passes on only the text of its traceback.
+                self._failure = error
+                raise
+
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+        return dataset.map(plain(split_groups))
+
+    def fit_batches(self) -> tf.data.Dataset:
+        batches = self.create_dataset("eval").take(_FIT_BATCHES)
+        return ExplainedDataset(batches, lambda: self._failure)
+
+    def explain_failure(self, error: tf.errors.OpError) -> T2RError | None:
+        return self._failure
+
+    def _samples(self, mode: str, request: Request) -> Iterator[Any]:
+        accepted = inspect.signature(self._generator_fn).parameters
+        for epoch in itertools.count() if request.is_training else [0]:
+            seed = int(np.random.SeedSequence([request.seed, epoch]).generate_state(1)[0])
+            offered = {"mode": mode, "seed": seed}
+            is_empty = True
+            for sample in self._generator_fn(**{k: v for k, v in offered.items() if k in accepted}):
+                is_empty = False
+                yield sample
+            if is_empty:
+                raise DataError(f"generator_fn yielded no samples on pass {epoch + 1}")
+
+    def _batches(self, mode: str, request: Request, specs: Specs) -> Iterator[Any]:
+        start = request.start_step * request.batch_size
+        samples = (
+            to_arrays(specs, _flatten(sample), f"generator_fn's sample {number}")
+            for number, sample in itertools.islice(
+                enumerate(self._samples(mode, request)), start, None
+            )
+        )
+        while rows := list(itertools.islice(samples, request.batch_size)):
+            if len(rows) == request.batch_size or not request.drop_remainder:
+                yield _stack(rows, specs)
+
+
+def _flatten(sample: Any) -> dict[str, Any]:
+    features, labels = sample if isinstance(sample, tuple | list) else (sample, None)
+    return flatten_values(features, "features/") | flatten_values(labels, "labels/")
+
+
+def _stack(rows: list[dict[str, np.ndarray]], specs: Specs) -> dict[str, np.ndarray]:
+    batch = {}
+    for key, spec in specs.items():
+        sizes = [None] * spec.is_sequence + list(spec.shape)
+        arrays = {number: row[key] for number, row in enumerate(rows) if key in row}
+        if spec.dtype != tf.string and any(array.dtype == object for array in arrays.values()):
+            raise DataError(f"{key}: expected generator_fn to yield pixels, found an encoded image")
+        shape = [
+            max((array.shape[axis] for array in arrays.values()), default=0) if n is None else n
+            for axis, n in enumerate(sizes)
+        ]
+        padding = spec.varlen_default_value or (b"" if spec.dtype == tf.string else 0)
+        batch[key] = np.full([len(rows), *shape], padding, spec.dtype.as_numpy_dtype)
+        for number, array in arrays.items():
+            corner = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
+            batch[key][(number, *corner)] = array[corner]
+        if spec.is_sequence:
+            batch[f"{key}_length"] = np.array([len(row.get(key, ())) for row in rows], np.int64)
+    return batch

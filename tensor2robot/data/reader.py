@@ -1,0 +1,266 @@
+"""One data set, bound to the specs that read it."""
+
+import functools
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.data import diagnosis, parsing, streams, windows
+from tensor2robot.data.framing import RecordFile
+from tensor2robot.data.mismatches import find_mismatches
+from tensor2robot.data.parsing import Tensors
+from tensor2robot.data.schema import NOT_AN_EXAMPLE, Schema, to_message
+from tensor2robot.data.storage import Specs, known_size, split_groups
+from tensor2robot.data.streams import plain
+from tensor2robot.errors import DataError, did_you_mean
+from tensor2robot.specs import EpisodeWindow, is_encoded_image_spec
+from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
+
+_SHUFFLE_BYTES, _SHUFFLE_SAMPLES = 2**28, 20_000
+_MASKS = (f"features/{HISTORY_MASK}", f"labels/{CHUNK_MASK}")
+
+
+class RecordReader:
+    """Reads each record as one sample.
+
+    Reading has two stages, so that shuffling, mixing and skipping come before the costly one:
+    `samples` streams what is still encoded, and `finish` turns a batch of that into tensors.
+    """
+
+    streams_in_step = False
+
+    def __init__(self, schema: Schema, specs: Specs) -> None:
+        self.schema, self.files, self.specs = schema, schema.files, specs
+        self.stored = schema.as_stored(specs)
+        self.num_skipped = 0
+        self._usable: dict[RecordFile, streams.Usable] = {}
+
+    def check(self, skip_bad_records: bool = False) -> None:
+        """Raises for faults that are quick to find; or finds all faults, to skip them."""
+        if skip_bad_records:
+            self._usable, self.num_skipped = diagnosis.eagerly(
+                lambda: diagnosis.find_usable(self.files, self.faults)
+            )
+            return
+        file, number, record, message = self.schema.first
+        if self.mismatches(message):
+            # Damage can look like a mismatch, and only the full search tells them apart.
+            fault = diagnosis.eagerly(lambda: next(self.faults(file), None))
+            raise fault.error if fault else self._explain(file, number, record, None)
+        diagnosis.check_framing(self.files)
+        for spec in self.specs.values():
+            if spec.varlen_default_value is not None and not self.schema.has(spec.name):
+                logging.getLogger("tensor2robot").warning(
+                    f"{file.path}: the first records have no values under {spec.name!r}, so it is "
+                    f"all padding.{did_you_mean(spec.name, set(self.schema.specs) - {spec.name})}"
+                )
+
+    def records(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
+        """One pass over the serialised records."""
+        return streams.records(self.files, self._usable, seed, epoch)
+
+    def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
+        """One pass over the encoded samples. A `seed` varies the order of the files."""
+        return self.records(seed, epoch)
+
+    def shuffled(self, seed: int, buffer_size: int | None) -> tf.data.Dataset:
+        """Pass after pass over the encoded samples, each in a new order."""
+        size = buffer_size or self.default_buffer_size()
+        return streams.epochs(lambda n: streams.shuffle(self.samples(seed, n), size, seed, n))
+
+    def default_buffer_size(self) -> int:
+        return max(2, min(_SHUFFLE_SAMPLES, _SHUFFLE_BYTES // max(1, self._sample_bytes())))
+
+    def _sample_bytes(self) -> int:
+        return len(self.schema.first[2])
+
+    def parse(self, records: tf.Tensor) -> Tensors:
+        """Parses a batch of records, and leaves images encoded."""
+        tensors = parsing.parse_records(records, self.stored, self.schema.flat_steps)
+        for key, spec in self.specs.items():
+            if not is_encoded_image_spec(spec):
+                tensors[key] = parsing.cast_exactly(tensors[key], spec)
+        return tensors
+
+    def finish(self, batch: Any) -> Tensors:
+        """Turns a batch of `samples` into tensors."""
+        return parsing.decode(self.parse(batch), self.specs)
+
+    def mismatches(self, message: Any) -> list[str]:
+        """Says how one record differs from the specs."""
+        return find_mismatches(message, self.stored, self.schema, self.streams_in_step)
+
+    def faults(self, file: RecordFile) -> Iterator[diagnosis.Fault]:
+        """Reads a file slowly, and yields each record at which the pipeline would fail."""
+        return diagnosis.find_faults(file, self._try_reading, self._explain)
+
+    def first_fault(self) -> DataError | None:
+        """The error for the first record that cannot be read, if there is one."""
+        faults = (
+            fault.error for f in self.files if f not in self._usable for fault in self.faults(f)
+        )
+        return diagnosis.eagerly(lambda: next(faults, None))
+
+    def _read_fully(self, records: tf.Tensor) -> Any:
+        return self.finish(records)
+
+    @functools.cached_property
+    def _try_reading(self) -> Any:
+        signature = [tf.TensorSpec([None], tf.string)]
+        return tf.function(self._read_fully, input_signature=signature, autograph=False)
+
+    def _explain(self, file: RecordFile, number: int, record: bytes, error: Any) -> DataError:
+        message = to_message(record)
+        if message is None:
+            return DataError(f"{file.path}, record {number}: {NOT_AN_EXAMPLE}")
+        problems = self.mismatches(message) or self._undecodable(record)
+        problems = problems or [error.message.strip().splitlines()[-1]]
+        return DataError(
+            "\n  ".join([f"{file.path}, record {number} does not match the specs:", *problems])
+        )
+
+    def _undecodable(self, record: bytes) -> list[str]:
+        problems = []
+        for key, spec in self.stored.items():
+            if is_encoded_image_spec(spec):
+                tensors = parsing.parse_records([record], {key: spec}, self.schema.flat_steps)
+                try:
+                    parsing.decode(tensors, {key: spec})
+                except tf.errors.OpError:
+                    problems.append(
+                        f"record key {spec.name!r}: expected a whole image, found one that is "
+                        "truncated or corrupt after its header"
+                    )
+        return problems
+
+
+class EpisodeReader(RecordReader):
+    """Reads each record as an episode, by per-step specs. A per-episode value repeats each step."""
+
+    streams_in_step = True
+
+    def __init__(self, schema: Schema, step_specs: Specs) -> None:
+        specs = {
+            key: spec.replace(is_sequence=not schema.is_per_episode(spec.name))
+            for key, spec in step_specs.items()
+        }
+        super().__init__(schema, specs)
+        self._counter: Specs = {}
+        if not any(spec.is_sequence and not spec.is_optional for spec in specs.values()):
+            # Nothing that was asked for is sure to tell the number of steps.
+            steps = [spec for spec in schema.specs.values() if spec.is_sequence]
+            self._counter = {
+                "steps": min(steps, key=lambda s: (s.is_optional, bool(s.data_format)))
+            }
+
+    def parse_episode(self, record: tf.Tensor) -> Tensors:
+        """Turns one record into [T, ...] tensors, with images still encoded."""
+        parsed = self.parse(record[None])
+        lengths = {k: parsed[f"{k}_length"][0] for k, s in self.specs.items() if s.is_sequence}
+        counts = list(lengths.values())
+        if self._counter:
+            counted = parsing.parse_records(record[None], self._counter, self.schema.flat_steps)
+            counts.append(counted["steps_length"][0])
+        length = tf.reduce_max(counts)
+        episode = {}
+        for key, spec in self.specs.items():
+            steps = parsed[key][0] if spec.is_sequence else tf.repeat(parsed[key], [length], 0)
+            if spec.is_sequence:
+                sound = tf.equal(lengths[key], length)
+                if spec.is_optional:
+                    sound |= tf.equal(lengths[key], 0)
+                    shape = tf.concat([[length - lengths[key]], tf.shape(steps, tf.int64)[1:]], 0)
+                    steps = tf.concat([steps, tf.zeros(shape, steps.dtype)], 0)
+                steps = parsing.checked(steps, sound, f"{spec.name!r} has too few steps")
+            episode[key] = tf.ensure_shape(
+                steps, [None, *parsed[key].shape[1 + spec.is_sequence :]]
+            )
+        return episode
+
+    def _read_fully(self, records: tf.Tensor) -> Any:
+        @plain
+        def read(record: tf.Tensor) -> tf.Tensor:
+            total = tf.constant(0.0)
+            for key, steps in self.parse_episode(record).items():
+                total += _touch_all(steps, key, self.specs)
+            return total
+
+        return tf.map_fn(read, records, fn_output_signature=tf.float32, parallel_iterations=1)
+
+
+def _touch_all(steps: tf.Tensor, key: str, specs: Specs) -> tf.Tensor:
+    """A number that depends on all of a stream, decoded a step at a time to bound memory."""
+
+    @plain
+    def touch(values: tf.Tensor) -> tf.Tensor:
+        decoded = parsing.decode({key: values}, specs)[key]
+        numbers = tf.strings.length(decoded) if decoded.dtype == tf.string else decoded
+        return tf.reduce_sum(tf.cast(tf.reshape(numbers, [-1])[:1], tf.float32))
+
+    if not is_encoded_image_spec(specs[key]):
+        return touch(steps)
+    return tf.reduce_sum(tf.map_fn(touch, steps, fn_output_signature=tf.float32))
+
+
+class StepReader(EpisodeReader):
+    """Reads each step of each episode as one sample, with its history and its action chunk."""
+
+    def __init__(self, schema: Schema, specs: Specs, window: EpisodeWindow | None) -> None:
+        self._sample_specs, self._window = specs, window
+        self._groups = split_groups(specs)
+        super().__init__(schema, dict(windows.step_specs(*self._groups, window)))
+
+    def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
+        @plain
+        def to_samples(record: tf.Tensor) -> Tensors:
+            episode = self.parse_episode(record)
+            features, labels = windows.episode_to_samples(episode, *self._groups, self._window)
+            joined = {f"features/{key}": value for key, value in features.items()}
+            return joined | {f"labels/{key}": value for key, value in labels.items()}
+
+        records = self.records(seed, epoch)
+        if seed is not None:  # Or a long shard would always give its episodes in one order.
+            size = max(2, min(1000, _SHUFFLE_BYTES // 4 // len(self.schema.first[2])))
+            records = streams.shuffle(records, size, seed, epoch)
+        return records.map(to_samples).unbatch()
+
+    def _sample_bytes(self) -> int:
+        context, lists = self.schema.first[3].context, self.schema.first[3].feature_lists
+        total = 0
+        for spec in self._sample_specs.values():
+            if not is_encoded_image_spec(spec):
+                total += known_size(spec.shape) * (
+                    64 if spec.dtype == tf.string else spec.dtype.size
+                )
+                continue
+            name, frames = self.stored[spec.name].name, []
+            if name in context.feature:
+                frames = context.feature[name].bytes_list.value
+            elif name in lists.feature_list:
+                frames = [v for f in lists.feature_list[name].feature for v in f.bytes_list.value]
+            total += known_size(spec.shape[:-3]) * max(map(len, frames), default=0)
+        return total
+
+    def finish(self, batch: Mapping[str, tf.Tensor]) -> Tensors:
+        return parsing.decode(batch, self._sample_specs)
+
+
+def present_specs(specs: Specs, schemas: Collection[Schema]) -> Specs:
+    """Drops the optional specs that none of the data has, so that models see them as absent."""
+    return {
+        key: spec
+        for key, spec in specs.items()
+        if not spec.is_optional or key in _MASKS or any(s.has(spec.name) for s in schemas)
+    }
+
+
+def create_reader(schema: Schema, specs: Specs, window: EpisodeWindow | None) -> RecordReader:
+    """Returns a reader of steps if the data is episodes and the joined specs describe steps."""
+    by_step = (
+        schema.is_episodic
+        and not any(spec.is_sequence for spec in specs.values())
+        and not all(schema.is_per_episode(spec.name) for spec in specs.values())
+    )
+    return StepReader(schema, specs, window) if by_step else RecordReader(schema, specs)

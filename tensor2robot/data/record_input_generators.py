@@ -1,0 +1,251 @@
+"""Input generators that read TFRecords."""
+
+import copy
+import functools
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tensor2robot.data import streams
+from tensor2robot.data.abstract_input_generator import AbstractInputGenerator, Params, Request
+from tensor2robot.data.diagnosis import ExplainedDataset
+from tensor2robot.data.framing import RecordFile
+from tensor2robot.data.reader import RecordReader, create_reader, present_specs
+from tensor2robot.data.schema import Schema
+from tensor2robot.data.sources import Patterns, find_record_files, split_patterns
+from tensor2robot.data.storage import Specs, join_specs, split_groups
+from tensor2robot.errors import ConfigError, DataError, did_you_mean
+
+
+@gin.configurable
+class DefaultRecordInputGenerator(AbstractInputGenerator):
+    """Reads records by a model's specs. An episode gives a sample a step, or one as a sequence.
+
+    Args:
+      file_patterns: A file, folder, glob, list or comma list of TFRecords, or an RLDS folder.
+      dataset_map: In place of `file_patterns`, patterns by `dataset_key`. Record n of each data set
+        goes into sample n. In training a shorter one starts over; a single pass ends with it.
+      label: A name for the data, for the user's own use.
+      shuffle_buffer_size: In encoded samples. None: what 256 MB holds, and at most 20,000.
+      skip_bad_records: Reads everything once beforehand, logs how many records are bad, and leaves
+        them out. Otherwise a bad record stops the run.
+    """
+
+    def __init__(
+        self,
+        file_patterns: Patterns | None = None,
+        dataset_map: Mapping[str, Patterns] | None = None,
+        label: str = "",
+        shuffle_buffer_size: int | None = None,
+        skip_bad_records: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if file_patterns and dataset_map:
+            raise ConfigError("Expected one of file_patterns and dataset_map, found both")
+        if dataset_map and skip_bad_records:
+            raise ConfigError(
+                "skip_bad_records would put the data sets of a dataset_map out of step"
+            )
+        if shuffle_buffer_size is not None and shuffle_buffer_size < 1:
+            raise ConfigError(
+                f"shuffle_buffer_size: expected 1 or more, found {shuffle_buffer_size}"
+            )
+        self._file_patterns, self._dataset_map, self.label = file_patterns, dataset_map, label
+        self._shuffle_buffer_size, self._skip_bad_records = shuffle_buffer_size, skip_bad_records
+        self._readers: list[RecordReader] = []
+        self._opened_for: Any = None
+
+    @property
+    def num_skipped_records(self) -> int:
+        """How many records `skip_bad_records` left out of the latest dataset."""
+        return sum(reader.num_skipped for reader in self._readers)
+
+    def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
+        request = self._request(mode, params)
+        readers = self._open()
+        samples = self._zip(request) if self._dataset_map else self._samples(request)
+        if request.start_step:
+            samples = samples.skip(request.start_step * request.batch_size)
+
+        @streams.plain
+        def finish(*batches: Any) -> Any:
+            parts = [reader.finish(batch) for reader, batch in zip(readers, batches, strict=False)]
+            return split_groups({key: value for part in parts for key, value in part.items()})
+
+        batches = samples.batch(request.batch_size, request.drop_remainder)
+        return batches.map(finish, tf.data.AUTOTUNE, deterministic=True)
+
+    def fit_batches(self) -> tf.data.Dataset:
+        return ExplainedDataset(self.create_dataset("eval"), self._first_fault)
+
+    def explain_failure(self, error: tf.errors.OpError) -> DataError | None:
+        return self._first_fault()
+
+    def _first_fault(self) -> DataError | None:
+        return next(filter(None, (reader.first_fault() for reader in self._readers)), None)
+
+    def _find_files(self, patterns: Patterns) -> list[RecordFile]:
+        return find_record_files(patterns)
+
+    def _sources(self, specs: Specs) -> list[tuple[Patterns, Specs]]:
+        """Each data set's patterns, and the specs that it holds."""
+        if not self._dataset_map:
+            if not self._file_patterns:
+                raise ConfigError(f"{type(self).__name__} needs file_patterns, found none")
+            return [(self._file_patterns, specs)]
+        keys = sorted({spec.dataset_key for spec in specs.values()})
+        for key in keys:
+            if key not in self._dataset_map:
+                raise ConfigError(
+                    f"A spec has the dataset_key {key!r}, but dataset_map has only "
+                    f"{list(self._dataset_map)}.{did_you_mean(key, self._dataset_map)}"
+                )
+        return [
+            (self._dataset_map[key], {k: s for k, s in specs.items() if s.dataset_key == key})
+            for key in keys
+        ]
+
+    def _open(self) -> list[RecordReader]:
+        specs = join_specs(self._feature_spec, self._label_spec)
+        sources = [(self._find_files(patterns), part) for patterns, part in self._sources(specs)]
+        sizes = [tf.io.gfile.stat(file.path).length for files, _ in sources for file in files]
+        # Each evaluation opens its data anew, and need not check unchanged files again.
+        if (purpose := repr((sources, sizes, self._episode_window))) != self._opened_for:
+            schemas = [Schema(files) for files, _ in sources]
+            readers = []
+            for schema, (_, part) in zip(schemas, sources, strict=True):
+                part = present_specs(part, [schema] if self._dataset_map else schemas)
+                readers.append(create_reader(schema, part, self._episode_window))
+                readers[-1].check(self._skip_bad_records)
+            self._readers, self._opened_for = readers, purpose
+        return self._readers
+
+    def _samples(self, request: Request) -> tf.data.Dataset:
+        (reader,) = self._readers
+        if request.is_training:
+            return reader.shuffled(request.seed, self._shuffle_buffer_size)
+        return reader.samples()
+
+    def _zip(self, request: Request) -> tf.data.Dataset:
+        if not request.is_training:
+            return tf.data.Dataset.zip(tuple(reader.samples() for reader in self._readers))
+        zipped = tf.data.Dataset.zip(tuple(reader.samples().repeat() for reader in self._readers))
+        size = min(reader.default_buffer_size() for reader in self._readers)
+        return streams.shuffle(zipped, self._shuffle_buffer_size or size, request.seed, 0)
+
+
+@gin.configurable
+class FractionalRecordInputGenerator(DefaultRecordInputGenerator):
+    """Reads the first `file_fraction` of the files, rounded down."""
+
+    def __init__(self, file_fraction: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not 0 < file_fraction <= 1:
+            raise ConfigError(f"file_fraction: expected above 0 and up to 1, found {file_fraction}")
+        self._file_fraction = file_fraction
+
+    def _find_files(self, patterns: Patterns) -> list[RecordFile]:
+        files = find_record_files(patterns)
+        count = math.floor(self._file_fraction * len(files) + 1e-9)  # 0.29 * 100 is below 29.
+        if not count:
+            raise ConfigError(
+                f"file_fraction={self._file_fraction} leaves none of the {len(files)} files of "
+                f"{patterns}. Raise it, or write more shards."
+            )
+        return files[:count]
+
+
+@gin.configurable
+class WeightedRecordInputGenerator(DefaultRecordInputGenerator):
+    """Draws each training sample from one of several data sets. A single pass reads each in turn.
+
+    Args:
+      file_patterns: A list or comma list with one entry for each data set.
+      weights: Each data set's share of the samples, on any scale. None: equal shares.
+      seed: In place of the run's seed.
+    """
+
+    def __init__(
+        self,
+        file_patterns: Patterns,
+        weights: Sequence[float] | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(file_patterns, **kwargs)
+        is_list = isinstance(file_patterns, list | tuple)
+        groups = list(file_patterns) if is_list else split_patterns(file_patterns)  # type: ignore[arg-type]
+        weights = [1.0] * len(groups) if weights is None else weights
+        is_sound = all(0 <= weight < math.inf for weight in weights) and sum(weights) > 0
+        if len(weights) != len(groups) or not is_sound:
+            raise ConfigError(
+                f"weights: expected one for each of {groups}, none negative and not all zero; "
+                f"found {list(weights)}"
+            )
+        self._groups = [group for group, weight in zip(groups, weights, strict=True) if weight]
+        self._weights, self._seed = [weight for weight in weights if weight], seed
+
+    def _sources(self, specs: Specs) -> list[tuple[Patterns, Specs]]:
+        return [(group, specs) for group in self._groups]
+
+    def _samples(self, request: Request) -> tf.data.Dataset:
+        readers = self._readers
+        layouts = {(type(r), type(r) is RecordReader and repr(r.stored)) for r in readers}
+        if len(layouts) > 1:
+            raise ConfigError(
+                f"Cannot mix {self._groups}: expected all to be episodes that are read by step, or "
+                "all to be records of one format"
+            )
+        if not request.is_training:
+            return functools.reduce(tf.data.Dataset.concatenate, [r.samples() for r in readers])
+        seed = request.seed if self._seed is None else self._seed
+        parts = []
+        for index, reader in enumerate(readers):
+            size = self._shuffle_buffer_size or max(2, reader.default_buffer_size() // len(readers))
+            parts.append(reader.shuffled(seed + index * 2**32, size))
+        return streams.mix(parts, self._weights, seed)
+
+
+@gin.configurable
+class MultiEvalRecordInputGenerator(DefaultRecordInputGenerator):
+    """Holds several evaluation sets by name.
+
+    Args:
+      eval_map: Patterns by name.
+      eval_name: The set to read. None: `multi_eval_name` in the variable `TF_CONFIG`, if any.
+    """
+
+    def __init__(
+        self, eval_map: Mapping[str, Patterns], eval_name: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self._eval_map = dict(eval_map)
+        tf_config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        self.eval_name = eval_name or tf_config.get("multi_eval_name")
+        if self.eval_name is not None and self.eval_name not in eval_map:
+            raise ConfigError(
+                f"Expected one of the evaluation sets {list(eval_map)}, found {self.eval_name!r}."
+                + did_you_mean(self.eval_name, eval_map)
+            )
+
+    def by_name(self) -> dict[str, DefaultRecordInputGenerator]:
+        """Returns a generator for the chosen set, or for every set if none is chosen."""
+        generators: dict[str, DefaultRecordInputGenerator] = {}
+        for name in [self.eval_name] if self.eval_name else self._eval_map:
+            generators[name] = generator = copy.copy(self)
+            generator.eval_name = name
+        return generators
+
+    def _sources(self, specs: Specs) -> list[tuple[Patterns, Specs]]:
+        if self.eval_name is None:
+            raise ConfigError(
+                f"Expected one of the evaluation sets {list(self._eval_map)} to be chosen. Set "
+                "eval_name, or multi_eval_name in TF_CONFIG, or read each of by_name()."
+            )
+        return [(self._eval_map[self.eval_name], specs)]
