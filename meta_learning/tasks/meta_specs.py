@@ -69,6 +69,12 @@ def join_features(
     return TensorSpecStruct((f"{p}/{k}", v) for p, part in parts.items() for k, v in part.items())
 
 
+def join_samples(features: Mapping[str, Any], labels: Mapping[str, Any] | None) -> TensorSpecStruct:
+    """Puts two flat structs, of specs or tensors, under `features/` and `labels/`."""
+    parts = {"features": under(features), "labels": under(labels)}
+    return TensorSpecStruct((f"{p}/{k}", v) for p, part in parts.items() for k, v in part.items())
+
+
 def under(struct: Mapping[str, Any] | None, prefix: str = "") -> TensorSpecStruct:
     """The leaves that are present under a prefix, in a struct of their own that may be empty."""
     start = f"{prefix}/" if prefix else ""

@@ -176,8 +176,10 @@ def mixup(batch: Any, alpha: float) -> Any:
     Other tensors keep the values of the example, which so has the larger share.
     """
     size = tf.shape(next(x for x in tf.nest.flatten(batch) if x is not None))[0]
-    shares = tf.random.stateless_gamma([2, size], next_seed(), alpha, dtype=tf.float64)
-    other = tf.math.divide_no_nan(tf.reduce_min(shares, 0), tf.reduce_sum(shares, 0))
+    # Two Gamma(alpha) draws, as logarithms: for a small alpha the draws themselves underflow.
+    logs = tf.math.log(tf.random.stateless_gamma([2, size], next_seed(), alpha + 1.0))
+    logs += tf.math.log1p(-tf.random.stateless_uniform([2, size], next_seed())) / alpha
+    other = tf.sigmoid(-tf.abs(logs[0] - logs[1]))
 
     def blend(x: tf.Tensor | None) -> tf.Tensor | None:
         if x is None or not x.dtype.is_floating:

@@ -1,0 +1,76 @@
+"""A pool that reads and decodes records only when they are drawn."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.data import windows
+from tensor2robot.data.reader import RecordReader, StepReader
+from tensor2robot.data.storage import Specs, split_groups
+from tensor2robot.data.streams import plain
+from tensor2robot.errors import DataError
+from tensor2robot.meta_learning.tasks.meta_specs import join_samples
+from tensor2robot.meta_learning.tasks.pools import Layout, Pool, Samples
+from tensor2robot.meta_learning.tasks.record_index import Place, RecordIndex
+from tensor2robot.specs import EpisodeWindow
+
+
+class RecordPool(Pool):
+    """Unit i is the record at `places[i]`."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        index: RecordIndex,
+        places: Sequence[Place],
+        reader: RecordReader,
+        specs: Specs,
+        window: EpisodeWindow | None,
+    ) -> None:
+        super().__init__(layout)
+        self._index, self._places, self._reader = index, places, reader
+        self._specs, self._window = specs, window
+        self._read_failure: DataError | None = None
+
+    def fetch(self, units: tf.Tensor, steps: tf.Tensor | None = None) -> Samples:
+        if steps is None:
+            return dict(self._reader.finish(self._records(units)))
+        # One episode at a time, so that only the drawn steps of the others are in memory.
+        traced = tf.function(self._steps, autograph=False).get_concrete_function(
+            tf.TensorSpec([], tf.int32), tf.TensorSpec(steps.shape[1:], tf.int32)
+        )
+        signature = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+        encoded = tf.map_fn(
+            plain(lambda drawn: traced(*drawn)),
+            (units, steps),
+            fn_output_signature=signature,
+            parallel_iterations=1,
+        )
+        return dict(self._reader.finish(encoded))
+
+    def _steps(self, unit: tf.Tensor, steps: tf.Tensor) -> Samples:
+        """Some samples of an episode, with images still encoded."""
+        assert isinstance(self._reader, StepReader)
+        episode = self._reader.parse_episode(self._records(unit[None])[0])
+        samples = windows.episode_to_samples(episode, *split_groups(self._specs), self._window)
+        drawn = {}
+        for key, values in join_samples(*samples).items():
+            values = tf.gather(values, tf.maximum(steps, 0))
+            is_real = tf.reshape(steps >= 0, [-1] + [1] * (len(values.shape) - 1))
+            drawn[key] = tf.where(is_real, values, tf.zeros([], values.dtype))
+        return drawn
+
+    def _records(self, units: tf.Tensor) -> tf.Tensor:
+        records = tf.numpy_function(self._read, [units], tf.string, stateful=False)
+        return tf.ensure_shape(records, units.shape)
+
+    def _read(self, units: np.ndarray) -> np.ndarray:
+        try:
+            return np.array(self._index.read([self._places[unit] for unit in units]), object)
+        except DataError as error:
+            self._read_failure = error
+            raise
+
+    def find_fault(self) -> DataError | None:
+        return self._read_failure or self._reader.first_fault()

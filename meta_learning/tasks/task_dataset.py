@@ -1,0 +1,195 @@
+"""A data set's records, grouped into tasks."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.data import diagnosis, episodes
+from tensor2robot.data.framing import RecordFile
+from tensor2robot.data.reader import RecordReader, StepReader, create_reader, present_specs
+from tensor2robot.data.schema import NOT_AN_EXAMPLE, TASK, Schema, entries_of, to_message
+from tensor2robot.data.sources import Patterns, find_record_files
+from tensor2robot.data.storage import join_specs, known_size, list_shape
+from tensor2robot.errors import DataError, did_you_mean
+from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
+from tensor2robot.meta_learning.tasks.pools import Layout, Pool
+from tensor2robot.meta_learning.tasks.record_index import Place, RecordIndex
+from tensor2robot.meta_learning.tasks.record_pool import RecordPool
+from tensor2robot.meta_learning.tasks.split import check_names, name_of
+from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
+from tensor2robot.specs.structure import flat_specs
+
+_EXTENSION = re.compile(r"(\.(tfrecords?|gz|gzip|z|zz|zlib))+$", re.IGNORECASE)
+
+_log = logging.getLogger("tensor2robot")
+
+
+class _Entry(NamedTuple):
+    place: Place
+    steps_by_key: Mapping[str, int] | None
+
+
+class TaskDataset:
+    """Groups records or episodes into named tasks. First use reads the files once, to index them.
+
+    Args:
+      file_patterns: Files, folders or globs, or an RLDS folder.
+      task_key: The record key whose text or numbers name the task; if it has steps, the first
+        step's. In RLDS data, "task" stands for the instruction. None: each file is one task, named
+        by its path below the files' common folder, without the extension.
+    """
+
+    def __init__(self, file_patterns: Patterns, task_key: str | None = TASK) -> None:
+        self._file_patterns, self._task_key = file_patterns, task_key
+        self._index = RecordIndex()
+
+    @property
+    def names(self) -> list[str]:
+        """The tasks, sorted."""
+        return sorted(self._tasks)
+
+    @property
+    def is_episodic(self) -> bool:
+        """Whether each record is an episode."""
+        return self._schema.is_episodic
+
+    def count(self, name: str) -> int:
+        """The number of a task's records."""
+        return len(self._entries(name))
+
+    def read(
+        self,
+        name: str,
+        feature_spec: Any,
+        label_spec: Any = None,
+        episode_window: EpisodeWindow | None = None,
+    ) -> Iterator[tuple[TensorSpecStruct, TensorSpecStruct]]:
+        """Yields each record of a task, in file order, as (features, labels) of NumPy arrays.
+
+        An episode gives [steps, ...] arrays, and any other record [1, ...] arrays.
+        """
+        specs = join_samples(flat_specs(feature_spec), flat_specs(label_spec))
+        pool = self._pool([name_of(name)], specs, episode_window)
+        lengths = pool.layout.lengths
+        try:
+            for chunk in pool.chunks(1 if lengths is None else lengths.max()).as_numpy_iterator():
+                yield under(chunk, "features"), under(chunk, "labels")
+        except tf.errors.OpError as error:
+            raise pool.find_fault() or DataError(error.message) from error
+
+    def _pool(
+        self, names: Sequence[str], specs: TensorSpecStruct, window: EpisodeWindow | None
+    ) -> Pool:
+        """The named tasks, for specs under `features/` and `labels/`."""
+        entries = [entry for name in names for entry in self._entries(name)]
+        joined = join_specs(under(specs, "features"), under(specs, "labels"))
+        joined = present_specs(joined, [self._schema])
+        reader = create_reader(self._schema, joined, window)
+        reader.check()
+        is_by_step = isinstance(reader, StepReader)
+        lengths = np.array([_length(entry, reader) for entry in entries]) if is_by_step else None
+        layout = Layout(names, np.array([self.count(name) for name in names]), lengths)
+        places = [entry.place for entry in entries]
+        return RecordPool(layout, self._index, places, reader, joined, window)
+
+    def _entries(self, name: str) -> list[_Entry]:
+        if name_of(name) not in self._tasks:
+            check_names([name_of(name)], self.names, str(self._file_patterns))
+        return self._tasks[name_of(name)]
+
+    @functools.cached_property
+    def _schema(self) -> Schema:
+        # A file that two patterns match could put one record on both sides of a task.
+        files = find_record_files(self._file_patterns)
+        return Schema(list({_identity(file.path): file for file in files}.values()))
+
+    @functools.cached_property
+    def _tasks(self) -> dict[str, list[_Entry]]:
+        return diagnosis.eagerly(self._group)
+
+    def _group(self) -> dict[str, list[_Entry]]:
+        schema, key, is_episodic = self._schema, self._task_key, self.is_episodic
+        if key == TASK:
+            key = episodes.task_key(schema) or TASK
+        file_names = _file_names(schema.files) if key is None else {}
+        tasks: dict[str, list[_Entry]] = {}
+        for place, record in self._index.scan(schema.files):
+            message = to_message(record)
+            if message is None:
+                raise DataError(f"{place}: {NOT_AN_EXAMPLE}")
+            name = file_names[place.file] if key is None else _name(message, key, schema, place)
+            steps = _steps_by_key(message, schema) if is_episodic else None
+            tasks.setdefault(name, []).append(_Entry(place, steps))
+        unnamed = tasks.pop("", [])
+        if not tasks:
+            raise DataError(
+                f"{self._file_patterns}: expected {key!r} to name each record's task, but it is "
+                "always empty. Group by another key, or by file with None."
+            )
+        if unnamed:
+            _log.warning(
+                "Leaving out %d records whose %r is empty, such as %s.",
+                *(len(unnamed), key, unnamed[0].place),
+            )
+        return tasks
+
+
+def _identity(path: str) -> str:
+    return path if "://" in path else os.path.realpath(path)
+
+
+def _file_names(files: Sequence[RecordFile]) -> dict[RecordFile, str]:
+    paths = [file.path if "://" in file.path else os.path.abspath(file.path) for file in files]
+    folder = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071  commonpath mangles URLs.
+    names = (_EXTENSION.sub("", path[len(folder) :].lstrip("/\\")) for path in paths)
+    return dict(zip(files, names, strict=True))
+
+
+def _name(message: Any, key: str, schema: Schema, place: Place) -> str:
+    declared = schema.find_declared(key)
+    stored = declared.name if declared else key
+    context, lists = message.context.feature, message.feature_lists.feature_list
+    if stored in context:
+        values = entries_of(context[stored])[1]
+        if declared and schema.flat_steps:
+            values = values[: known_size(list_shape(declared))]
+    elif stored in lists:
+        values = entries_of(lists[stored].feature[0])[1] if lists[stored].feature else ()
+    else:
+        keys = sorted([*context, *lists])
+        raise DataError(
+            f"{place}: expected the key {key!r} to group by, found {keys}."
+            f"{did_you_mean(key, keys)} To make each file one group, set the key to None."
+        )
+    return ",".join(
+        name_of(int(v) if isinstance(v, float) and v.is_integer() else v) for v in values
+    )
+
+
+def _steps_by_key(message: Any, schema: Schema) -> dict[str, int]:
+    if not schema.flat_steps:
+        return {
+            key: len(steps.feature) for key, steps in message.feature_lists.feature_list.items()
+        }
+    context = message.context.feature
+    return {
+        spec.name: len(entries_of(context[spec.name])[1]) // max(1, known_size(list_shape(spec)))
+        for spec in schema.declared.values()
+        if spec.is_sequence and spec.name in context
+    }
+
+
+def _length(entry: _Entry, reader: RecordReader) -> int:
+    """An episode's steps. Streams that the model does not read may have another length."""
+    steps = entry.steps_by_key or {}
+    read = [steps.get(spec.name, 0) for spec in reader.stored.values() if spec.is_sequence]
+    length = max(read, default=0) or max(steps.values(), default=0)
+    if not length:
+        raise DataError(f"{entry.place}: expected an episode with steps, found none")
+    return length
