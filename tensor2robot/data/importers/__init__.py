@@ -1,0 +1,1 @@
+"""Converting data sets of other formats to records."""

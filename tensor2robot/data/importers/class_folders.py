@@ -1,0 +1,196 @@
+"""Images sorted into one folder for each class, on disk or in an archive."""
+
+import functools
+import io
+import logging
+import os
+import posixpath
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+from tqdm import tqdm
+
+from tensor2robot._files import PathLike
+from tensor2robot.data.images import ImageInfo, encode_image, peek_image
+from tensor2robot.data.importers.destination import Destination, height_and_width
+from tensor2robot.data.limits import DataLimits
+from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.specs import ExtendedTensorSpec
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
+_ARCHIVE_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+
+
+class _Member(NamedTuple):
+    name: str
+    size: int
+    read: Callable[[], bytes]
+
+
+def import_images(
+    source: PathLike | Sequence[PathLike],
+    out_dir: PathLike,
+    size: int | Sequence[int] | None = None,
+    mode: str | None = None,
+    skip_bad_images: bool = False,
+) -> int:
+    """Writes one Example for each image, and returns how many.
+
+    Each has `image`, `class` (its folder's path inside the source) and `label` (the index of that
+    path among the sorted classes).
+
+    Args:
+      source: A folder, a zip or a tar archive, or a list of them.
+      out_dir: A new or empty folder.
+      size: One side, or (height, width), to resize to with Lanczos and store as 8-bit PNG. None
+        keeps the bytes of each JPEG and PNG, which must then be of one size.
+      mode: "L" for grey or "RGB". None: grey if every image is.
+      skip_bad_images: Leaves out images that do not decode, and logs how many.
+    """
+    if mode not in (None, "L", "RGB"):
+        raise ConfigError(f"mode: expected None, 'L' or 'RGB', found {mode!r}")
+    sources = [source] if isinstance(source, str | os.PathLike) else source
+    paths, sides = [Path(path).expanduser() for path in sources], height_and_width(size)
+    with Destination(out_dir, "images-") as destination:
+        labels, total = _list_classes(paths)
+        kinds: dict[ImageInfo, str] = {}
+        skipped = []
+        images = ((path, m) for path in paths for m in _members(path) if _is_sample(m.name))
+        for path, member in tqdm(images, "Importing", total, unit="image", delay=1, disable=None):
+            where = f"{path}: {member.name}"
+            try:
+                data, info = _convert(member, sides, mode)
+            except (*_ARCHIVE_ERRORS, SyntaxError, ValueError, Image.DecompressionBombError) as bad:
+                skipped.append(f"{where}: {bad}")
+                if skip_bad_images:
+                    continue
+                raise DataError(f"{skipped[0]}. --skip_bad_images leaves such files out.") from bad
+            if info not in kinds:
+                _check_alike(info, where, kinds)
+                kinds[info] = where
+            name, example = posixpath.dirname(member.name), tf.train.Example()
+            features = example.features.feature
+            features["image"].bytes_list.value.append(data)
+            features["class"].bytes_list.value.append(name.encode(errors="surrogateescape"))
+            features["label"].int64_list.value.append(labels[name])
+            destination.write(example)
+        if not kinds:
+            raise DataError(f"No image could be read. The first: {skipped[0]}")
+        if skipped:
+            logging.getLogger("tensor2robot").warning(
+                f"Left out {len(skipped)} of {total} images. The first: {skipped[0]}"
+            )
+        data_format, shape, dtype = max(kinds, key=lambda info: (info.shape, info.data_format))
+        shape = (*shape[:2], Image.getmodebands(mode)) if mode else shape
+        specs = {
+            "image": ExtendedTensorSpec(shape, dtype, data_format=data_format),
+            "class": ExtendedTensorSpec((), tf.string),
+            "label": ExtendedTensorSpec((), tf.int64),
+        }
+        destination.finish(specs, num_classes=len(labels))
+    return total - len(skipped)
+
+
+def _members(path: Path) -> Iterator[_Member]:
+    """Yields a source's files. A tar archive is read front to back, as compression demands."""
+    try:
+        if path.is_dir():
+            for folder, children, names in os.walk(path, followlinks=True):
+                children.sort()
+                for file in (Path(folder, name) for name in sorted(names)):
+                    size = file.stat().st_size
+                    yield _Member(file.relative_to(path).as_posix(), size, file.read_bytes)
+        elif not path.exists():
+            raise DataError(f"{path}: expected a folder or an archive, found no such path")
+        elif tarfile.is_tarfile(path):
+            with tarfile.open(path) as tar:
+                for entry in filter(tarfile.TarInfo.isfile, tar):
+                    read = tar.extractfile(entry).read  # type: ignore[union-attr]
+                    yield _Member(posixpath.normpath(entry.name), entry.size, read)
+        else:
+            with zipfile.ZipFile(path) as archive:
+                for item in sorted(archive.infolist(), key=lambda item: item.filename):
+                    if not item.is_dir():
+                        name = posixpath.normpath(item.filename.replace("\\", "/"))
+                        yield _Member(name, item.file_size, functools.partial(archive.read, item))
+    except _ARCHIVE_ERRORS as error:
+        raise DataError(
+            f"{path}: expected a folder, or a whole zip or tar archive; found an error ({error})"
+        ) from error
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def _is_sample(name: str) -> bool:
+    return "/" in name and name.lower().endswith(_SUFFIXES) and not _is_hidden(name)
+
+
+def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
+    """Returns each class's label, and the number of images."""
+    classes, total = set(), 0
+    for path in paths:
+        before, others = total, []
+        for member in _members(path):
+            if _is_sample(member.name):
+                classes.add(posixpath.dirname(member.name))
+                total += 1
+            elif not _is_hidden(member.name):
+                others.append(member.name)
+        if total == before:
+            raise DataError(
+                f"{path}: expected a folder of images for each class, such as cat/1.png; found "
+                f"{', '.join(others[:3]) or 'no files'}"
+            )
+        if others:
+            logging.getLogger("tensor2robot").info(
+                f"{path}: passing over {len(others)} files that are not images in a class's "
+                f"folder, such as {others[0]}"
+            )
+    return {name: label for label, name in enumerate(sorted(classes))}, total
+
+
+def _convert(
+    member: _Member, sides: tuple[int, int] | None, mode: str | None
+) -> tuple[bytes, ImageInfo]:
+    limits = DataLimits()
+    if member.size > limits.max_record_bytes:
+        raise ValueError(f"its {member.size:,} bytes are past DataLimits.max_record_bytes")
+    data = member.read()
+    try:
+        image = Image.open(io.BytesIO(data))
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"expected an image, found bytes that start {data[:8]!r}") from None
+    if image.height * image.width > limits.max_image_pixels:
+        raise ValueError(f"{image.height}×{image.width} is past DataLimits.max_image_pixels")
+    image.load()
+    info = peek_image(data)
+    if info and not sides:
+        return data, info
+    if image.mode.startswith(("I", "F")) or (info and info.dtype == tf.uint16):
+        raise ValueError("expected 8 bits a channel, found more; only a PNG kept at its size can")
+    converted = image.convert(mode or ("L" if image.mode in ("1", "L", "LA") else "RGB"))
+    if sides:
+        converted = converted.resize(sides[::-1], Image.Resampling.LANCZOS)
+    shape = (converted.height, converted.width, len(converted.getbands()))
+    return encode_image(np.asarray(converted), "png"), ImageInfo("png", shape, tf.uint8)
+
+
+def _check_alike(info: ImageInfo, where: str, kinds: dict[ImageInfo, str]) -> None:
+    def words(kind: ImageInfo) -> str:
+        return f"{kind.shape[0]}×{kind.shape[1]} in {8 * kind.dtype.size} bits"
+
+    for other, other_where in kinds.items():
+        if words(other) != words(info):
+            raise DataError(
+                f"{where}: expected {words(other)}, like {other_where}; found {words(info)}. "
+                "Give --size to resize them all."
+            )

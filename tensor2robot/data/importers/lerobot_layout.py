@@ -1,0 +1,128 @@
+"""Where a LeRobot folder (v2.0, v2.1 or v3.0) keeps each episode, as its `meta/` files say."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensor2robot._files import read_json, read_text
+from tensor2robot.errors import DataError, import_extra
+
+
+class Episode(NamedTuple):
+    """An episode's files, which need not exist. `videos` has each camera's file and start time."""
+
+    number: int
+    length: int | None
+    task: str
+    table: Path
+    videos: dict[str, tuple[Path, float]]
+
+
+def read_table(path: Path) -> Any:
+    """Reads a Parquet file."""
+    parquet = import_extra("pyarrow.parquet", "lerobot", "Importing a LeRobot data set")
+    try:
+        return parquet.ParquetFile(path).read()
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path}: expected a whole Parquet file; {error}") from error
+
+
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    lines = read_text(path, DataError).split("\n") if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            yield from [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise DataError(f"{path}, line {number}: not valid JSON ({error.msg})") from error
+
+
+class Layout:
+    """A LeRobot folder's metadata.
+
+    Attributes:
+      features: Each key's `dtype` and `shape`.
+      tasks: Each task's text, by its `task_index`.
+      episodes: Every episode that the metadata names.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root, info_path = root, root / "meta" / "info.json"
+        if not info_path.exists():
+            raise DataError(f"{root}: expected a LeRobot data set, found no meta/info.json")
+        self._info = info = read_json(info_path, DataError)
+        try:
+            self.version = str(info["codebase_version"]).strip()
+            if not self.version.startswith(("v2.", "v3.")):
+                raise DataError(f"{info_path}: expected version v2 or v3, found {self.version!r}")
+            self.fps, self.total_frames = float(info["fps"]), info.get("total_frames")
+            if not self.fps > 0:
+                raise DataError(f"{info_path}: expected an fps above 0, found {self.fps}")
+            self.features = {
+                key: {**feature, "dtype": str(feature["dtype"]), "shape": list(feature["shape"])}
+                for key, feature in info["features"].items()
+            }
+            self.cameras = [k for k, f in self.features.items() if f["dtype"] == "video"]
+            is_v2 = self.version.startswith("v2.")
+            self.tasks = self._v2_tasks() if is_v2 else self._v3_tasks()
+            self.episodes = list(self._v2_episodes() if is_v2 else self._v3_episodes())
+            named = {episode.number for episode in self.episodes}
+            self.unlisted = [n for n in range(int(info.get("total_episodes", 0))) if n not in named]
+        except DataError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            found = f"no {error}" if isinstance(error, KeyError) else f"a wrong value ({error})"
+            raise DataError(f"{root / 'meta'}: expected LeRobot metadata, found {found}") from error
+
+    def _path(self, kind: str, **fields: Any) -> Path:
+        return self._root / str(self._info[f"{kind}_path"]).format(**fields)
+
+    def _v2_tasks(self) -> dict[int, str]:
+        rows = _read_lines(self._root / "meta" / "tasks.jsonl")
+        return {int(row["task_index"]): str(row["task"]) for row in rows}
+
+    def _v3_tasks(self) -> dict[int, str]:
+        path = self._root / "meta" / "tasks.parquet"
+        rows = read_table(path).to_pylist() if path.exists() else []
+        # The text is a pandas index, whose column has no fixed name.
+        return {
+            row["task_index"]: text
+            for row in rows
+            for text in row.values()
+            if isinstance(text, str)
+        }
+
+    def _v2_episodes(self) -> Iterator[Episode]:
+        lines = _read_lines(self._root / "meta" / "episodes.jsonl")
+        rows = {int(row["episode_index"]): row for row in lines}
+        for number in sorted({*rows, *range(int(self._info.get("total_episodes", 0)))}):
+            chunk = number // int(self._info.get("chunks_size") or 1000)
+            place = {"episode_chunk": chunk, "episode_index": number}
+            videos = {k: (self._path("video", video_key=k, **place), 0.0) for k in self.cameras}
+            yield _episode(number, rows.get(number, {}), self._path("data", **place), videos)
+
+    def _v3_episodes(self) -> Iterator[Episode]:
+        def path(kind: str, row: dict[str, Any], prefix: str, **fields: Any) -> Path:
+            chunk, file = row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"]
+            return self._path(kind, chunk_index=chunk, file_index=file, **fields)
+
+        for file in sorted((self._root / "meta" / "episodes").glob("*/*.parquet")):
+            table = read_table(file)
+            columns = [name for name in table.column_names if not name.startswith("stats/")]
+            for row in table.select(columns).to_pylist():
+                videos = {
+                    key: (
+                        path("video", row, f"videos/{key}", video_key=key),
+                        row[f"videos/{key}/from_timestamp"],
+                    )
+                    for key in self.cameras
+                }
+                yield _episode(row["episode_index"], row, path("data", row, "data"), videos)
+
+
+def _episode(number: int, row: dict[str, Any], table: Path, videos: Any) -> Episode:
+    tasks = row.get("tasks") or [""]
+    length = int(row["length"]) if row.get("length") is not None else None
+    return Episode(
+        number, length, tasks if isinstance(tasks, str) else str(tasks[0]), table, videos
+    )
