@@ -66,9 +66,10 @@ def read_values(variables: Mapping[str, Any]) -> dict[str, tf.Tensor]:
 
 
 def assign_values(variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-    """Sets the variables that `values` names."""
-    for name, value in values.items():
-        _keras.tf_variable(variables[name]).assign(value)
+    """Sets those of the variables that `values` names."""
+    for name, variable in variables.items():
+        if name in values:
+            _keras.tf_variable(variable).assign(values[name])
 
 
 def mismatches(variables: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, str]:

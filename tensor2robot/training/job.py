@@ -1,11 +1,13 @@
 """What `train_eval_model` was asked to do, and what came of it."""
 
 import dataclasses
+import functools
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tensor2robot.data import MultiEvalRecordInputGenerator
 from tensor2robot.errors import ConfigError, did_you_mean
 from tensor2robot.models import AbstractT2RModel
 
@@ -109,12 +111,14 @@ class TrainingJob:
             if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
                 raise _bad("input_generator_eval", "names that can be in a folder's name", name)
 
-    @property
+    @functools.cached_property
     def eval_generators(self) -> dict[str, Any]:
         """The evaluation sets by name. A lone one is called "eval"."""
         given = self.input_generator_eval
         if given is None:
             return {}
+        if isinstance(given, MultiEvalRecordInputGenerator):
+            given = given.by_name()
         return dict(given) if isinstance(given, Mapping) else {DEFAULT_EVAL_NAME: given}
 
 

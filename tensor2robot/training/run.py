@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tensor2robot.checkpoints import Checkpoint, files, latest_checkpoint, model_state
@@ -77,14 +78,16 @@ class Run:
     @contextlib.contextmanager
     def weights_of(self, checkpoint: Checkpoint, averaged: bool = True) -> Iterator[Any]:
         """Yields the model with a checkpoint's weights, and puts the present ones back after."""
-        variables = self.model.named_variables
-        values = read_checkpoint(checkpoint).weights(averaged) if self.is_training else None
-        if values is None:  # `follow_checkpoints` has set them, and the file may be gone by now.
-            yield self.model
+        if not self.is_training and averaged and checkpoint == self.checkpoint:
+            yield self.model  # It has them already, and the trainer may have deleted the files.
             return
+        variables, values = (
+            self.model.named_variables,
+            read_checkpoint(checkpoint).weights(averaged),
+        )
         present = model_state.read_values(variables)
         try:
-            model_state.assign_values(variables, {path: values[path] for path in variables})
+            model_state.assign_values(variables, values)
             yield self.model
         finally:
             model_state.assign_values(variables, present)
@@ -195,17 +198,20 @@ class Run:
         return found[1] if found else read_checkpoint(self.checkpoint)
 
     def _build_model(self) -> None:
-        keras.utils.set_random_seed(self.seed)
+        if self.is_training:
+            keras.utils.set_random_seed(self.seed)
         with self._workers.scope():
             self.model.build()
+        if self.step:  # Else a Python generator would repeat its first batches at every restart.
+            random.seed(f"{self.seed} {self.step}")
+            np.random.seed([self.seed, self.step % 2**32])
 
     def _set_weights(self, resumed: Contents | None) -> None:
         model = self.model
         if resumed is not None and self.checkpoint is not None:
             model_dir.check_same_model(model, self.checkpoint, resumed)
             model_state.restore_preprocessor(model, resumed)
-            values = {path: resumed.variables[path] for path in model.named_variables}
-            model_state.assign_values(model.named_variables, values)
+            model_state.assign_values(model.named_variables, resumed.variables)
         elif model.init_from_checkpoint_fn is not None:
             model.init_from_checkpoint_fn(model)
 
@@ -241,8 +247,7 @@ class Run:
             raise
         model_state.check_variables(self.model, contents, checkpoint)
         model_state.restore_preprocessor(self.model, contents)
-        variables, values = self.model.named_variables, contents.weights(averaged=True)
-        model_state.assign_values(variables, {path: values[path] for path in variables})
+        model_state.assign_values(self.model.named_variables, contents.weights(averaged=True))
         if self.checkpoint is None:
             self._prepare_inputs()  # Only now has the trainer saved what generators read.
         self.step = checkpoint.step

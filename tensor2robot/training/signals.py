@@ -1,6 +1,5 @@
 """Holds back Ctrl-C and SIGTERM until the trainer has saved."""
 
-import logging
 import signal
 import threading
 from types import FrameType
@@ -10,7 +9,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class DeferredSignals:
-    """Inside, the first signal only sets `received`, and acts as the block ends. A second acts now.
+    """Inside, a signal only sets `received`, and acts as the block ends. Ctrl-C again acts now.
 
     Attributes:
       received: The first signal, or None. A worker sets it when another worker got one.
@@ -38,7 +37,6 @@ class DeferredSignals:
         if self.received is not None and number == signal.SIGINT:
             self._act(number, frame)
         self.received = number
-        logging.getLogger("tensor2robot").info("Saving, then stopping. Ctrl-C stops at once.")
 
     def _act(self, number: int, frame: FrameType | None) -> None:
         if callable(handler := self._previous.get(number)):

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from tensor2robot.checkpoints.bundle import Contents, write_checkpoint
-from tensor2robot.checkpoints.files import prune_checkpoints
-from tensor2robot.errors import ConfigError, DataError, SpecError, T2RError
+from tensor2robot.checkpoints.files import Checkpoint, prune_checkpoints
+from tensor2robot.errors import CheckpointError, ConfigError, DataError, NonFiniteError, T2RError
 from tensor2robot.training.default.cluster import Cluster, create_strategy, is_evaluator
 from tensor2robot.training.default.evaluation import Evaluator
 from tensor2robot.training.default.reporter import Reporter
@@ -37,7 +37,6 @@ def run(job: TrainingJob) -> TrainingResult:
     cluster = Cluster(create_strategy(job.strategy) if is_training else None)
     this_run = Run(job, cluster)
     with contextlib.ExitStack() as cleanup:
-        signals = DeferredSignals()
         # The signal acts last of all, when the hooks have ended and the files are closed.
         outermost = cleanup.enter_context(contextlib.ExitStack())
         cleanup.enter_context(_lost_peers_explained(cluster))
@@ -47,7 +46,7 @@ def run(job: TrainingJob) -> TrainingResult:
         evaluator = Evaluator(this_run, cleanup)
         if is_training:
             trainer = _Trainer(this_run, cluster, evaluator, resumed, cleanup)
-            trainer.train(outermost.enter_context(signals))
+            trainer.train(outermost.enter_context(DeferredSignals()))
         else:
             for checkpoint in this_run.follow_checkpoints():
                 evaluator.evaluate(checkpoint)
@@ -93,9 +92,8 @@ class _Trainer:
         try:
             while count := self._next_count(signals):
                 self._advance(count, signals)
-        except (DataError, SpecError):
-            run.step = int(self._state.step)
-            self._save()  # The data is at fault, and the steps so far are good.
+        except Exception as error:
+            self._save_before_raising(error)
             raise
         self._save()
         if signals.received is None:
@@ -144,13 +142,26 @@ class _Trainer:
 
     def _save(self) -> None:
         run = self._run
-        if not run.is_chief or (run.checkpoint is not None and run.checkpoint.step == run.step):
-            return
+        if checkpoint := self._write(run.step):
+            run.after_checkpoint(checkpoint)
+            self._saves.restart()
+
+    def _write(self, step: int) -> Checkpoint | None:
+        run = self._run
+        if not run.is_chief or (run.checkpoint is not None and run.checkpoint.step == step):
+            return None
         checkpoint = write_checkpoint(run.model_dir, self._state.contents(run.metadata()))
         with writing(f"{run.model_dir}/checkpoint"):
             prune_checkpoints(run.model_dir, run.job.keep_checkpoint_max)
-        run.after_checkpoint(checkpoint)
-        self._saves.restart()
+        return checkpoint
+
+    def _save_before_raising(self, error: Exception) -> None:
+        """Keeps the steps so far if the data or a hook is at fault, and not the weights."""
+        suspect = (NonFiniteError, CheckpointError, tf.errors.OpError)
+        if isinstance(error, DataError) or not isinstance(error, suspect):
+            with contextlib.suppress(T2RError):
+                if checkpoint := self._write(int(self._state.step)):
+                    _log.info("Saved %s before stopping.", checkpoint.path)
 
     def _evaluate(self, signals: DeferredSignals) -> None:
         run = self._run

@@ -100,8 +100,7 @@ class TrainState:
     def resume(self, contents: Contents) -> None:
         """Takes the rest of a checkpoint whose weights the model already has."""
         self.step.assign(contents.step)
-        averages = {path: v for path, v in contents.averages.items() if path in self._averages}
-        assign_values(self._averages, averages)
+        assign_values(self._averages, contents.averages)
         slots = self._slots()
         if (
             contents.metadata.get("trainable") == list(self._trainable)
