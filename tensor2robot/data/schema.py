@@ -71,13 +71,13 @@ class KeySurvey:
     """What some records hold under one key."""
 
     is_sequence: bool
-    records: int = 0
+    filled: int = 0  # The records in which it has a value.
     dtypes: set[tf.DType] = dataclasses.field(default_factory=set)
     counts: set[int] = dataclasses.field(default_factory=set)
     images: set[ImageInfo | None] = dataclasses.field(default_factory=set)
 
     def add(self, features: Sequence[Any]) -> None:
-        self.records += 1
+        self.filled += any(entries_of(feature)[1] for feature in features)
         for index, feature in enumerate(features):
             dtype, values = entries_of(feature)
             self.counts.add(len(values))
@@ -98,7 +98,7 @@ class KeySurvey:
         (dtype,), counts = self.dtypes, self.counts - {0}
         shape: list[int | None] = [*counts] if len(counts) == 1 else [None]
         shape = [] if dtype == tf.string and shape == [1] else shape
-        is_optional = self.records < total_records or 0 in self.counts
+        is_optional = self.filled < total_records or 0 in self.counts
         spec = ExtendedTensorSpec(shape, dtype, key, is_optional, self.is_sequence)
         images = [image for image in self.images if image]
         if len({(image.shape[:2], image.dtype) for image in images}) != 1 or None in self.images:
@@ -200,7 +200,7 @@ class Schema:
         if self.declared:
             return self.find_declared(name) is not None
         found = self.surveys[0].get(name)
-        return found is not None and bool(found.counts - {0})
+        return found is not None and found.filled > 0
 
     def is_per_episode(self, name: str) -> bool:
         """Whether an episode has one value for this key, and not one for each step."""
