@@ -41,6 +41,13 @@ def tf_variable(variable: Any) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else variable._value
 
 
+def create_variable(initializer: Any, shape: Sequence[int], dtype: tf.DType) -> Any:
+    """Returns a trainable variable of the kind that this Keras's layers and optimizers use."""
+    if KERAS_3:
+        return keras.Variable(initializer, tuple(shape), dtype.name, autocast=False)
+    return tf.Variable(lambda: initializer(tuple(shape), dtype), dtype=dtype)
+
+
 def is_graph_network(layer: Any) -> bool:
     """Whether `layer` is a Sequential or functional model, whose parts are not attributes."""
     if isinstance(layer, keras.Sequential):

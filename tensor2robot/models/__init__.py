@@ -1,4 +1,4 @@
-"""The model contract, and bases for regression, classification and critics."""
+"""The model contract; bases for regression, classification and critics; losses and optimizers."""
 
 from tensor2robot.models.abstract_model import AbstractT2RModel, Gradients, Mean
 from tensor2robot.models.adaptive_model import AdaptiveT2RModel
@@ -6,7 +6,17 @@ from tensor2robot.models.classification_model import ClassificationModel
 from tensor2robot.models.critic_model import CriticModel
 from tensor2robot.models.general_regression_model import GeneralRegressionModel
 from tensor2robot.models.losses import log_loss, mean_squared_error, weighted_mean
-from tensor2robot.models.optimizers import default_create_optimizer_fn
+from tensor2robot.models.optimizers import (
+    create_adam_optimizer,
+    create_constant_learning_rate,
+    create_exp_decaying_learning_rate,
+    create_gradient_descent_optimizer,
+    create_momentum_optimizer,
+    create_moving_average_optimizer,
+    default_create_optimizer_fn,
+    exponential_decay,
+    piecewise_linear,
+)
 from tensor2robot.models.regression_model import RegressionModel
 
 __all__ = [
@@ -18,8 +28,16 @@ __all__ = [
     "Gradients",
     "Mean",
     "RegressionModel",
+    "create_adam_optimizer",
+    "create_constant_learning_rate",
+    "create_exp_decaying_learning_rate",
+    "create_gradient_descent_optimizer",
+    "create_momentum_optimizer",
+    "create_moving_average_optimizer",
     "default_create_optimizer_fn",
+    "exponential_decay",
     "log_loss",
     "mean_squared_error",
+    "piecewise_linear",
     "weighted_mean",
 ]

@@ -228,9 +228,9 @@ class AbstractT2RModel(abc.ABC):
         """Returns the training loss and its gradients. Changes no variable."""
         variables = [_keras.tf_variable(variable) for variable in self.trainable_variables]
         features, labels = self._pack(features, labels, "train")
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, randomness.fold_scope(replica_index()):
             forward = self._forward(features, labels, "train")
-            loss = self._regularized(forward.loss)
+            loss = self._regularized(forward)
         gradients = dense_gradients(tape, loss, variables)
         return Gradients(loss, gradients, self._moving_average_updates(forward.statistics))
 
@@ -241,7 +241,7 @@ class AbstractT2RModel(abc.ABC):
         metrics = self.model_eval_fn(
             features, labels, forward.outputs, forward.loss, forward.train_outputs, "eval", None, {}
         )
-        metrics = {"loss": self._regularized(forward.loss), **(metrics or {})}
+        metrics = {"loss": self._regularized(forward), **(metrics or {})}
         size = tf.shape(next(x for x in tf.nest.flatten(features) if x is not None))[0]
         return {name: as_mean(value, size) for name, value in metrics.items()}
 
@@ -265,10 +265,7 @@ class AbstractT2RModel(abc.ABC):
             return False, "the inputs have strings or changing shapes"
         if compilation.has_accelerator():
             return True, "there is an accelerator"
-        self.build()
-        op = compilation.op_that_avoids_xla(
-            lambda: self._forward(*self._dummy_batch("train"), "train").loss
-        )
+        op = self._op_that_avoids_xla()
         return op is None, f"the network has {op} ops" if op else "the network is dense"
 
     # What wrappers in this package build on.
@@ -287,6 +284,12 @@ class AbstractT2RModel(abc.ABC):
                 forward = self._forward(*self._dummy_batch(mode), mode, params)
             self._weights.refresh()
         self._live_batch_norm |= {layer_of(key) for key in forward.statistics}
+
+    def _op_that_avoids_xla(self) -> str | None:
+        self.build()
+        return compilation.op_that_avoids_xla(
+            lambda: self._forward(*self._dummy_batch("train"), "train").loss
+        )
 
     def _dummy_batch(self, mode: str) -> tuple[Any, Any]:
         def batch(specs: Any) -> Any:
@@ -313,29 +316,36 @@ class AbstractT2RModel(abc.ABC):
         mode: str,
         params: Params = None,
         *,
-        loss_params: Params = None,
+        outputs: Outputs | None = None,
         with_loss: bool | None = None,
         values: Mapping[str, tf.Tensor] | None = None,
         batch_norm_layers: Collection[str] | None = None,
         statistics: Mapping[str, tf.Tensor] | None = None,
         hooks: Mapping[str, LayerHook] | None = None,
     ) -> Forward:
-        """One pure pass, with `values` standing in for variables; see `BatchStatistics`."""
+        """One pure pass.
+
+        Args:
+          outputs: If given, only the loss is computed, from these.
+          with_loss: None: in every mode but "infer".
+          values: Tensors that stand in for variables, by path.
+          batch_norm_layers: With `statistics`, the arguments of `BatchStatistics`.
+          hooks: Functions that run in place of layers, by path.
+        """
         name = type(self).__name__
 
         def run(convert: Callable[[Any], Any]) -> Forward:
+            infer, train = convert(self.inference_network_fn), convert(self.model_train_fn)
             batch_norm = BatchStatistics(batch_norm_layers, statistics)
             with pure_layers(self._weights, values or {}, batch_norm, hooks or {}) as layer_losses:
-                infer = convert(self.inference_network_fn)
-                outputs = infer(features, labels, mode, None, dict(params or {}))
-                outputs = checked_outputs(outputs, f"{name}.inference_network_fn")
-                if not (mode != "infer" if with_loss is None else with_loss):
-                    return Forward(outputs, batch_norm.recorded)
-                train = convert(self.model_train_fn)
-                flags = dict(loss_params or params or {})
-                result = train(features, labels, outputs, mode, None, flags)
-            loss, train_outputs = checked_loss(result, f"{name}.model_train_fn")
-            return Forward(outputs, batch_norm.recorded, _add(loss, layer_losses), train_outputs)
+                done = Forward(outputs or {}, batch_norm.recorded, layer_losses)
+                if outputs is None:
+                    result = infer(features, labels, mode, None, dict(params or {}))
+                    done.outputs = checked_outputs(result, f"{name}.inference_network_fn")
+                if mode != "infer" if with_loss is None else with_loss:
+                    result = train(features, labels, done.outputs, mode, None, dict(params or {}))
+                    done.loss, done.train_outputs = checked_loss(result, f"{name}.model_train_fn")
+            return done
 
         try:
             return run(lambda method: method)
@@ -346,8 +356,8 @@ class AbstractT2RModel(abc.ABC):
         exported = self.create_export_outputs_fn(features, outputs, "infer", None, {})
         return checked_outputs(exported, f"{type(self).__name__}.create_export_outputs_fn")
 
-    def _regularized(self, loss: tf.Tensor) -> tf.Tensor:
-        return _add(loss, self._weights.penalties())
+    def _regularized(self, forward: Forward) -> tf.Tensor:
+        return add_losses(forward.loss, forward.layer_losses + self._weights.penalties())
 
     def _moving_average_updates(self, statistics: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         weights = self._weights
@@ -359,7 +369,14 @@ class AbstractT2RModel(abc.ABC):
         return moving_average_updates(statistics, weights.variables, momentum)
 
 
-def _add(loss: tf.Tensor, terms: list[tf.Tensor]) -> tf.Tensor:
+def replica_index() -> Any:
+    """This replica's position under a `tf.distribute` strategy, or 0."""
+    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    return 0 if context is None else context.replica_id_in_sync_group
+
+
+def add_losses(loss: tf.Tensor, terms: list[tf.Tensor]) -> tf.Tensor:
+    """Adds terms of any float dtype to a loss."""
     return sum((tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms), loss)
 
 

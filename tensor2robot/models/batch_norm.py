@@ -74,6 +74,11 @@ def layer_of(key: str) -> str:
     return key.rsplit("/", 2)[0]
 
 
+def moving_average_of(key: str) -> str:
+    """The path of the variable that averages a recorded statistic."""
+    return f"{layer_of(key)}/moving_{key.rsplit('/', 1)[1]}".lstrip("/")
+
+
 def moving_average_updates(
     recorded: Mapping[str, tf.Tensor],
     variables: Mapping[str, Any],
@@ -82,8 +87,7 @@ def moving_average_updates(
     """The new value of each moving average, by its variable's path."""
     updates: dict[str, tf.Tensor] = {}
     for key, value in recorded.items():
-        layer = layer_of(key)
-        path = f"{layer}/moving_{key.rsplit('/', 1)[1]}".lstrip("/")
+        path = moving_average_of(key)
         old = tf.convert_to_tensor(updates.get(path, variables[path]))
-        updates[path] = old + (1 - momentum(layer)) * (tf.cast(value, old.dtype) - old)
+        updates[path] = old + (1 - momentum(layer_of(key))) * (tf.cast(value, old.dtype) - old)
     return updates

@@ -26,13 +26,15 @@ class Forward:
     Attributes:
       outputs: From `inference_network_fn`.
       statistics: What batch norm used; see `BatchStatistics.recorded`.
-      loss: From `model_train_fn`, plus what layers gave to `add_loss`. None without labels.
+      layer_losses: What layers gave to `add_loss`, such as activity regularisers.
+      loss: From `model_train_fn`, if that ran.
       train_outputs: From `model_train_fn`.
     """
 
     outputs: dict[str, tf.Tensor]
     statistics: dict[str, tf.Tensor]
-    loss: tf.Tensor | None = None
+    layer_losses: list[tf.Tensor]
+    loss: Any = None
     train_outputs: Any = None
 
 
@@ -109,7 +111,14 @@ def checked_outputs(outputs: Any, source: str, required: str | None = None) -> d
         raise ConfigError(f"{source} must return a dict of tensors, found {type(outputs).__name__}")
     if required and required not in outputs:
         raise ConfigError(f"{source} must return the key {required!r}, found {list(outputs)}")
-    return dict(outputs)
+    return {key: _widened(value) for key, value in outputs.items()}
+
+
+def _widened(value: Any) -> Any:
+    """Under mixed precision, losses and exports still get float32."""
+    is_half = tf.is_tensor(value) and value.dtype in (tf.float16, tf.bfloat16)
+    is_mixed = is_half and keras.mixed_precision.global_policy().name.startswith("mixed")
+    return tf.cast(value, tf.float32) if is_mixed else value
 
 
 def checked_loss(result: Any, source: str) -> tuple[tf.Tensor, Any]:

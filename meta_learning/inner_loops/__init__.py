@@ -1,0 +1,1 @@
+"""The ways to adapt. `tensor2robot.meta_learning` exports them."""

@@ -1,0 +1,53 @@
+"""The contract of an inner loop."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.meta_learning.condition import Condition, Weights
+from tensor2robot.meta_learning.survey import Survey
+
+
+class InnerLoop(abc.ABC):
+    """Maps weights to weights that suit one task. It holds settings only, so models can share it.
+
+    Attributes:
+      uses_labels: Whether it reads the demonstrations' labels.
+      descends_base_loss: Whether a step follows the gradient of the base model's loss.
+    """
+
+    uses_labels = True
+    descends_base_loss = True
+
+    @abc.abstractmethod
+    def select(self, survey: Survey) -> list[str]:
+        """The paths of the variables to adapt."""
+
+    @abc.abstractmethod
+    def step(self, condition: Condition, weights: Weights, learned: Weights, index: int) -> Weights:
+        """Calls `condition.run(weights)` once, and returns the next weights.
+
+        Args:
+          condition: The task's demonstrations.
+          weights: The selected variables' values so far.
+          learned: The values of the variables from `create_variables`.
+          index: How many steps came before.
+        """
+
+    def create_variables(self, survey: Survey, num_steps: int) -> dict[str, Any]:
+        """The loop's own variables, by path. Only the outer step trains them."""
+        return {}
+
+    def head(self, survey: Survey) -> str | None:
+        """The one layer that adapts, if there is just one."""
+        return None
+
+    def step_loss_weights(self, num_steps: int) -> Sequence[float]:
+        """How much the inference samples' loss after each step counts in training."""
+        return [0.0] * (num_steps - 1) + [1.0]
+
+    def redirect(self, initial: Weights, adapted: Weights) -> tuple[Weights, tf.Tensor | None]:
+        """Returns the weights for the inference samples, and a term to add to the outer loss."""
+        return adapted, None

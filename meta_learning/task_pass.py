@@ -1,0 +1,100 @@
+"""All that `MAMLModel` computes for one task, whose tensors have the meta specs' keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.meta_learning.adaptation import Learner, Step
+from tensor2robot.meta_learning.samples import Samples
+from tensor2robot.meta_learning.survey import ADAPTED, INNER, OUTER_LOSS
+from tensor2robot.meta_learning.task_map import Tensors
+from tensor2robot.meta_learning.tasks import INFERENCE_MASK
+from tensor2robot.models.abstract_model import add_losses
+from tensor2robot.models.forward import Forward
+from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
+
+LABELS = "labels"
+ADAPTED_OUTPUT = "full_inference_output"
+UNADAPTED_OUTPUT = "full_inference_output_unconditioned"
+# Outputs outside mode "infer", for the loss, the moving averages and the summaries.
+EXTRA_LOSS = "training/extra_loss"
+INNER_LOSSES = "training/inner_losses"
+STATISTICS = "training/statistics"
+DIVERGED = "training/diverged"
+
+
+def under(tensors: Tensors, prefix: str) -> dict[str, tf.Tensor]:
+    """The entries below `prefix`, by their relative keys. There may be none."""
+    start = f"{prefix}/"
+    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+
+
+def prefixed(tensors: Tensors | None, prefix: str) -> dict[str, tf.Tensor]:
+    """The inverse of `under`."""
+    return {f"{prefix}/{key}": value for key, value in (tensors or {}).items()}
+
+
+class InferenceSide:
+    """A task's inference samples, packed for the base model."""
+
+    def __init__(self, learner: Learner, task: Tensors, mode: str) -> None:
+        self._learner, self._mode = learner, mode
+        features, labels = under(task, "inference/features"), under(task, LABELS)
+        mask = task.get(INFERENCE_MASK)
+        self._samples = None if mask is None else Samples(features, mask)
+        shown = self.take(labels) if labels or mode != "infer" else None
+        self.batch = learner.model._pack(self.take(features), shown, mode)
+
+    def take(self, tensors: Tensors) -> dict[str, tf.Tensor]:
+        """Removes the padding from labels or outputs."""
+        if self._samples is None:
+            return dict(tensors)
+        return dict(tensors) | self._samples.take(
+            {k: v for k, v in tensors.items() if v.shape.rank}
+        )
+
+    def predict(self, step: Step, params: Mapping[str, Any], position: int) -> Forward:
+        weights, statistics = step.weights, step.statistics
+        return self._learner.predict(weights, statistics, self.batch, self._mode, params, position)
+
+    def padded(self, forward: Forward) -> dict[str, tf.Tensor]:
+        """A pass's outputs, for every sample of the task."""
+        outputs = flatten_spec_structure(forward.outputs)
+        return dict(outputs) if self._samples is None else self._samples.restore(outputs)
+
+    def score(self, outputs: Tensors) -> Forward:
+        """The base model's loss for outputs that have no padding."""
+        return self._learner.model._forward(
+            *self.batch, self._mode, OUTER_LOSS, outputs=TensorSpecStruct(outputs), with_loss=True
+        )
+
+
+def predict_task(
+    learner: Learner, task: Tensors, steps: list[Step], mode: str
+) -> dict[str, tf.Tensor]:
+    """A task's predictions after the inner steps, and in training what the outer step needs."""
+    side, first, last = InferenceSide(learner, task, mode), steps[0], steps[-1]
+    extra_losses = []
+    if mode == "train":
+        weights, term = learner.inner_loop.redirect(first.weights, last.weights)
+        last = last._replace(weights=weights)
+        extra_losses += [] if term is None else [term]
+        shares = learner.inner_loop.step_loss_weights(len(steps) - 1)
+        for number, share in enumerate(shares[:-1], start=1):
+            if share:
+                outputs = side.predict(steps[number], ADAPTED, number).outputs
+                extra_losses.append(share * side.score(outputs).loss)
+    adapted = side.predict(last, ADAPTED, len(steps) - 1)
+
+    results = prefixed(first.outputs, "full_condition_output")
+    for number, step in enumerate(steps):
+        results |= prefixed(step.outputs, f"full_condition_outputs/output_{number}")
+    results |= prefixed(side.padded(adapted), ADAPTED_OUTPUT)
+    results |= prefixed(side.padded(side.predict(first, INNER, 0)), UNADAPTED_OUTPUT)
+    if mode != "infer":
+        results[INNER_LOSSES] = tf.stack([step.loss for step in steps])
+        results |= prefixed(first.statistics, STATISTICS)
+        if terms := extra_losses + adapted.layer_losses:
+            results[EXTRA_LOSS] = add_losses(tf.zeros([], terms[0].dtype), terms)
+    return results
