@@ -1,0 +1,15 @@
+"""A camera policy that corrects its calibration from a few demonstrations."""
+
+from tensor2robot.research.pose_env.environment import PoseToyEnv
+from tensor2robot.research.pose_env.models import (
+    PoseEnvContinuousMCModel,
+    PoseEnvRegressionModel,
+    PoseEnvRegressionModelMAML,
+)
+
+__all__ = [
+    "PoseEnvContinuousMCModel",
+    "PoseEnvRegressionModel",
+    "PoseEnvRegressionModelMAML",
+    "PoseToyEnv",
+]
