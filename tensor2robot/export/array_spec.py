@@ -54,14 +54,29 @@ def array_specs(specs: JsonSpecs) -> dict[str, ArraySpec]:
 
 def input_specs(specs: JsonSpecs, prefix: str = "") -> dict[str, ArraySpec]:
     """What a signature takes: the required specs, window masks, and each sequence's length."""
-    inputs = {}
-    for key, spec in array_specs(specs).items():
-        if spec.is_optional and key.rpartition("/")[2] not in (HISTORY_MASK, CHUNK_MASK):
-            continue
-        inputs[prefix + key] = spec
+    declared = array_specs(specs)
+    for key, spec in list(declared.items()):
         if spec.is_sequence:
-            inputs[f"{prefix}{key}_length"] = ArraySpec((), np.dtype(np.int64), is_optional=True)
-    return inputs
+            declared[f"{key}_length"] = ArraySpec((), np.dtype(np.int64), is_optional=True)
+    lengths = length_keys(declared)
+    return {
+        prefix + key: spec
+        for key, spec in declared.items()
+        if not declared[lengths.get(key, key)].is_optional
+        or key.rpartition("/")[2] in (HISTORY_MASK, CHUNK_MASK)
+    }
+
+
+def length_keys(specs: Mapping[str, ArraySpec]) -> dict[str, str]:
+    """Maps each optional `<key>_length` to the key of the sequence that it measures."""
+    pairs = [(f"{key}_length", key) for key in specs]
+    return {length: key for length, key in pairs if length in specs and specs[length].is_optional}
+
+
+def full_lengths(sequences: np.ndarray, spec: ArraySpec) -> np.ndarray:
+    """The lengths, as `spec` describes them, of a batch of sequences that has no padding."""
+    axis = 1 + len(spec.shape)
+    return np.full(sequences.shape[:axis], sequences.shape[axis], spec.dtype)
 
 
 def made_up_batch(
@@ -72,15 +87,14 @@ def made_up_batch(
     steps = 16  # Long enough for temporal convolutions.
     batch = {}
     for key, spec in specs.items():
-        sizes = [4 if n is None else n for n in spec.shape]
+        sizes = [n if n is not None else steps if axis else 4 for axis, n in enumerate(spec.shape)]
         shape = (size, *[steps] * spec.is_sequence, *sizes)
         if spec.dtype.kind == "f":
             batch[key] = generator.uniform(0.1, 1, shape).astype(spec.dtype)
         elif spec.dtype.kind == "u" and len(spec.shape) >= 3:
             batch[key] = generator.integers(np.iinfo(spec.dtype).max, size=shape, dtype=spec.dtype)
-        elif spec.dtype.kind == "O":
-            batch[key] = np.full(shape, b"", object)
         else:
-            is_length = key.endswith("_length") and key.removesuffix("_length") in specs
-            batch[key] = np.full(shape, steps if is_length else spec.dtype == bool, spec.dtype)
-    return batch
+            filler = b"" if spec.dtype.kind == "O" else spec.dtype.kind == "b"
+            batch[key] = np.full(shape, filler, spec.dtype)
+    lengths = length_keys(specs).items()
+    return batch | {length: full_lengths(batch[key], specs[length]) for length, key in lengths}

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 SAVED_MODEL, LITERT = FORMATS = ("savedmodel", "litert")
 
 
+def default_format(path: PathLike, otherwise: str = SAVED_MODEL) -> str:
+    """The format to write when none was asked for."""
+    return LITERT if litert_file.names_a_file(path) else otherwise
+
+
 def check_format(format: str, path: PathLike) -> None:
     """Raises unless `format` is known and suits the name of `path`."""
     if format not in FORMATS:

@@ -19,7 +19,7 @@ import numpy as np
 from tensor2robot._files import PathLike
 from tensor2robot.errors import ExportError
 from tensor2robot.export import versions
-from tensor2robot.export.manifest import FILENAME, Manifest
+from tensor2robot.export.manifest import ACT, FILENAME, SERVING, Manifest
 
 _CHECKSUM = "model.json"
 
@@ -37,6 +37,11 @@ class LiteRTFile:
     model: bytes
     manifest: Manifest
     arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @property
+    def signature(self) -> str:
+        """The signature that predicts."""
+        return ACT if self.arrays or self.manifest.adapts else SERVING
 
 
 def names_a_file(path: PathLike) -> bool:

@@ -42,17 +42,22 @@ def write_saved_model(
     warmup_batch_sizes: Sequence[int] = (1,),
 ) -> None:
     """Writes the signatures, the variables that they read, and the assets."""
+    try:
+        save_signatures(folder, signatures)
+        write_assets(folder, manifest, warmup_batch_sizes)
+    except tf.errors.OpError as error:
+        raise ExportError(f"Cannot write {folder}: {error.message}") from error
+
+
+def save_signatures(folder: str, signatures: Mapping[str, Signature]) -> None:
+    """Writes a SavedModel without assets."""
     for signature in signatures.values():
         _check_names(list(signature.inputs))
     functions = {name: signature.concrete for name, signature in signatures.items()}
     _check_portable(functions)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    try:
-        with quiet():
-            tf.saved_model.save(owner_of(functions), folder, functions, options)
-        write_assets(folder, manifest, warmup_batch_sizes)
-    except tf.errors.OpError as error:
-        raise ExportError(f"Cannot write {folder}: {error.message}") from error
+    with quiet():
+        tf.saved_model.save(_owner_of(functions), folder, functions, options)
 
 
 def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
@@ -68,7 +73,7 @@ def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
     return {name: Signature(f.inputs, f) for name, f in functions.items()}, step
 
 
-def owner_of(functions: Mapping[str, Any]) -> tf.Module:
+def _owner_of(functions: Mapping[str, Any]) -> tf.Module:
     """A module that tracks the variables and tables that concrete functions use, and no layer."""
     variables = {id(v): v for function in functions.values() for v in function.variables}
     captured = [tensor for function in functions.values() for tensor in function.captured_inputs]
@@ -119,6 +124,11 @@ def _check_portable(functions: Mapping[str, Any]) -> None:
     for name, function in functions.items():
         graph = function.graph.as_graph_def()
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        if any(node.op == "VariableV2" for node in nodes):
+            raise ExportError(
+                f"{name} has TF1's reference variables (VariableV2), which can be served but not "
+                "saved again. Restore the checkpoint into the model, and export that."
+            )
         if any("PyFunc" in node.op for node in nodes):
             raise ExportError(
                 f"{name} calls Python through tf.py_function or tf.numpy_function, which an export "

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot.data import create_parse_tf_example_fn
 from tensor2robot.errors import ExportError, T2RError
 from tensor2robot.export.array_spec import ArraySpec
 from tensor2robot.export.manifest import (
@@ -95,11 +96,6 @@ def serving_signature(model: Any) -> Signature:
 
 def tf_example_signature(model: Any) -> Signature | None:
     """Records, as training reads them, to predictions. None if no record holds the features."""
-    try:
-        from tensor2robot.data import create_parse_tf_example_fn
-    except ImportError:
-        return None
-
     specs = flat_specs(model.preprocessor.get_in_feature_specification("infer"))
     specs = filter_required_flat_tensor_spec(specs)
     if hasattr(model, "adapt_fn") and not all(s.shape.is_fully_defined() for s in specs.values()):

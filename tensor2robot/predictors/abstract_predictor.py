@@ -68,7 +68,7 @@ class AbstractPredictor(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Stops following and lets go of the model."""
+        """Stops following and serving. Predictors adapted from this one carry on."""
 
     def assert_is_loaded(self) -> None:
         """Raises `ExportError` unless there is a model to serve."""

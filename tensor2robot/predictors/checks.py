@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.errors import NonFiniteError, SpecError, did_you_mean
-from tensor2robot.export.array_spec import ArraySpec, describe
+from tensor2robot.export.array_spec import ArraySpec, describe, full_lengths, length_keys
 
 Arrays = dict[str, np.ndarray]
 
@@ -52,7 +52,7 @@ class InputChecker:
     def __init__(self, specs: Mapping[str, ArraySpec], what: str) -> None:
         self.specs, self._what = specs, what
         self._plan = [(key, spec.dtype, spec.sample_shape) for key, spec in specs.items()]
-        self._lengths = {f"{key}_length": key for key, spec in specs.items() if spec.is_sequence}
+        self._lengths = length_keys(specs)
         self._is_numeric = all(spec.dtype.kind != "O" for spec in specs.values())
 
     def __call__(self, values: Any) -> tuple[Arrays, bool]:
@@ -75,6 +75,9 @@ class InputChecker:
             batch[key] = value if leading else value[None]
         return batch, not leading
 
+    def _advice(self, extras: list[str]) -> list[str]:
+        return []
+
     def _converted(self, values: dict[str, Any]) -> tuple[Arrays, bool]:
         arrays, problems = {}, []
         extras = [key for key in values if key not in self.specs]
@@ -93,17 +96,41 @@ class InputChecker:
             sizes = ", ".join(f"{key} has {n[0] if n else 'none'}" for key, n in leading.items())
             problems.append(f"expected one batch size, or no batch axis at all; {sizes}")
         if problems:
-            raise SpecError("\n  ".join([f"{self._what} do not match the specs:", *problems]))
+            lines = [f"{self._what} do not match the specs:", *problems, *self._advice(extras)]
+            raise SpecError("\n  ".join(lines))
         check_finite(arrays, "Input")
         is_single = () in leading.values()
         batch = {key: array[None] for key, array in arrays.items()} if is_single else arrays
         for key, sequence in self._lengths.items():
-            size, steps = batch[sequence].shape[:2]
-            if key in self.specs:
-                lengths = batch.setdefault(key, np.full(size, steps, np.int64))
-                if ((lengths < 0) | (lengths > steps)).any():
-                    raise SpecError(f"{key}: expected 0 to {steps}, found {lengths.tolist()}")
+            full = full_lengths(batch[sequence], self.specs[key])
+            lengths = batch.setdefault(key, full)
+            if lengths.shape != full.shape or ((lengths < 0) | (lengths > full)).any():
+                raise SpecError(f"{key}: expected up to {full.tolist()}, found {lengths.tolist()}")
         return batch, is_single
+
+
+class TaskChecker(InputChecker):
+    """For batches of tasks, in which demonstrations that differ in number would broadcast."""
+
+    def __call__(self, values: Any) -> tuple[Arrays, bool]:
+        values = flatten(values, self._what)
+        if "condition/mask" in values and not np.all(values["condition/mask"]):
+            raise SpecError(
+                "An export takes no condition/mask. Pass each task without its padding."
+            )
+        batch, is_single = super().__call__(values)
+        for side in ("condition/", "inference/"):
+            counts = {k: v.shape[1] for k, v in batch.items() if k.startswith(side) and v.ndim > 1}
+            if len(set(counts.values())) > 1:
+                raise SpecError(f"{self._what}: expected one number of samples, found {counts}")
+        return batch, is_single
+
+    def _advice(self, extras: list[str]) -> list[str]:
+        if not any(key.endswith(f"/{extra}") for key in self.specs for extra in extras):
+            return []
+        return [
+            "This model adapts. To predict from plain samples, call predictor.adapt(...) first."
+        ]
 
 
 def _hint(key: str, spec: ArraySpec, extras: list[str]) -> str:

@@ -1,5 +1,6 @@
 """Whole episodes to the samples that `adapt` takes, windowed as training windows them."""
 
+import importlib.util
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,20 +20,37 @@ def episodes_to_samples(
 ) -> tuple[Arrays, Arrays]:
     """Returns (features, labels): a sample per step, or per episode for a sequence model."""
     if isinstance(episodes, str | os.PathLike):
-        from tensor2robot.predictors.recordings import read_demonstrations
-
-        return read_demonstrations(os.fspath(episodes), manifest, task)
-    if task is not None:
+        samples = _read(os.fspath(episodes), manifest, task)
+    elif task is not None:
         raise ConfigError("task picks among recorded episodes. Pass only that task's episodes.")
-    if isinstance(episodes, Mapping):
-        episodes = [episodes]
-    samples = [_samples(episode, manifest, f"Episode {n}") for n, episode in enumerate(episodes)]
+    else:
+        samples = _windowed([episodes] if isinstance(episodes, Mapping) else episodes, manifest)
     if not samples:
         raise DataError("Expected episodes, found none. For the unadapted policy, call adapt().")
-    return joined([features for features, _ in samples]), joined([labels for _, labels in samples])
+    return _joined([features for features, _ in samples]), _joined(
+        [labels for _, labels in samples]
+    )
 
 
-def joined(batches: list[Arrays]) -> Arrays:
+def _read(path: str, manifest: Manifest, task: str | None) -> list[tuple[Arrays, Arrays]]:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise DataError(
+            f"Reading {path} needs TensorFlow. Here, pass each episode as a dict of arrays."
+        )
+    from tensor2robot.predictors.recordings import read_samples, read_task
+
+    return read_samples(path, manifest, task) or _windowed(
+        read_task(path, manifest, task), manifest
+    )
+
+
+def _windowed(
+    episodes: Iterable[Mapping[str, Any]], manifest: Manifest
+) -> list[tuple[Arrays, Arrays]]:
+    return [_samples(episode, manifest, f"Episode {n}") for n, episode in enumerate(episodes)]
+
+
+def _joined(batches: list[Arrays]) -> Arrays:
     """Concatenates batches, and pads sequences with zeros to the longest."""
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:

@@ -19,7 +19,7 @@ def describe_export(path: PathLike) -> dict[str, Any] | None:
     if file := litert_file.find(versions[-1]):
         contents = litert_file.read(file)
         manifest = contents.manifest
-        signatures = [ACT, ADAPT] if contents.arrays else [SERVING]
+        signatures = [ACT, ADAPT] if contents.signature == ACT else [SERVING]
     else:
         from tensor2robot.predictors.saved_model_runtime import SavedModelRuntime
 

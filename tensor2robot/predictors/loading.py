@@ -62,7 +62,8 @@ def _load(path: str, model: Any, options: dict[str, Any]) -> AbstractPredictor:
         predictor = CheckpointPredictor(model, path, **options)
     source = predictor._source
     # An older version stands in for a broken one only where the caller asked to keep serving.
-    if source.newest(fall_back=options["follow"]) or not source.error or options["follow"]:
+    source.newest(fall_back=options["follow"])
+    if options["follow"] or source.error is None:
         predictor.restore()
     if predictor.model_version < 0:
         predictor.close()

@@ -44,9 +44,12 @@ class SavedModelRuntime(Runtime):
             tensors = {prefix + key: tf.constant(value) for key, value in batch.items()}
             try:
                 outputs = function(tensors | constants)
-            except tf.errors.InvalidArgumentError as error:
+            except tf.errors.OpError as error:
+                is_input = isinstance(error, tf.errors.InvalidArgumentError)
                 reason = error.message.strip().rpartition("\n\n")[2]
-                raise SpecError(f"The model's {signature} rejected its inputs: {reason}") from error
+                raise (SpecError if is_input else ExportError)(
+                    f"The model's {signature} failed on these inputs: {reason}"
+                ) from error
             return {key: np.asarray(value.numpy()) for key, value in outputs.items()}
 
         return run

@@ -9,7 +9,7 @@ from tensor2robot.errors import ExportError, T2RError
 from tensor2robot.export import litert_file, versions
 from tensor2robot.export.array_spec import made_up_batch
 from tensor2robot.export.manifest import ACT, ADAPT, REPORT, SERVING, STATE, Manifest
-from tensor2robot.predictors.checks import Arrays, InputChecker, check_finite
+from tensor2robot.predictors.checks import Arrays, InputChecker, TaskChecker, check_finite
 from tensor2robot.predictors.runtime import Runtime
 
 
@@ -35,8 +35,9 @@ class Snapshot:
         self.problem: str | None = None
         self.output_shapes: dict[str, tuple[int, ...]] = {}
         self._state = state
-        self._check = InputChecker(self.manifest.inputs(SERVING), "The features")
         state = runtime.initial_state if state is None else state
+        checker = TaskChecker if self.manifest.adapts and state is None else InputChecker
+        self._check = checker(self.manifest.inputs(SERVING), "The features")
         self._run = runtime.runner(SERVING if state is None else ACT, state)
 
     @classmethod

@@ -13,8 +13,7 @@ import numpy as np
 
 from tensor2robot._files import PathLike
 from tensor2robot.errors import ConfigError, ExportError, T2RError
-from tensor2robot.export import litert_file
-from tensor2robot.export.formats import LITERT, check_format
+from tensor2robot.export.formats import check_format, default_format
 from tensor2robot.export.manifest import FEATURES, LABELS, SERVING, Manifest
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, flatten
@@ -78,7 +77,7 @@ class VersionedPredictor(AbstractPredictor):
 
     def save(self, path: PathLike, format: str | None = None) -> str:
         snapshot = self._snapshot
-        format = format or (LITERT if litert_file.names_a_file(path) else snapshot.runtime.format)
+        format = format or default_format(path, snapshot.runtime.format)
         check_format(format, path)
         return snapshot.save(os.fspath(path), format)
 

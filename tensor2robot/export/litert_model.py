@@ -1,0 +1,103 @@
+"""Runs a LiteRT model's signatures. Needs no TensorFlow."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensor2robot.errors import ExportError, SpecError, import_extra
+from tensor2robot.export.manifest import ADAPT
+
+Arrays = dict[str, np.ndarray]
+
+_stderr_lock = threading.RLock()
+_has_greeted = threading.Event()
+
+
+@contextlib.contextmanager
+def native_stderr_hidden() -> Iterator[None]:
+    """Hides what LiteRT's C++ prints, which no setting turns off. Its failures still raise."""
+    with _stderr_lock, open(os.devnull, "wb") as nowhere:
+        if sys.__stderr__ is None:
+            yield
+            return
+        sys.stderr.flush()
+        saved = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+@functools.cache
+def _interpreter_class() -> Any:
+    if not importlib.util.find_spec("ai_edge_litert") and importlib.util.find_spec("tensorflow"):
+        import tensorflow as tf
+
+        if hasattr(tf.lite, "Interpreter"):
+            return tf.lite.Interpreter
+    return import_extra("ai_edge_litert.interpreter", "lite", "A LiteRT file").Interpreter
+
+
+class LiteRTModel:
+    """Runs `signature`, which takes a batch of one, on batches of any size and from any thread."""
+
+    def __init__(self, model: bytes, signature: str) -> None:
+        self._model = model
+        self._lock = threading.Lock()
+        # The first interpreter of a process announces its delegate.
+        with contextlib.nullcontext() if _has_greeted.is_set() else native_stderr_hidden():
+            self._runner = self._create_runner(signature)
+        _has_greeted.set()
+
+    def run(self, batch: Arrays, state: Mapping[str, np.ndarray]) -> Arrays:
+        """Returns the outputs for `batch`. `state` has no batch axis."""
+        size = len(next(iter(batch.values())))
+        try:
+            with self._lock:
+                if size == 1:
+                    return self._runner(**batch, **state)  # type: ignore[no-any-return]
+                rows = [self._runner(**_row(batch, n), **state) for n in range(max(size, 1))]
+        except (RuntimeError, ValueError) as error:
+            raise SpecError(f"The LiteRT model rejected its inputs: {error}") from error
+        return {
+            key: np.concatenate([row[key] for row in rows])[:size] if v.shape[:1] == (1,) else v
+            for key, v in rows[0].items()
+        }
+
+    def adapt(self, samples: Arrays) -> Arrays:
+        """Runs `adapt` in an interpreter of its own, which holds up no caller of `run`."""
+        try:
+            return self._create_runner(ADAPT)(**samples)  # type: ignore[no-any-return]
+        except (RuntimeError, ValueError) as error:
+            raise SpecError(f"The LiteRT model could not adapt: {error}") from error
+
+    def _create_runner(self, signature: str) -> Any:
+        interpreter_class = _interpreter_class()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
+                interpreter = interpreter_class(model_content=self._model)
+            interpreter.allocate_tensors()
+            return interpreter.get_signature_runner(signature)
+        except (RuntimeError, ValueError) as error:
+            raise ExportError(f"This version of LiteRT cannot run the model: {error}") from error
+
+
+def _row(batch: Arrays, index: int) -> Arrays:
+    """One sample, or zeros for an empty batch, whose outputs' shapes are still needed."""
+    return {
+        key: value[index : index + 1]
+        if len(value)
+        else np.zeros((1, *value.shape[1:]), value.dtype)
+        for key, value in batch.items()
+    }

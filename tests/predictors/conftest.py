@@ -1,0 +1,53 @@
+import types
+
+import keras
+import numpy as np
+import pytest
+
+import tensor2robot as t2r
+from tensor2robot.meta_learning import ANILInnerLoop, MAMLInnerLoopGradientDescent, MAMLModel
+from tests.toys import Reach, normalized_mlp
+
+
+@pytest.fixture(scope="package")
+def task():
+    generator = np.random.default_rng(0)
+    states, queries = generator.normal(size=(2, 6, 3)).astype(np.float32)
+    return types.SimpleNamespace(
+        features={"state": states}, labels={"action": states[:, :2] + 1}, queries={"state": queries}
+    )
+
+
+@pytest.fixture(scope="package")
+def maml(tmp_path_factory):
+    """A model with batch norm and dropout, and its SavedModel."""
+    keras.utils.set_random_seed(0)
+    model = MAMLModel(Reach(normalized_mlp), inner_loop=MAMLInnerLoopGradientDescent(0.1))
+    path = t2r.export_model(model, None, tmp_path_factory.mktemp("maml"), global_step=5)
+    return types.SimpleNamespace(model=model, path=path, predictor=t2r.load_predictor(path))
+
+
+@pytest.fixture(scope="package")
+def anil(tmp_path_factory):
+    """Two versions of an ANIL model as LiteRT files, and the model with the second's weights."""
+
+    def network():
+        return keras.Sequential([keras.layers.Dense(8, "relu"), keras.layers.Dense(2)])
+
+    keras.utils.set_random_seed(0)
+    model = MAMLModel(
+        Reach(network), num_inner_loop_steps=2, inner_loop=ANILInnerLoop(learning_rate=0.1)
+    )
+    folder = tmp_path_factory.mktemp("anil")
+    first = t2r.export_model(model, None, folder, "litert")
+    model.named_variables["dense_1/bias"].assign([5, -5])
+    return types.SimpleNamespace(
+        model=model, paths=[first, t2r.export_model(model, None, folder, "litert")]
+    )
+
+
+@pytest.fixture(scope="package")
+def plain(tmp_path_factory):
+    """Two SavedModels of a model that does not adapt."""
+    folder = tmp_path_factory.mktemp("plain")
+    return [t2r.export_model(Reach(), None, folder, global_step=step) for step in (1, 2)]
