@@ -89,7 +89,7 @@ class FewShotInputGenerator(PoolInputGenerator):
         """The path, among the sample specs, of the label to fill in."""
         labels = under(self._sample_specs, "labels")
         key = labels.keys()[0] if self._label_key is None and len(labels) == 1 else self._label_key
-        if key not in labels:
+        if key is None or key not in labels:
             raise ConfigError(
                 f"FewShotInputGenerator.label_key: expected one of the model's labels "
                 f"{labels.keys()}, found {key!r}.{did_you_mean(key or '', labels)}"
@@ -127,7 +127,7 @@ class FewShotInputGenerator(PoolInputGenerator):
 
         def draw(_: tf.Tensor) -> tuple[Samples, Samples]:
             classes = draw_distinct(tf.constant([total] * batch_size), self._num_ways, total)
-            units = pool.layout.draw_units(classes, self._group_size)
+            units = pool.layout.draw_units(classes, self.group_size)
             shots = self._num_shots
             return self._side(pool, units[..., :shots]), self._side(pool, units[..., shots:])
 

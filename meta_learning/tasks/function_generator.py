@@ -1,6 +1,7 @@
 """Tasks from a Python function."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ from tensor2robot.randomness import next_seed
 
 @gin.configurable
 class FunctionTaskInputGenerator(AbstractTaskInputGenerator):
-    """Calls a function for each task of each batch.
+    """Calls a function for each task of each batch, one call at a time.
 
     Args:
       task_fn: `task_fn(rng, num_samples)` draws one task and returns (features, labels), dicts of
@@ -51,11 +52,14 @@ class FunctionTaskInputGenerator(AbstractTaskInputGenerator):
         self._task_fn, self._num_fit_batches = task_fn, num_fit_batches
         self._num_condition = num_condition_samples_per_task
         self._num_samples = num_condition_samples_per_task + num_inference_samples_per_task
+        self._lock = threading.Lock()  # The function may drive a simulator.
         self._failure: T2RError | None = None
 
     def _task(self, rng: np.random.Generator) -> Arrays:
         where = "task_fn's result"
-        task = to_samples(self._task_fn(rng, self._num_samples), self._sample_specs, where)
+        with self._lock:
+            task = to_samples(self._task_fn(rng, self._num_samples), self._sample_specs, where)
+            task = {key: array.copy() for key, array in task.items()}  # It may reuse its buffers.
         if (found := len(next(iter(task.values())))) != self._num_samples:
             raise DataError(f"{where}: expected {self._num_samples} samples, found {found}")
         return task

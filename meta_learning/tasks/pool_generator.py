@@ -15,7 +15,13 @@ from tensor2robot.meta_learning.tasks.abstract_generator import (
 )
 from tensor2robot.meta_learning.tasks.arrays import ArrayTasks
 from tensor2robot.meta_learning.tasks.pools import Pool, Samples
-from tensor2robot.meta_learning.tasks.split import SUBSETS, Subsets, TaskSplit, some
+from tensor2robot.meta_learning.tasks.split import (
+    SUBSETS,
+    Subsets,
+    TaskSplit,
+    check_needs_no_split,
+    some,
+)
 from tensor2robot.meta_learning.tasks.task_dataset import TaskDataset
 
 _FIT_BATCH_SIZE = 64
@@ -56,7 +62,8 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
         self._source = (
             TaskDataset(file_patterns, group_key) if arrays is None else ArrayTasks(arrays)
         )
-        self._group_size, self._skip_small_groups = group_size, skip_small_groups
+        self.group_key, self.group_size = group_key, group_size
+        self._skip_small_groups = skip_small_groups
         self._split, self._eval_subset = split, eval_subset
         self._max_cache_bytes = max_cache_bytes
         self._subsets: Subsets | None = None
@@ -67,7 +74,9 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
         """Loads the named groups for the present specs. Runs eagerly."""
 
     def prepare(self, model_dir: str, is_chief: bool = True) -> None:
-        if self._split is not None:
+        if self._split is None:
+            check_needs_no_split(self._source.names, model_dir, type(self).__name__)
+        else:
             self._subsets = self._split.divide_for_run(self._source.names, model_dir, is_chief)
 
     def _pool(self, mode: str) -> Pool:
@@ -90,11 +99,11 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
 
     def _large_enough(self, names: Sequence[str]) -> list[str]:
         counts = {name: self._source.count(name) for name in names}
-        small = [name for name in names if counts[name] < self._group_size]
+        small = [name for name in names if counts[name] < self.group_size]
         if not small:
             return list(names)
         problem = (
-            f"expected {self._group_size} samples or episodes each, so that the condition and "
+            f"expected {self.group_size} samples or episodes each, so that the condition and "
             f"inference sides share none; found fewer in {some(small)} "
             f"({small[0]!r} has {counts[small[0]]})"
         )
@@ -104,7 +113,7 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
                 + (", or set skip_small_tasks = True." if len(small) < len(names) else ".")
             )
         _log.warning("Skipping %d of %d tasks: %s.", len(small), len(names), problem)
-        return [name for name in names if counts[name] >= self._group_size]
+        return [name for name in names if counts[name] >= self.group_size]
 
     def fit_batches(self) -> Iterator[tuple[Any, Any]]:
         """Each sample of the training tasks once, as the inference side of a batch of one task."""

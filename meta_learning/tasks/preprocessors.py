@@ -119,9 +119,8 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
     def _preprocess_side(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
         base = self.base_preprocessor
         sizes = _batch_sizes(features)
-        new_features, new_labels = base.preprocess(
-            *flatten_batch_examples((features, labels)), mode
-        )
+        features, labels = flatten_batch_examples((features, labels))
+        new_features, new_labels = base.preprocess(features, labels, mode)
         _add_lengths(new_features, base.get_out_feature_specification(mode))
         if new_labels is not None:
             _add_lengths(new_labels, base.get_out_label_specification(mode))

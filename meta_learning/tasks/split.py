@@ -63,9 +63,10 @@ class TaskSplit:
         subsets = {}
         for subset in reversed(SUBSETS):  # So that asking for fewer to train on keeps the test.
             choice = self._choices[subset]
-            if not isinstance(choice, list):
-                choice, free = free[:choice], free[choice:]
-            subsets[subset] = sorted(choice)
+            if isinstance(choice, list):
+                subsets[subset] = list(choice)
+            else:
+                subsets[subset], free = sorted(free[:choice]), free[choice:]
         return {subset: subsets[subset] for subset in SUBSETS}
 
     def _rank(self, name: str) -> bytes:
@@ -104,6 +105,18 @@ def load_task_split(model_dir: _files.PathLike) -> Subsets:
             "its input generator has a split, such as @TaskSplit() with TaskSplit.test = 5."
         )
     return _read(path)[0]
+
+
+def check_needs_no_split(names: Sequence[str], model_dir: str, where: str) -> None:
+    """Raises if drawing from all of `names` would mix tasks that the run has kept apart."""
+    path = os.path.join(model_dir, _FILE_NAME)
+    subsets = _read(path)[0] if tf.io.gfile.exists(path) else {}
+    mixed = [subset for subset, members in subsets.items() if set(members) & set(names)]
+    if len(mixed) > 1:
+        raise ConfigError(
+            f"{where} has no split, so it would mix the {' and '.join(mixed)} tasks of {path}. "
+            "Give it the run's TaskSplit, or use a new model_dir."
+        )
 
 
 def _read(path: str) -> tuple[Subsets, dict[str, Any]]:

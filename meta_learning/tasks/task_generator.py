@@ -105,7 +105,7 @@ class TaskInputGenerator(PoolInputGenerator):
                 tasks = tf.reshape(tasks, [-1])[:batch_size]
             else:
                 tasks = (tf.cast(number, tf.int32) * batch_size + tf.range(batch_size)) % total
-            units = pool.layout.draw_units(tasks, self._group_size)
+            units = pool.layout.draw_units(tasks, self.group_size)
             first = self._num_condition
             return self._side(pool, units[:, :first]), self._side(pool, units[:, first:])
 

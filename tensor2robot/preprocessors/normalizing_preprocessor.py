@@ -169,8 +169,8 @@ class NormalizingPreprocessor(AbstractPreprocessor):
             # "eval", so that the statistics are those of the data and not of its augmentation.
             batch = dict(zip(_MASKS, self._first.preprocess(features, labels, "eval"), strict=True))
             for (part, key), statistics in running.items():
-                if key in (batch[part] or {}):
-                    statistics.add(*_rows(batch[part], key, _MASKS[part], len(statistics.count)))
+                if (tensors := batch[part]) and key in tensors:
+                    statistics.add(*_rows(tensors, key, _MASKS[part], len(statistics.count)))
         fitted: dict[str, dict[str, _Affine]] = {part: {} for part in _MASKS}
         for (part, key), statistics in running.items():
             spec = chosen[part][key]

@@ -47,7 +47,6 @@ def test_the_sides_are_whole_and_different_episodes_of_one_task(folder):
                 np.testing.assert_array_equal(steps, expected)
         brightness = (1 + batch[CONDITION][..., 2]) * batch[CONDITION_MASK]
         np.testing.assert_array_equal(batch["condition/features/camera"][..., 0, 0, 0], brightness)
-    assert_same(batches(TaskInputGenerator(folder, **SIZES), 8, model), found)
 
 
 def test_a_cap_draws_steps_in_order_from_anywhere_and_fixed_padding_gives_static_shapes():
@@ -73,6 +72,7 @@ def test_episodes_that_all_fill_the_cap_need_no_masks():
     assert CONDITION_MASK not in features
 
 
+@pytest.mark.slow
 def test_windows_are_cut_before_steps_are_drawn(folder):
     features = {"joints": Spec((2, 3), tf.float32)}
     labels = {"action": Spec((3, 2), tf.float32), "chunk_mask": Spec(3, tf.float32)}
@@ -81,6 +81,8 @@ def test_windows_are_cut_before_steps_are_drawn(folder):
     sizes = sizes | {"max_steps_per_episode": 3, "max_cache_bytes": 0}
     found = batches(TaskInputGenerator(folder, **sizes), 3, model)
     assert_same(found, batches(TaskInputGenerator(arrays=ARRAYS, **sizes), 3, model))
+    cached = TaskInputGenerator(folder, **sizes | {"max_cache_bytes": 2**20})
+    assert_same(found, batches(cached, 3, model))
 
     episodes = list(TaskDataset(folder).read("t1", features, labels, window))
     for (read, read_labels), (steps, actions) in zip(episodes, ARRAYS["t1"], strict=True):
@@ -101,6 +103,7 @@ def test_a_sequence_model_gets_each_episode_as_one_sample(folder):
     np.testing.assert_array_equal(batch[f"{CONDITION}_length"], length_of(task, episode))
 
 
+@pytest.mark.slow
 def test_padding_changes_no_loss_gradient_or_batch_statistic_and_nothing_retraces():
     model = scenes.meta_model(normalization="batch")
     model.build()

@@ -66,17 +66,21 @@ def test_an_integer_label_is_the_one_hot_labels_position():
     np.testing.assert_array_equal(numbers["label"], one_hot["label"].argmax(-1))
 
 
-def test_rotations_are_classes_that_stay_on_their_side_of_the_split(tmp_path):
+def test_rotations_are_classes_that_stay_on_their_side_of_the_split():
+    arguments = {"rotations": True, "split": TaskSplit(["c0", "c1"], ["c5"])}
+    assert classes_in(draw(4, **arguments)) == {(c, turns) for c in (0, 1) for turns in range(4)}
+    assert classes_in(draw(1, mode="eval", **arguments)) == {(5, turns) for turns in range(4)}
+
+
+@pytest.mark.slow
+def test_records_read_by_offset_give_the_same_batches(tmp_path):
     path = tmp_path / "drawings.tfrecord"
     with RecordWriter(path, IMAGE | {"class": Spec((), tf.string)}) as writer:
         for name, (features, _) in CLASSES.items():
             for image in features["image"]:
                 writer.write({"image": image, "class": name})
-    arguments = {"rotations": True, "split": TaskSplit(["c0", "c1"], ["c5"])}
-    found = draw(4, **arguments)
-    assert classes_in(found) == {(c, turns) for c in (0, 1) for turns in range(4)}
-    assert classes_in(draw(1, mode="eval", **arguments)) == {(5, turns) for turns in range(4)}
-    assert_same(draw(4, file_patterns=path, max_cache_bytes=0, **arguments), found)
+    found = draw(4, file_patterns=path, max_cache_bytes=0, rotations=True)
+    assert_same(found, draw(4, rotations=True))
 
 
 def test_bad_settings_are_named():

@@ -142,6 +142,8 @@ def test_a_run_keeps_its_split_and_fits_to_training_tasks_alone(tmp_path, caplog
 
     with pytest.raises(ConfigError, match=r"split with another TaskSplit\.test"):
         prepared(ARRAYS, TaskSplit(validation=1, test=2))
+    with pytest.raises(ConfigError, match="would mix the train and validation and test tasks"):
+        prepared(ARRAYS, None)
     (tmp_path / "task_split.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(DataError, match="format version 1 or older"):
         load_task_split(tmp_path)
