@@ -8,6 +8,7 @@ import tensorflow as tf
 from PIL import Image, ImageDraw
 
 from tensor2robot._files import PathLike
+from tensor2robot.data import rlds
 from tensor2robot.data.framing import peek_records, record_sizes
 from tensor2robot.data.images import decode_images, peek_image
 from tensor2robot.data.schema import Schema, entries_of, features_of, to_message
@@ -33,6 +34,7 @@ def write_contact_sheet(path: Patterns, out: PathLike) -> None:
             if not frames or not peek_image(frames[0]):
                 continue
             if schema.is_episodic:
+                key = key.removeprefix(rlds.STEPS)
                 steps = [(f"step {step}", frames[step]) for step in _evenly(len(frames), _COLUMNS)]
                 rows.append((f"episode {number}: {key}", steps))
             else:

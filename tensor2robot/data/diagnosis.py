@@ -14,8 +14,11 @@ from tensor2robot.errors import DataError, T2RError
 
 T = TypeVar("T")
 
+# TensorFlow quotes a malformed record in its message, and then fails to decode that message.
+READ_ERRORS = (tf.errors.OpError, UnicodeDecodeError)
+
 _CHUNK_RECORDS, _CHUNK_BYTES = 64, 2**21
-_EARLY_RECORDS, _EARLY_BYTES = 50_000, 2**26
+_EARLY_RECORDS, _EARLY_BYTES = 500_000, 2**26
 
 
 class Fault(NamedTuple):
@@ -43,7 +46,7 @@ def check_framing(files: Sequence[RecordFile]) -> None:
             # A local plain file is walked by seeking; any other has to be read through.
             cost += size if file.compression or "://" in file.path else 0
             if records > _EARLY_RECORDS or cost > _EARLY_BYTES:
-                break
+                return
 
 
 def find_faults(
@@ -56,7 +59,7 @@ def find_faults(
     def failure(records: list[bytes]) -> Any:
         try:
             read(records)
-        except tf.errors.OpError as error:
+        except READ_ERRORS as error:
             return error
         return None
 
@@ -134,5 +137,5 @@ class ExplainedDataset(tf.data.Dataset):
     def _elements(self) -> Iterator[Any]:
         try:
             yield from self._dataset
-        except tf.errors.OpError as error:
+        except READ_ERRORS as error:
             raise self._explain() or error from None

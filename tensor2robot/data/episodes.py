@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.data import parsing, rlds
+from tensor2robot.data import parsing
 from tensor2robot.data.diagnosis import ExplainedDataset
 from tensor2robot.data.reader import EpisodeReader, present_specs
 from tensor2robot.data.schema import TASK, Schema
@@ -23,8 +23,8 @@ def is_episodic(path: Patterns) -> bool:
 def task_key(schema: Schema) -> str | None:
     """The record key that names an episode's task: `task`, or RLDS's instruction."""
     if schema.flat_steps:
-        specs = [schema.declared.get(key) for key in (TASK, *rlds.INSTRUCTION_KEYS)]
-        return next((s.name for s in specs if s and s.dtype == tf.string), None)
+        spec = schema.find_declared(TASK)
+        return spec.name if spec and spec.dtype == tf.string else None
     context = schema.first[3].context.feature
     return TASK if TASK in context and context[TASK].HasField("bytes_list") else None
 

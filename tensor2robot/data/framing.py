@@ -17,6 +17,10 @@ import tensorflow as tf
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.errors import DataError
 
+NOT_A_RECORD_FILE = (
+    "expected a TFRecord file (plain, GZIP or ZLIB), found another kind of file or a corrupt start"
+)
+
 _HEADER, _FOOTER = 12, 4
 _CHUNK = 2**16
 _SKIP_ADVICE = "Copy the file again, or set skip_bad_records=True to read what comes before."
@@ -117,7 +121,8 @@ def _walk(file: RecordFile, keep_data: bool) -> Iterator[tuple[int, bytes]]:
                 if len(header) < _HEADER:
                     raise EOFError
                 if header not in sound_headers and not _is_header(header):
-                    raise damaged(file, index, "corrupt: its length fails its checksum")
+                    problem = "corrupt: its length fails its checksum"
+                    raise damaged(file, index, problem if index else NOT_A_RECORD_FILE)
                 sound_headers.add(header)
                 size = int.from_bytes(header[:8], "little")
                 if size > limit:

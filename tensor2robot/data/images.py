@@ -62,7 +62,7 @@ def _decode_all(strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType) -
         & (pixels <= DataLimits().max_image_pixels)
     )
     message = (
-        f"Image {spec.name or ''!r}: expected JPEG or PNG of {describe(spec)} within "
+        f"{spec.name or 'Image'}: expected JPEG or PNG of {describe(spec)} within "
         "DataLimits.max_image_pixels, found another size or bit depth. Heights and widths:"
     )
     with tf.control_dependencies([tf.debugging.Assert(fits, [message, headers.size], 8)]):

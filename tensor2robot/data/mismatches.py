@@ -92,7 +92,7 @@ def _check_list(dtype: Any, values: Sequence[Any], spec: ExtendedTensorSpec) -> 
         return f"expected {describe(spec)}, found {found}{_advice(dtype, values, spec)}"
     if is_encoded_image_spec(spec):
         return next(filter(None, (image_mismatch(value, spec) for value in values)), None)
-    if is_raw(spec) and values and values[0]:
+    if is_raw(spec) and values and (values[0] or not (spec.is_sequence or spec.is_optional)):
         return _check_raw(values[0], spec)
     if dtype == tf.int64 and spec.dtype != tf.int64:
         numbers = np.array(values, np.int64)

@@ -129,7 +129,7 @@ def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
 
 
 def _expected(spec: ExtendedTensorSpec, found: str) -> str:
-    return f"Record key {spec.name!r}: expected {describe(spec)}, found {found}"
+    return f"Record key {spec.name}: expected {describe(spec)}, found {found}"
 
 
 def _split_steps(value: tf.RaggedTensor, spec: ExtendedTensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
@@ -192,7 +192,8 @@ def _decode_raw(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
         strings = tf.where(empty, b"x\x9c\x03\x00\x00\x00\x00\x01", strings)
         strings = tf.io.decode_compressed(strings, "ZLIB")
     counts = tf.strings.length(strings)
-    sound = tf.equal(counts, size) | tf.equal(counts, 0)
+    is_padded = spec.is_sequence or spec.is_optional
+    sound = tf.equal(counts, size) | (tf.equal(counts, 0) & is_padded)
     strings = checked(strings, sound, _expected(spec, f"other than {size} bytes"))
     octets = tf.io.decode_raw(strings, tf.uint8, fixed_length=size)
     shape = tf.concat([tf.shape(strings), tf.constant(list(spec.shape), tf.int32)], 0)

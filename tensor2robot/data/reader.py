@@ -12,6 +12,7 @@ from tensor2robot.data.framing import RecordFile
 from tensor2robot.data.mismatches import find_mismatches
 from tensor2robot.data.parsing import Tensors
 from tensor2robot.data.schema import NOT_AN_EXAMPLE, Schema, to_message
+from tensor2robot.data.sources import note
 from tensor2robot.data.storage import Specs, known_size, split_groups
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError, did_you_mean
@@ -116,7 +117,7 @@ class RecordReader:
         if message is None:
             return DataError(f"{file.path}, record {number}: {NOT_AN_EXAMPLE}")
         problems = self.mismatches(message) or self._undecodable(record)
-        problems = problems or [error.message.strip().splitlines()[-1]]
+        problems = problems or [getattr(error, "message", NOT_AN_EXAMPLE).strip().splitlines()[-1]]
         return DataError(
             "\n  ".join([f"{file.path}, record {number} does not match the specs:", *problems])
         )
@@ -128,7 +129,7 @@ class RecordReader:
                 tensors = parsing.parse_records([record], {key: spec}, self.schema.flat_steps)
                 try:
                     parsing.decode(tensors, {key: spec})
-                except tf.errors.OpError:
+                except diagnosis.READ_ERRORS:
                     problems.append(
                         f"record key {spec.name!r}: expected a whole image, found one that is "
                         "truncated or corrupt after its header"
@@ -173,7 +174,7 @@ class EpisodeReader(RecordReader):
                     sound |= tf.equal(lengths[key], 0)
                     shape = tf.concat([[length - lengths[key]], tf.shape(steps, tf.int64)[1:]], 0)
                     steps = tf.concat([steps, tf.zeros(shape, steps.dtype)], 0)
-                steps = parsing.checked(steps, sound, f"{spec.name!r} has too few steps")
+                steps = parsing.checked(steps, sound, f"Record key {spec.name} has too few steps")
             episode[key] = tf.ensure_shape(
                 steps, [None, *parsed[key].shape[1 + spec.is_sequence :]]
             )
@@ -249,11 +250,14 @@ class StepReader(EpisodeReader):
 
 def present_specs(specs: Specs, schemas: Collection[Schema]) -> Specs:
     """Drops the optional specs that none of the data has, so that models see them as absent."""
-    return {
+    present = {
         key: spec
         for key, spec in specs.items()
         if not spec.is_optional or key in _MASKS or any(s.has(spec.name) for s in schemas)
     }
+    if absent := [spec.name for key, spec in specs.items() if key not in present]:
+        note(f"Leaving out the optional {absent}: the records that were sampled have no values.")
+    return present
 
 
 def create_reader(schema: Schema, specs: Specs, window: EpisodeWindow | None) -> RecordReader:

@@ -192,8 +192,11 @@ class Schema:
         return {key: spec for key, spec in specs.items() if spec is not None}
 
     def find_declared(self, name: str) -> ExtendedTensorSpec | None:
-        """The sidecar's spec for a key, with or without RLDS's `steps/`."""
-        return self.declared.get(name.removeprefix(rlds.STEPS) if self.flat_steps else name)
+        """The sidecar's spec for a key. In RLDS `steps/` is implied, and `task` is the instruction."""
+        if not self.flat_steps:
+            return self.declared.get(name)
+        keys = (TASK, *rlds.INSTRUCTION_KEYS) if name == TASK else [name.removeprefix(rlds.STEPS)]
+        return next((self.declared[key] for key in keys if key in self.declared), None)
 
     def has(self, name: str) -> bool:
         """Whether the data has this key, as far as its sidecar or the sample tells."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensor2robot._files import PathLike
 from tensor2robot.data import rlds
-from tensor2robot.data.framing import RecordFile, find_compression
+from tensor2robot.data.framing import NOT_A_RECORD_FILE, RecordFile, find_compression
 from tensor2robot.errors import DataError, did_you_mean
 
 Patterns = PathLike | Iterable[PathLike]
@@ -104,12 +104,9 @@ def _children(path: str) -> list[str]:
 
 def _named_file(path: str) -> RecordFile:
     compression = find_compression(path)
-    if compression is None:
-        raise DataError(
-            f"{path}, record 0: expected a TFRecord file (plain, GZIP or ZLIB), found other "
-            "content. It is another kind of file, or its start is corrupt or truncated."
-        )
-    return RecordFile(path, compression)
+    if compression is None and not _SHARD_NAME.search(path):
+        raise DataError(f"{path}: {NOT_A_RECORD_FILE}")
+    return RecordFile(path, compression or "")  # A damaged shard fails, or is skipped, when read.
 
 
 def _some(names: list[str]) -> str:
