@@ -62,6 +62,7 @@ def find(path: str) -> str | None:
 
 def write(path: str, contents: LiteRTFile) -> str:
     """Replaces the file `path` at once, or adds a version to the folder `path`."""
+    path = os.path.expanduser(path)
     if "://" in path:
         raise ExportError(f"{path}: LiteRT files are written to local paths only")
     if not names_a_file(path):
@@ -109,7 +110,9 @@ def read(path: str) -> LiteRTFile:
             }
     except OSError as error:
         raise ExportError(f"Cannot read {path}: {error.strerror}") from error
-    except (zipfile.BadZipFile, KeyError) as error:
+    except ExportError:
+        raise
+    except Exception as error:  # A damaged archive raises nearly any kind.
         raise ExportError(
             f"{path} has no readable {FILENAME} at its end. It is cut short or damaged, or "
             "Tensor2Robot did not write it."

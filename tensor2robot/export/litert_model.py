@@ -44,6 +44,7 @@ def _interpreter_class() -> Any:
         import tensorflow as tf
 
         if hasattr(tf.lite, "Interpreter"):
+            warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
             return tf.lite.Interpreter
     return import_extra("ai_edge_litert.interpreter", "lite", "A LiteRT file").Interpreter
 
@@ -84,9 +85,7 @@ class LiteRTModel:
     def _create_runner(self, signature: str) -> Any:
         interpreter_class = _interpreter_class()
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
-                interpreter = interpreter_class(model_content=self._model)
+            interpreter = interpreter_class(model_content=self._model)
             interpreter.allocate_tensors()
             return interpreter.get_signature_runner(signature)
         except (RuntimeError, ValueError) as error:

@@ -100,18 +100,18 @@ def tf_example_signature(model: Any) -> Signature | None:
     specs = filter_required_flat_tensor_spec(specs)
     if hasattr(model, "adapt_fn") and not all(s.shape.is_fully_defined() for s in specs.values()):
         return None
+    names = {s.dataset_key: f"input_example_{s.dataset_key or 'tensor'}" for s in specs.values()}
+    inputs = dict.fromkeys(names.values(), tf.TensorSpec([None], tf.string))
+
+    def parse(records: Tensors) -> Tensors:
+        by_dataset = {dataset: records[name] for dataset, name in names.items()}
+        return dict(create_parse_tf_example_fn(specs)(by_dataset))
+
     try:
-        parse = create_parse_tf_example_fn(specs)
+        _ = Signature(inputs, parse).concrete
     except T2RError:
         return None
-    names = {s.dataset_key: f"input_example_{s.dataset_key or 'tensor'}" for s in specs.values()}
-
-    def predict(inputs: Tensors) -> Tensors:
-        records = {dataset: inputs[name] for dataset, name in names.items()}
-        features = parse(records[""] if list(records) == [""] else records)
-        return _predict(model, model.preprocessor, features)
-
-    return Signature(dict.fromkeys(names.values(), tf.TensorSpec([None], tf.string)), predict)
+    return Signature(inputs, lambda records: _predict(model, model.preprocessor, parse(records)))
 
 
 def adapt_signature(model: Any) -> Signature:

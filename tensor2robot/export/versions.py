@@ -55,7 +55,7 @@ def _numbered(export_dir: str) -> list[tuple[int, str]]:
 
 def list_versions(export_dir: PathLike) -> list[str]:
     """Returns the versions' folders, oldest first. A folder that does not exist has none."""
-    return [path for _, path in _numbered(os.fspath(export_dir)) if holds_model(path)]
+    return [path for _, path in _numbered(os.path.expanduser(export_dir)) if holds_model(path)]
 
 
 def prune_versions(export_dir: PathLike, keep: int | None) -> None:
@@ -65,14 +65,14 @@ def prune_versions(export_dir: PathLike, keep: int | None) -> None:
     if keep < 1:
         raise ConfigError(f"Versions to keep: expected None, or 1 or more, found {keep}")
     for path in list_versions(export_dir)[:-keep]:
-        doomed = _hidden(os.fspath(export_dir))  # A reader must never meet half a version.
+        doomed = _hidden(os.path.dirname(path))  # A reader must never meet half a version.
         file_system(path).rename(path, doomed)
         file_system(path).rmtree(doomed)
 
 
 def write_version(export_dir: PathLike, write: Callable[[str], None]) -> str:
     """Has `write` fill a hidden folder, then makes that the newest version and returns it."""
-    export_dir = os.fspath(export_dir)
+    export_dir = os.path.expanduser(export_dir)
     files, partial = file_system(export_dir), _hidden(export_dir)
     if holds_model(export_dir):
         raise ExportError(

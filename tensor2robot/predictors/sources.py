@@ -22,7 +22,7 @@ class Source(abc.ABC):
     """
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path = os.path.expanduser(path)
         self.error: T2RError | None = None
         self._newest: Snapshot | None = None
         self._loaded: tuple[str, Hashable] | None = None
@@ -70,6 +70,8 @@ class Source(abc.ABC):
             # A fresh error, since the traceback of this one would keep the broken model in memory.
             self._broken[path] = (fingerprint, type(error)(str(error)))
             return self._broken[path][1]
+        if snapshot.problem:
+            _log.warning("%s could not be warmed. It fails %s", path, snapshot.problem)
         self._newest, self._loaded = snapshot, (path, fingerprint)
         return None
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
+from tensor2robot.checkpoints import save_model
 from tensor2robot.errors import ExportError, NonFiniteError, SpecError
 
 OUT = "inference_output"
@@ -132,3 +133,22 @@ def test_threads_adapt_and_predict_without_mixing_their_tasks(maml, anil, task, 
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         assert list(pool.map(work, range(1, 7))) == [work(count) for count in range(1, 7)]
+
+
+@pytest.mark.estimator
+def test_an_estimators_graph_freezes_and_converts_too(anil, task, tmp_path):
+    from tensor2robot.training.estimator import export_saved_model
+
+    save_model(anil.model, tmp_path / "run", 4)
+    predictor = t2r.load_predictor(
+        export_saved_model(anil.model, tmp_path / "run", tmp_path / "v1")
+    )
+    adapted = predictor.adapt(task.features, task.labels)
+    learner = t2r.load_predictor(predictor.save(tmp_path / "learner.tflite"))
+    for policy in (
+        t2r.load_predictor(adapted.save(tmp_path / "frozen")),
+        t2r.load_predictor(adapted.save(tmp_path / "frozen.tflite")),
+        learner.adapt(task.features, task.labels),
+    ):
+        found = policy.predict(task.queries)[OUT]
+        np.testing.assert_allclose(found, by_the_model(anil.model, task, 6), atol=1e-4)

@@ -47,12 +47,14 @@ def flip_a_weight(folder):
 @pytest.mark.parametrize(
     "kind", ["adapted litert", pytest.param("savedmodel", marks=pytest.mark.slow)]
 )
-def test_fifty_swaps_some_broken_fail_no_call_at_30_hz(kind, anil, plain, task, tmp_path, caplog):
+def test_fifty_swaps_some_broken_fail_no_call_at_30_hz(
+    kind, request, plain, task, tmp_path, caplog
+):
     def load(path, **options):
         predictor = t2r.load_predictor(path, **options)
         return predictor if kind == "savedmodel" else predictor.adapt(task.features, task.labels)
 
-    sources = plain if kind == "savedmodel" else anil.paths
+    sources = plain if kind == "savedmodel" else request.getfixturevalue("anil").paths
     allowed = {tuple(load(path).predict(STATE)[OUT]) for path in sources}
     publish(sources[0], tmp_path, 0)
     seen, stop = [], threading.Event()
