@@ -18,7 +18,7 @@ from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.models import RegressionModel
 from tensor2robot.training import Hook, Run, train_eval_model
 
-_TASKS, _SHOTS, _BLOCK = 25, 10, 128
+_TASKS, _SHOTS, _BLOCK = 25, 10, 256
 
 
 class _Sine(RegressionModel):

@@ -6,17 +6,24 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot.data.diagnosis import READ_ERRORS
 from tensor2robot.errors import DataError, T2RError
 
 
-def brief(error: tf.errors.OpError) -> str:
+def message_of(error: Any) -> str:
+    """The text of one of `READ_ERRORS`."""
+    is_garbled = isinstance(error, UnicodeDecodeError)  # It quotes a record's raw bytes.
+    return str(error.object.decode(errors="replace") if is_garbled else error.message)
+
+
+def brief(error: Any) -> str:
     """A TensorFlow error's cause, without the stack of the node that raised it."""
-    text = error.message.split("\n\t [[")[0].split(" [Op:")[0]
+    text = message_of(error).split("\n\t [[")[0].split(" [Op:")[0]
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith(" ")]
-    return str(lines[-1].split("}} ")[-1]) if lines else type(error).__name__
+    return lines[-1].split("}} ")[-1][:400] if lines else type(error).__name__
 
 
-def input_error(generator: Any, error: tf.errors.OpError) -> T2RError:
+def input_error(generator: Any, error: Any) -> T2RError:
     """Says why fetching a batch from a generator failed."""
     known: T2RError | None = generator.explain_failure(error)
     return known or DataError(f"{type(generator).__name__} failed: {brief(error)}")
@@ -27,7 +34,7 @@ def explained(generator: Any) -> Iterator[None]:
     """Turns TensorFlow's errors inside into the generator's account of them."""
     try:
         yield
-    except tf.errors.OpError as error:
+    except READ_ERRORS as error:
         raise input_error(generator, error) from error
 
 

@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 from tensor2robot.data import GeneratorInputGenerator
-from tensor2robot.errors import ConfigError
+from tensor2robot.errors import ConfigError, T2RError
 from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.models.optimizers import create_adam_optimizer
 from tensor2robot.training import AsyncExportHookBuilder
@@ -105,4 +105,8 @@ def worker(model_dir, ports, index, signal_at_10, options):
     task = {"type": "worker", "index": index}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
     at = {10: lambda run: signal.raise_signal(signal_at_10)} if signal_at_10 else {}
-    dense_job(model_dir, hooks=[Events(every_steps=5, at=at)], **options)
+    try:
+        dense_job(model_dir, hooks=[Events(every_steps=5, at=at)], **options)
+    except T2RError as error:
+        (model_dir.parent / f"error-{index}.txt").write_text(str(error))
+        raise SystemExit(1) from error

@@ -1,5 +1,7 @@
 import gin
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from tensor2robot.bin import t2r
 from tensor2robot.data import RecordWriter
@@ -58,10 +60,14 @@ def test_bad_input_gives_a_short_message_and_no_traceback(command, capsys, bindi
     assert cause in message and "Traceback" not in message and len(message) < 700
 
 
-def test_a_damaged_record_costs_no_checkpoint(command, tmp_path, capsys):
-    assert t2r.run([*command, "--gin_bindings=train_eval_model.max_train_steps = 0"]) == 0
-    records = tmp_path / "rows.tfrecord"
-    records.write_bytes(records.read_bytes()[:-9])
-    assert t2r.run([*command, "--gin_bindings=train_eval_model.jit_compile = True"]) == 1
-    assert str(records) in capsys.readouterr().err
-    assert saved(tmp_path / "run/model.ckpt-0").step == 0
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_a_bad_record_met_on_the_way_is_named(command, tmp_path, capsys, jit_compile):
+    path = str(tmp_path / "rows.tfrecord")
+    records = list(tf.data.TFRecordDataset(path).as_numpy_iterator())
+    with tf.io.TFRecordWriter(path) as writer:
+        for record in [*records * 5, b"\xff\xfe not an example"]:
+            writer.write(record)
+    bindings = ["train_eval_model.max_train_steps = 99", f"train_eval_model.{jit_compile=}"]
+    assert t2r.run([*command, "--gin_bindings", *bindings]) == 1
+    assert f"{path}, record 11" in capsys.readouterr().err
+    assert np.isfinite(saved(tmp_path / "run").variables["head/dense/kernel"]).all()

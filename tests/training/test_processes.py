@@ -66,7 +66,10 @@ def assert_close_state(first_dir, second_dir):
     assert np.abs(second.variables["dense/kernel"] - start.variables["dense/kernel"]).max() > 0.02
     for part in ("variables", "averages"):
         for path, value in getattr(second, part).items():
-            np.testing.assert_allclose(getattr(first, part)[path], value, atol=1e-5, err_msg=path)
+            if not path.endswith("moving_variance"):  # Each replica pools only its own tasks.
+                np.testing.assert_allclose(
+                    getattr(first, part)[path], value, atol=1e-5, err_msg=path
+                )
 
 
 @pytest.mark.parametrize(
@@ -107,6 +110,7 @@ def test_two_workers_survive_a_kill_and_a_sigterm_and_match_one_process(tmp_path
     with two_workers(model_dir, signal.SIGKILL, save_checkpoints_steps=4) as (chief, other):
         assert exit_code(other) == -signal.SIGKILL
         assert exit_code(chief) == 1
+    assert "Lost another worker" in (tmp_path / "error-0.txt").read_text()
     assert saved(model_dir).step == 8
 
     with two_workers(model_dir, signal.SIGTERM, seed=None) as workers:

@@ -76,11 +76,13 @@ def test_calls_hold_many_steps_yet_end_where_something_is_due(tmp_path, jit_comp
 def test_a_nan_in_the_data_is_named_and_the_steps_before_it_are_kept(tmp_path, jit_compile):
     actions = ACTIONS.copy()
     actions[17, 0] = np.nan
-    model = linear()
+    model = linear(use_avg_model_params=True)
     with pytest.raises(NonFiniteError, match=r"loss is nan at step 5,.* NaN or infinity in action"):
-        train(model, tmp_path, 50, Rows(STATES, actions), jit_compile=jit_compile)
+        train(model, tmp_path, 50, Rows(STATES, actions), jit_compile=jit_compile, steps_per_call=9)
     np.testing.assert_allclose(model.trainable_variables[0].numpy(), by_hand(4)[-1], atol=1e-6)
-    assert saved(tmp_path).step == 4
+    last = saved(tmp_path)
+    assert last.step == last.optimizer["SGD/0"] == 4
+    assert np.isfinite(last.averages["dense/kernel"]).all()
 
 
 def test_a_diverging_run_leaves_only_the_checkpoints_from_before(tmp_path):
@@ -89,14 +91,15 @@ def test_a_diverging_run_leaves_only_the_checkpoints_from_before(tmp_path):
     assert [checkpoint.step for checkpoint in list_checkpoints(tmp_path)] == [0]
 
 
-def test_a_finite_loss_whose_gradient_is_not_changes_nothing(tmp_path):
+@both_loops
+def test_a_finite_loss_whose_gradient_is_not_changes_nothing(tmp_path, jit_compile):
     class Kinked(Reach):
         def model_train_fn(self, features, labels, inference_outputs, *args):
             return tf.sqrt(tf.reduce_sum(inference_outputs["inference_output"] ** 2))
 
     model = linear(cls=Kinked)
     with pytest.raises(NonFiniteError, match=r"A gradient .* at step 1,"):
-        train(model, tmp_path, 5)
+        train(model, tmp_path, 5, jit_compile=jit_compile)
     assert not model.trainable_variables[0].numpy().any()
 
 

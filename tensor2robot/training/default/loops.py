@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.training.default.step import StepFn
+from tensor2robot.data.diagnosis import READ_ERRORS
+from tensor2robot.training.default.step import Step
+from tensor2robot.training.failures import message_of
 
 # A block is large enough that the Python around a call costs little beside even the cheapest
 # steps, and small enough that fetching one does not hold up the progress bar or Ctrl-C.
-_MAX_BLOCK_STEPS = 128
+_MAX_BLOCK_STEPS = 256
 _MAX_BLOCK_BYTES = 8 * 2**20
 
 
 class Outcome(NamedTuple):
-    """What a call did. If a step was refused, `bad_loss` is that step's loss, and it came last."""
+    """What a call did. If it ended by refusing a step, `bad_loss` is that step's loss."""
 
     steps: int
     loss_sum: float
@@ -27,108 +29,97 @@ class InputFailure(Exception):
     """Fetching a batch failed with the TensorFlow error that is this one's cause."""
 
 
-def _map(function: Callable[[Any], Any], structure: Any) -> Any:
-    def apply(leaf: Any) -> Any:
-        return None if leaf is None or not hasattr(leaf, "dtype") else function(leaf)
-
-    return tf.nest.map_structure(apply, structure)
+def _leaves(structure: Any) -> list[Any]:
+    """The tensors or specs of a batch, without its absent labels."""
+    return [leaf for leaf in tf.nest.flatten(structure) if hasattr(leaf, "dtype")]
 
 
-def _repeat(
-    step_fn: StepFn,
-    fetch: Callable[[tf.Tensor], Any],
-    first: tf.Tensor,
-    count: tf.Tensor,
-    kept: Any,
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Takes steps until `count` or a refusal. `kept` are the specs of what to keep of a batch."""
-
-    def body(done: tf.Tensor, total: tf.Tensor, *_: Any) -> Any:
-        batch = fetch(done)
-        loss, taken = step_fn(batch, first + done)
-        loss = tf.reshape(tf.cast(loss, tf.float32), [])
-        leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None] if kept else []
-        return (
-            done + tf.cast(taken, tf.int64),
-            total + tf.where(taken, loss, 0),
-            loss,
-            taken,
-            leaves,
-        )
-
-    blanks = [tf.zeros([size or 0 for size in spec.shape], spec.dtype) for spec in kept]
-    done, total, loss, taken, leaves = tf.while_loop(
-        lambda done, total, loss, taken, leaves: taken & (done < count),
-        body,
-        (tf.constant(0, tf.int64), 0.0, 0.0, True, blanks),
-        shape_invariants=(*[tf.TensorShape([])] * 4, [spec.shape for spec in kept]),
-        parallel_iterations=1,
-    )
-    return tf.stack([tf.cast(done, tf.float32), total, loss, tf.cast(taken, tf.float32)]), leaves
-
-
-def _outcome(report: tf.Tensor) -> Outcome:
-    steps, total, loss, taken = report.numpy().tolist()
-    return Outcome(int(steps), total, None if taken else loss)
+def _scalar(loss: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.cast(loss, tf.float32), [])
 
 
 class Loop(abc.ABC):
-    """Feeds a data set's batches, in order, to a step function."""
+    """Feeds a data set's batches, in order, to a step."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._spec = dataset.element_spec
 
     @abc.abstractmethod
-    def compile(self, step_fn: StepFn, jit_compile: bool) -> None:
-        """Traces the step function that later calls use."""
+    def compile(self, step: Step, jit_compile: bool) -> None:
+        """Traces what later calls run."""
 
     @abc.abstractmethod
-    def run(self, step: int, count: int) -> Outcome:
-        """Takes up to `count` steps, of which the first is number `step`."""
+    def run(self, first: int, count: int) -> Outcome:
+        """Takes up to `count` steps, of which the first is number `first`."""
 
     @abc.abstractmethod
     def last_batch(self) -> Any:
         """The batch of the last step that was taken or refused."""
+
+    def _batch(self, leaves: list[tf.Tensor]) -> Any:
+        take: Callable[[], tf.Tensor] = iter(leaves).__next__
+        return tf.nest.map_structure(lambda s: take() if hasattr(s, "dtype") else None, self._spec)
 
 
 class StreamLoop(Loop):
     """Fetches each batch inside the graph. It takes any shapes, and any strategy."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._iterator, self._spec = iter(dataset), _map(lambda spec: spec, dataset.element_spec)
-        self._leaves: list[tf.Tensor] = []
+        super().__init__(dataset)
+        self._iterator = iter(dataset)
+        self._last: list[tf.Tensor] = []
 
-    def compile(self, step_fn: StepFn, jit_compile: bool = False) -> None:
-        iterator = self._iterator
-        specs = [spec for spec in tf.nest.flatten(self._spec) if spec is not None]
+    def compile(self, step: Step, jit_compile: bool) -> None:
+        iterator, specs = self._iterator, _leaves(self._spec)
 
         def steps(numbers: tf.Tensor) -> Any:
-            return _repeat(step_fn, lambda _: iterator.get_next(), numbers[0], numbers[1], specs)
+            first, count = tf.unstack(numbers)
+
+            def body(done: tf.Tensor, total: tf.Tensor, *_: Any) -> Any:
+                batch = iterator.get_next()
+                loss, taken = step.guarded(batch, first + done, jit_compile)
+                total += tf.where(taken, _scalar(loss), 0)
+                return done + tf.cast(taken, tf.int64), total, _scalar(loss), taken, _leaves(batch)
+
+            blanks = [tf.zeros([size or 0 for size in spec.shape], spec.dtype) for spec in specs]
+            *report, last = tf.while_loop(
+                lambda done, total, loss, taken, last: taken & (done < count),
+                body,
+                (tf.constant(0, tf.int64), 0.0, 0.0, True, blanks),
+                shape_invariants=(*[tf.TensorShape([])] * 4, [spec.shape for spec in specs]),
+                parallel_iterations=1,
+            )
+            return tf.stack([tf.cast(value, tf.float64) for value in report]), last
 
         function = tf.function(steps, autograph=False)
         self._call = function.get_concrete_function(tf.TensorSpec([2], tf.int64))
 
-    def run(self, step: int, count: int) -> Outcome:
+    def run(self, first: int, count: int) -> Outcome:
         try:
-            report, self._leaves = self._call(tf.constant(np.array([step, count], np.int64)))
-        except tf.errors.OpError as error:
-            if "IteratorGetNext" in error.message:
+            report, self._last = self._call(tf.constant(np.array([first, count], np.int64)))
+        except READ_ERRORS as error:
+            if "IteratorGetNext" in message_of(error):
                 raise InputFailure from error
             raise
-        return _outcome(report)
+        steps, total, loss, taken = report.numpy().tolist()
+        return Outcome(int(steps), total, None if taken else loss)
 
     def last_batch(self) -> Any:
-        leaves = iter(self._leaves)
-        return _map(lambda _: next(leaves), self._spec)
+        return self._batch(self._last)
 
 
 class BlockLoop(Loop):
-    """Stacks batches ahead of time, so that XLA compiles the whole loop with the optimizer."""
+    """Stacks batches ahead of time, so that XLA compiles the whole loop with the optimizer.
+
+    A test in every step would cost a small model a tenth of its speed. So a call tests once, and
+    keeps all of its steps or none; a call that keeps none is repeated one step at a time.
+    """
 
     def __init__(self, dataset: tf.data.Dataset, steps_per_call: int | None) -> None:
-        self._spec = _map(lambda spec: spec, dataset.element_spec)
-        specs = [spec for spec in tf.nest.flatten(self._spec) if spec is not None]
-        batch_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+        super().__init__(dataset)
+        batch_bytes = sum(s.shape.num_elements() * s.dtype.size for s in _leaves(self._spec))
         fitting = min(_MAX_BLOCK_STEPS, max(1, _MAX_BLOCK_BYTES // max(1, batch_bytes)))
         self._size = steps_per_call or fitting
-        self._block_specs = [tf.TensorSpec([self._size, *s.shape], s.dtype) for s in specs]
         self._iterator = iter(dataset.batch(self._size).prefetch(1))
         self._block: list[tf.Tensor] = []
         self._filled = self._used = self._last = 0
@@ -136,41 +127,62 @@ class BlockLoop(Loop):
     @staticmethod
     def takes(dataset: tf.data.Dataset) -> bool:
         """Whether a data set's batches can be stacked and given to XLA."""
-        specs = [s for s in tf.nest.flatten(dataset.element_spec) if hasattr(s, "dtype")]
+        specs = _leaves(dataset.element_spec)
         return all(spec.shape.is_fully_defined() and spec.dtype != tf.string for spec in specs)
 
-    def compile(self, step_fn: StepFn, jit_compile: bool) -> None:
+    def compile(self, step: Step, jit_compile: bool) -> None:
         def steps(numbers: tf.Tensor, *block: tf.Tensor) -> tf.Tensor:
             first, count, offset = tf.unstack(numbers)
-            return _repeat(step_fn, lambda i: self._row(block, offset + i), first, count, [])[0]
+
+            def body(done: tf.Tensor, total: tf.Tensor) -> Any:
+                loss = step.unguarded(self._row(block, offset + done), first + done)
+                return done + 1, total + _scalar(loss)
+
+            def loop() -> tf.Tensor:
+                start = (tf.constant(0, tf.int64), 0.0)
+                return tf.while_loop(lambda done, _: done < count, body, start, None, 1)[1]
+
+            total, kept = step.all_or_nothing(loop, count)
+            return tf.stack([total, tf.cast(kept, tf.float32)])
 
         function = tf.function(steps, jit_compile=jit_compile, autograph=False)
-        numbers = tf.TensorSpec([3], tf.int64)
-        self._call = function.get_concrete_function(numbers, *self._block_specs)
+        block = [tf.TensorSpec([self._size, *s.shape], s.dtype) for s in _leaves(self._spec)]
+        self._call = function.get_concrete_function(tf.TensorSpec([3], tf.int64), *block)
 
     def _row(self, block: Any, index: Any) -> Any:
-        leaves = iter(block)
-        return _map(lambda _: tf.gather(next(leaves), index), self._spec)
+        return self._batch([tf.gather(leaf, index) for leaf in block])
 
     def _fetch(self) -> None:
         try:
-            block = self._iterator.get_next()
-        except tf.errors.OpError as error:
+            self._block = _leaves(self._iterator.get_next())
+        except READ_ERRORS as error:
             raise InputFailure from error
-        self._block = [leaf for leaf in tf.nest.flatten(block) if leaf is not None]
         self._filled, self._used = self._block[0].shape[0], 0
         if self._filled < self._size:  # Another shape would be compiled anew.
             rows = np.minimum(np.arange(self._size), self._filled - 1)
             self._block = [tf.gather(leaf, rows) for leaf in self._block]
 
-    def run(self, step: int, count: int) -> Outcome:
+    def run(self, first: int, count: int) -> Outcome:
         if self._used == self._filled:
             self._fetch()
-        numbers = np.array([step, min(count, self._filled - self._used), self._used], np.int64)
-        outcome = _outcome(self._call(tf.constant(numbers), *self._block))
-        self._used += outcome.steps
-        self._last = self._used - (outcome.bad_loss is None)
-        return outcome
+        count = min(count, self._filled - self._used)
+        total, kept = self._attempt(first, count)
+        if kept:
+            return Outcome(count, total, None)
+        total = 0.0
+        for done in range(count):
+            loss, kept = self._attempt(first + done, 1)
+            if not kept:
+                return Outcome(done, total, loss)
+            total += loss
+        return Outcome(count, total, None)
+
+    def _attempt(self, first: int, count: int) -> tuple[float, bool]:
+        numbers = tf.constant(np.array([first, count, self._used], np.int64))
+        total, kept = self._call(numbers, *self._block).numpy().tolist()
+        self._last = self._used + count - 1
+        self._used += count if kept else 0
+        return total, bool(kept)
 
     def last_batch(self) -> Any:
         return self._row(self._block, self._last)

@@ -53,6 +53,11 @@ class TrainState:
     def learning_rate(self) -> float:
         return float(tf.convert_to_tensor(self._optimizer.learning_rate))
 
+    @property
+    def other_variables(self) -> list[tf.Variable]:
+        """What a step changes besides the model's variables."""
+        return [*map(_keras.tf_variable, self._slots().values()), *self._averages.values()]
+
     def apply(
         self, gradients: Sequence[tf.Tensor], updates: Mapping[str, tf.Tensor], step: tf.Tensor
     ) -> None:

@@ -13,7 +13,7 @@ from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.training.default.cluster import Cluster
 from tensor2robot.training.default.loops import BlockLoop, InputFailure, Loop, Outcome, StreamLoop
 from tensor2robot.training.default.state import TrainState
-from tensor2robot.training.default.step import distributed_step, single_step
+from tensor2robot.training.default.step import Step
 from tensor2robot.training.failures import brief, explained, input_error
 from tensor2robot.training.run import Run
 
@@ -36,6 +36,7 @@ class Stepper:
     def __init__(self, run: Run, state: TrainState, cluster: Cluster) -> None:
         job = run.job
         self._run, self._state, self._strategy = run, state, cluster.strategy
+        self._step = Step(run.model, state, run.seed, cluster.strategy)
         self._generator = job.input_generator_train
         self._generator.set_specification_from_model(run.model, "train")
         with explained(self._generator):
@@ -48,7 +49,7 @@ class Stepper:
             self._loop: Loop = (
                 BlockLoop(dataset, job.steps_per_call) if in_blocks else StreamLoop(dataset)
             )
-        self._compile()
+        self._loop.compile(self._step, self._uses_xla)
         self._has_run = False
         self.steps_per_call = job.steps_per_call or 1
 
@@ -60,14 +61,6 @@ class Stepper:
             choice, reason = self._run.model.prefers_xla(features)
         _log.info("Compiling the step %s XLA: %s", "with" if choice else "without", reason)
         return bool(choice)
-
-    def _compile(self) -> None:
-        run, whole = self._run, isinstance(self._loop, BlockLoop)
-        parts = (run.model, self._state, run.seed, self._uses_xla and not whole)
-        step_fn = (
-            distributed_step(*parts, self._strategy) if self._strategy else single_step(*parts)
-        )
-        self._loop.compile(step_fn, self._uses_xla and whole)
 
     def take(self, step: int, count: int) -> Outcome:
         """Takes between one and `count` steps from `step`, or raises."""
@@ -102,7 +95,7 @@ class Stepper:
         if isinstance(self._loop, StreamLoop):  # The failed step has used up its batch.
             params = {"seed": self._run.seed, "start_step": step}
             self._loop = StreamLoop(self._generator.create_dataset_input_fn("train")(params))
-        self._compile()
+        self._loop.compile(self._step, self._uses_xla)
         return self._loop.run(step, count)
 
     def last_batch(self) -> Any:
@@ -118,7 +111,7 @@ class Stepper:
         )
 
     def _non_finite(self, steps_taken: int, loss: float) -> NonFiniteError:
-        what = "A gradient or a moving average is not finite"
+        what = "A gradient or an update is not finite"
         what = what if math.isfinite(loss) else f"The loss is {loss}"
         start = f"{what} at step {steps_taken + 1}, so that step was not taken."
         keys = [

@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from tensor2robot.bin import t2r
+from tests.docs import code_blocks
+from tests.training.jobs import assert_same_state, saved
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_training_page_runs_and_its_gin_job_is_its_python_job(tmp_path, test_data, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "test_data").symlink_to(test_data)
+    names = {}
+    for block in code_blocks("training.md", "python"):
+        exec(block, names)
+    assert names["result"].metrics["eval"]["loss"] < 0.05
+    assert names["predictor"].global_step == 300
+    trained, tuned = saved("runs/reach").variables, saved("runs/tuned").variables
+    np.testing.assert_equal(tuned["head/dense/kernel"], trained["head/dense/kernel"])
+    assert (tuned["head/dense_1/kernel"] != trained["head/dense_1/kernel"]).all()
+
+    (tmp_path / "reach.gin").write_text(code_blocks("training.md", "gin")[0])
+    assert t2r.run(["train", "--gin_configs", "reach.gin", "--model_dir", "runs/gin"]) == 0
+    assert_same_state("runs/gin", "runs/reach")
