@@ -41,6 +41,26 @@ def find(values: Mapping[str, Any], path: str, name: str | None) -> str | None:
     return next((key for key in [*whole, *ends] if key in values), None)
 
 
+def match(observation: Any, specs: Mapping[str, ArraySpec]) -> dict[str, Any]:
+    """An observation's values, with those that the specs describe under the specs' paths."""
+    values = leaves(observation)
+    if values is None:
+        if len(specs) > 1:
+            raise SpecError(
+                f"The observation: expected a dict with {list(specs)}, found "
+                f"{type(observation).__name__}"
+            )
+        return dict.fromkeys(specs, observation)
+    keys = {path: find(values, path, spec.name) for path, spec in specs.items()}
+    # Two cameras' specs may both end in `image`; then that end names neither.
+    uses = collections.Counter(keys.values())
+    return values | {
+        path: values[key]
+        for path, key in keys.items()
+        if key and (uses[key] == 1 or key == specs[path].name)
+    }
+
+
 class ObservationReader:
     """Picks one step's features out of an observation, checks them and copies them."""
 
@@ -50,7 +70,7 @@ class ObservationReader:
 
     def __call__(self, observation: Any) -> Arrays:
         try:
-            batch, _ = self._check(self._matched(observation))
+            batch, _ = self._check(match(observation, self.specs))
         except SpecError as error:
             raise SpecError(f"{error}\n{_FIX}") from None
         for key, array in batch.items():
@@ -60,24 +80,6 @@ class ObservationReader:
                 )
         # A copy, since cameras and simulators write the next frame into the same buffer.
         return {key: array[0, ...].copy() for key, array in batch.items()}
-
-    def _matched(self, observation: Any) -> dict[str, Any]:
-        values = leaves(observation)
-        if values is None:
-            if len(self.specs) != 1:
-                raise SpecError(
-                    f"The observation: expected a dict with {list(self.specs)}, found "
-                    f"{type(observation).__name__}"
-                )
-            return dict.fromkeys(self.specs, observation)
-        keys = {path: find(values, path, spec.name) for path, spec in self.specs.items()}
-        # Two cameras' specs may both end in `image`; then that end names neither.
-        uses = collections.Counter(keys.values())
-        return values | {
-            path: values[key]
-            for path, key in keys.items()
-            if key and (uses[key] == 1 or key == self.specs[path].name)
-        }
 
 
 class History:

@@ -17,7 +17,7 @@ class Policy(abc.ABC):
 
     Args:
       predictor: Such as `load_predictor` returns. A scripted policy needs none.
-      action_space: Limits the actions: a Gymnasium `Box` or `Discrete`, or a pair (low, high).
+      action_space: Limits the actions: a Gymnasium space, or a pair (low, high).
         Rollouts give a policy that has none the environment's.
       seed: For whatever the policy draws at random.
 
@@ -99,6 +99,13 @@ class Policy(abc.ABC):
     @property
     def model_path(self) -> str | None:
         return None if self._predictor is None else self._predictor.model_path
+
+    def _pack(self, state: Any, context: Any, timestep: int) -> Any:
+        """An observation as one step's features, or as it is if it matches them already."""
+        return state
+
+    def _acting_predictor(self) -> AbstractPredictor:
+        return self._required_predictor()
 
     def _required_predictor(self) -> AbstractPredictor:
         if self._predictor is None:

@@ -63,9 +63,8 @@ class RegressionPolicy(Policy):
         predictor = self._acting_predictor()
         if self._history is None:
             self._history, self._chunks = self._start(predictor)
-        if self._pack_fn is not None:
-            state = self._pack_fn(state, context, self._timestep if timestep is None else timestep)
-        self._history.add(state)
+        timestep = self._timestep if timestep is None else timestep
+        self._history.add(self._pack(state, context, timestep))
         self._timestep += 1
         if self._chunks is None:
             action = self._predict(predictor, self._history)
@@ -75,8 +74,8 @@ class RegressionPolicy(Policy):
             action = self._chunks.pop()
         return self._limits(self._perturbed(action) if self.explore else action)
 
-    def _acting_predictor(self) -> AbstractPredictor:
-        return self._required_predictor()
+    def _pack(self, state: Any, context: Any, timestep: int) -> Any:
+        return state if self._pack_fn is None else self._pack_fn(state, context, timestep)
 
     def _perturbed(self, action: np.ndarray) -> np.ndarray:
         return action

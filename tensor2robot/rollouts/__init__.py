@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING
 from tensor2robot._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from tensor2robot.rollouts.environments import DemonstrationPolicy, make_env
+    from tensor2robot.rollouts.loop import collect_eval_loop
+    from tensor2robot.rollouts.running import run_env, run_meta_env
     from tensor2robot.rollouts.statistics import summarize
 
 __all__ = [
+    "DemonstrationPolicy",
+    "collect_eval_loop",
+    "make_env",
+    "run_env",
+    "run_meta_env",
     "summarize",
 ]
 

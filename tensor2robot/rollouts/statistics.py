@@ -26,12 +26,17 @@ def summarize(values: Iterable[Any]) -> dict[str, Any]:
     check_finite({"values": array}, "summarize's")
     n, mean = len(array), float(array.mean(dtype=np.float64))
     if array.dtype == bool:
-        low, high = wilson_interval(mean, n)
-        return {"mean": mean, "ci95": max(mean - low, high - mean), "n": n}
+        return summarize_rate(mean, n)
     if n == 1:
         return {"mean": mean, "ci95": None, "n": n}
     error = float(array.std(ddof=1, dtype=np.float64)) / math.sqrt(n)
     return {"mean": mean, "ci95": _student_quantile(n - 1) * error, "n": n}
+
+
+def summarize_rate(rate: float, n: int) -> dict[str, Any]:
+    """As `summarize` does for `n` booleans of that mean."""
+    low, high = wilson_interval(rate, n)
+    return {"mean": float(rate), "ci95": float(max(rate - low, high - rate)), "n": n}
 
 
 def wilson_interval(rate: float, n: int) -> tuple[float, float]:

@@ -109,7 +109,7 @@ def test_chunks_are_played_and_blended(options, expected, calls):
         (chunked(), {"blend": True}, "a number"),
         (echo(), {"blend": 0.1}, "need action chunks"),
         (echo(), {"action_space": (1, -1)}, "low <= high"),
-        (echo(), {"action_space": gym.spaces.MultiBinary(2)}, "expected a Box"),
+        (echo(), {"action_space": "wide"}, "expected a Gymnasium space"),
         (None, {}, "needs a predictor"),
         ("exports/reach", {}, "load_predictor"),
     ],
@@ -127,6 +127,8 @@ def test_unusable_settings_are_refused(predictor, options, message):
         (([-1, 0], [0, np.inf]), [-1, 4.75]),
         ((-2, 2), [-2, 2]),
         (gym.spaces.Discrete(2, start=5), 6),
+        (gym.spaces.MultiDiscrete([3, 4]), [0, 3]),
+        (gym.spaces.MultiBinary(2), [0, 1]),
     ],
 )
 def test_actions_stay_in_the_action_space(space, expected):

@@ -1,0 +1,72 @@
+"""The policy of a model whose every sample is a whole episode of one length."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensor2robot._gin import configurable
+from tensor2robot.errors import SpecError
+from tensor2robot.meta_learning.policies.maml_policies import MAMLRegressionPolicy
+from tensor2robot.meta_learning.policies.meta_policy import Episode, Specs
+from tensor2robot.policies.observations import History, step_specs
+from tensor2robot.policies.regression import pick_output
+from tensor2robot.policies.transitions import StepFiller
+from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+
+
+@configurable
+class FixedLengthSequentialRegressionPolicy(MAMLRegressionPolicy):
+    """For specs of [T, ...]: at step t it passes the episode so far and takes prediction t.
+
+    The latest observation stands in for those to come, and past T steps the last T are passed.
+    Demonstrations of other lengths are resampled evenly to T steps, keeping both ends.
+
+    Args:
+      predictor: Of the model before adapting.
+      **kwargs: `pack_fn`, `output_key`, `action_space` and `seed`, as in `RegressionPolicy`.
+    """
+
+    def __init__(self, predictor: AbstractPredictor | None = None, **kwargs: Any) -> None:
+        super().__init__(predictor, **kwargs)
+        self._pack_fn, self._pack_task = kwargs.get("pack_fn"), None
+
+    def _start(self, predictor: AbstractPredictor) -> tuple[History, None]:
+        return History(predictor.feature_specs, _length(predictor.feature_specs)), None
+
+    def _predict(self, predictor: AbstractPredictor, history: History) -> np.ndarray:
+        features = history.features()  # These end with the present step.
+        length = len(next(iter(features.values())))
+        present = min(self._timestep, length) - 1
+        steps = np.minimum(np.arange(length) + length - 1 - present, length - 1)
+        outputs = predictor.predict({key: value[steps] for key, value in features.items()})
+        return pick_output(outputs, self._output_key)[present, ...]
+
+    def _adapt(self, episodes: list[Episode]) -> AbstractPredictor:
+        features, labels = self._sample_specs()
+        length = _length(features | labels)
+        fill = StepFiller(step_specs(features, length), step_specs(labels, length), False)
+        stacked = [e if isinstance(e, Mapping) else self._stacked(e, fill) for e in episodes]
+
+        def samples(specs: Specs) -> dict[str, Any]:
+            return {
+                key: np.stack([_resampled(e, key, spec.name, length) for e in stacked])
+                for key, spec in specs.items()
+            }
+
+        return self._required_predictor().adapt(samples(features), samples(labels))
+
+
+def _length(specs: Specs) -> int:
+    lengths = {spec.shape[0] if spec.shape else None for spec in step_specs(specs, None).values()}
+    if len(lengths) != 1 or (length := lengths.pop()) is None:
+        found = {key: str(spec) for key, spec in specs.items()}
+        raise SpecError(f"Expected every spec to start with the episode's length, found {found}")
+    return length
+
+
+def _resampled(episode: Mapping[str, Any], key: str, name: str | None, length: int) -> np.ndarray:
+    steps = np.asarray(episode.get(key, episode.get(name or key, [])))
+    if not steps.ndim or not len(steps):
+        raise SpecError(f"An episode: expected the steps of {key!r}, found {sorted(episode)}")
+    return steps[np.rint(np.linspace(0, len(steps) - 1, length)).astype(int)]

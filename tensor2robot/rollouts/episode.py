@@ -1,0 +1,77 @@
+"""Running one episode."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tensor2robot.errors import ConfigError, DataError, NonFiniteError
+from tensor2robot.policies import Transition
+from tensor2robot.policies.transitions import success_of
+
+_SUSPICIOUSLY_LONG = 20_000
+
+_log = logging.getLogger("tensor2robot")
+
+
+def run_episode(
+    env: Any,
+    policy: Any,
+    seed: int | None,
+    explore_prob: float | None,
+    watch: Callable[[Any], None] | None,
+) -> list[Transition]:
+    """Runs until the environment or the policy ends it. `watch` is shown every observation."""
+    observation, _ = _unpacked(env.reset() if seed is None else env.reset(seed=seed), "reset", 2)
+    observation = copy.deepcopy(observation)  # An environment may reuse its buffers.
+    if hasattr(policy, "reset"):
+        policy.reset()
+    transitions: list[Transition] = []
+    while True:
+        if watch:
+            watch(observation)
+        if transitions and transitions[-1].done:
+            return transitions
+        action, debug = policy.sample_action(observation, explore_prob)
+        if action is None:
+            if not transitions:
+                raise DataError(f"{type(policy).__name__} gave no action for the first step")
+            return [*transitions[:-1], transitions[-1]._replace(done=True)]
+        taken = copy.deepcopy(action)
+        following, reward, terminated, truncated, info = _unpacked(env.step(action), "step", 5)
+        if not math.isfinite(reward):
+            raise NonFiniteError(f"{env} gave the reward {reward} at step {len(transitions)}")
+        following, done = copy.deepcopy(following), bool(terminated or truncated)
+        debug = {**(debug or {}), **{key: _copied(value) for key, value in info.items()}}
+        transitions.append(Transition(observation, taken, float(reward), following, done, debug))
+        observation = following
+        if len(transitions) == _SUSPICIOUSLY_LONG:
+            _log.warning(
+                "This episode has run %d steps. Does it need a TimeLimit?", len(transitions)
+            )
+
+
+def score(transitions: list[Transition]) -> dict[str, Any]:
+    """An episode's total `reward`, its `length`, and whether any step was a `success`."""
+    verdicts = {success_of(step.debug or {}) for step in transitions} - {None}
+    return {
+        "reward": sum(step.reward for step in transitions),
+        "length": len(transitions),
+        **({"success": True in verdicts} if verdicts else {}),
+    }
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if hasattr(value, "__array__") and hasattr(value, "copy") else value
+
+
+def _unpacked(result: Any, method: str, size: int) -> tuple[Any, ...]:
+    if not isinstance(result, tuple) or len(result) != size or not isinstance(result[-1], dict):
+        expected = "obs, info" if size == 2 else "obs, reward, terminated, truncated, info"
+        found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        raise ConfigError(
+            f"The environment's {method}: expected Gymnasium's ({expected}), found {found}. "
+            "Shimmy can wrap an environment that was written for the older Gym."
+        )
+    return result

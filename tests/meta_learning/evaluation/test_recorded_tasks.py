@@ -1,0 +1,160 @@
+import copy
+import json
+
+import keras
+import numpy as np
+import pytest
+
+import tensor2robot as t2r
+from tensor2robot.bin import t2r as command
+from tensor2robot.errors import ConfigError, DataError, SpecError
+from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
+from tensor2robot.meta_learning.evaluation.scoring import SquaredError, joined
+from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
+from tensor2robot.training import BestExporter
+from tensor2robot.training.eval_records import read_evaluation
+from tests.rollouts.worlds import exported, linear_model, offset_learner
+
+OFFSETS = {"a": 1.0, "b": -2.0, "c": 0.5, "d": -0.5, "e": 1.5, "f": 0.0}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Three episodes of unequal lengths for each task."""
+    folder, random = tmp_path_factory.mktemp("tasks"), np.random.default_rng(0)
+    with t2r.EpisodeWriter(folder) as writer:
+        for name, offset in OFFSETS.items():
+            for length in (2, 3, 4):
+                writer.start_episode(name)
+                for state in random.uniform(-1, 1, (length, 2)):
+                    writer.add_step({"joints": state, "action": state + offset})
+                writer.end_episode()
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    return exported(tmp_path_factory, offset_learner)
+
+
+@pytest.fixture(scope="module")
+def predictor(export):
+    return t2r.load_predictor(export)
+
+
+def means(summaries):
+    return {key: round(summary["mean"], 4) for key, summary in summaries.items()}
+
+
+def test_each_condition_has_the_error_that_it_should(predictor, data):
+    report = evaluate_recorded_tasks(predictor, TaskDataset(data), ["a", "b"], num_draws=2)
+    adapted = {"adapted/1": 0, "adapted/2": 0, "wrong_demos/1": 9, "wrong_demos/2": 9}
+    assert means(report["tasks"]["a"]) == {"no_demos/0": 1, **adapted}
+    assert means(report["metrics"]) == {"no_demos/0": 2.5, **adapted}
+    assert report["gains"]["no_demos/1"] == pytest.approx(
+        {"mean": 2.5, "ci95": 19.06, "n": 2}, 1e-3
+    )
+
+
+def test_no_record_is_both_shown_and_scored(predictor, tmp_path):
+    model = offset_learner().base_model
+    specs = model.get_feature_specification("train"), model.get_label_specification("train")
+    with t2r.RecordWriter(tmp_path / "only.tfrecord", *specs) as writer:
+        for action in (0, 2):
+            writer.write({"state": [0, 0]}, {"action": [action, action]})
+    report = evaluate_recorded_tasks(predictor, TaskDataset(str(tmp_path), None), num_draws=8)
+    assert report["tasks"]["only"]["adapted/1"] == pytest.approx({"mean": 4, "ci95": 0, "n": 2})
+    assert "wrong_demos/1" not in report["metrics"]
+
+
+def test_too_many_demonstrations_are_refused(predictor, data):
+    with pytest.raises(DataError, match=r"Task 'a'.*at most 2"):
+        evaluate_recorded_tasks(predictor, TaskDataset(data), num_demos=[3])
+
+
+def test_the_error_skips_a_chunks_repeats_and_never_broadcasts():
+    labels = {"chunk_mask": np.array([[1, 0]]), "action": np.array([[[1, 3], [9, 9]]])}
+    assert SquaredError(None, None)({"inference_output": np.zeros((1, 2, 2))}, labels) == 5
+    with pytest.raises(SpecError, match="Cannot compare"):
+        SquaredError(None, None)({"inference_output": np.zeros((1, 2))}, labels)
+    with pytest.raises(ConfigError, match="Did you mean 'action'"):
+        SquaredError(None, "actoin")({"inference_output": np.zeros((1, 2))}, labels)
+
+
+def test_sequences_are_padded_to_one_batch():
+    features, _ = joined([({"x": np.ones((1, n))}, {}) for n in (1, 2)])
+    assert features["x"].tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    split = TaskSplit(validation=["e"], test=["a", "b"])
+    split.divide_for_run(list(OFFSETS), str(tmp_path), is_chief=True)
+    return tmp_path
+
+
+def test_the_command_scores_the_runs_test_tasks(export, data, run_dir, capsys):
+    flags = ["--data", data, "--model_dir", str(run_dir), "--out", str(run_dir), "--num_demos", "1"]
+    assert command.run(["eval", export, *flags]) == 0
+    report = json.loads((run_dir / "reports/recorded_gs0.json").read_text())
+    assert list(report["tasks"]) == ["a", "b"]
+    assert "2.5 ± 19" in capsys.readouterr().out
+
+
+CONFIG = """
+import tests.rollouts.worlds
+offset_learner.gain = 0.0
+default_create_optimizer_fn.learning_rate = 0.02
+train_eval_model.t2r_model = @offset_learner()
+train_eval_model.create_exporters_fn = @create_default_exporters
+FineTuningControl.pretrain_steps = 300
+FineTuningControl.learning_rates = [1e-6, 0.05]
+FineTuningControl.num_steps = [300]
+"""
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_control_pre_trains_on_the_training_tasks_alone(export, data, run_dir):
+    flags = ["--data", data, "--model_dir", str(run_dir), "--out", str(run_dir), "--num_demos", "2"]
+    control = run_dir / "control"
+    flags += ["--fine_tune", str(control), "--gin_bindings", CONFIG]
+    assert command.run(["eval", export, *flags]) == 0
+    report = json.loads((run_dir / "reports/recorded_gs0.json").read_text())
+    assert report["fine_tuning"]["tuned_on"] == ["e"]
+    assert report["fine_tuning"]["chosen"] == {"2": {"learning_rate": 0.05, "num_steps": 300}}
+    assert report["metrics"]["fine_tuned/2"]["mean"] < 0.05
+    assert not (control / "export").exists()
+    pretrained = linear_model()
+    t2r.restore_model(pretrained, control)
+    # The training tasks' offsets have a mean of 0; with the test tasks' it would be -0.2.
+    np.testing.assert_allclose(pretrained.named_variables["dense/bias"].numpy(), 0, atol=0.1)
+
+
+@pytest.mark.slow
+def test_the_best_export_has_the_least_validation_error_after_adapting(tmp_path):
+    """Training moves the gain to 1, but the validation task's is 0.5, so an early step wins."""
+    random = np.random.default_rng(0)
+
+    def task(gain, offset):
+        states = random.uniform(-1, 1, (32, 2)).astype(np.float32)
+        return {"state": states}, {"action": gain * states + offset}
+
+    tasks = {"a": task(1, -1), "b": task(1, 1), "validation": task(0.5, 30)}
+    generator = TaskInputGenerator(
+        None, None, 16, 16, 2, TaskSplit(validation=["validation"]), arrays=tasks
+    )
+    result = t2r.train_eval_model(
+        offset_learner(0.0, create_optimizer_fn=lambda *_: keras.optimizers.Adam(0.025)),
+        generator,
+        copy.copy(generator),
+        60,
+        tmp_path,
+        eval_every_steps=20,
+        create_exporters_fn=lambda model: [BestExporter()],
+        seed=0,
+    )
+    assert result.step == 60
+    best = t2r.load_predictor(tmp_path / "export/best")
+    assert best.global_step == 20
+    (metrics,) = read_evaluation(str(tmp_path), 20, ["eval"]).values()
+    assert metrics["loss"] < 0.01  # Before adapting it is about 900.
