@@ -106,9 +106,9 @@ def best_so_far(steps: list[Step], by_loss: bool) -> list[Step]:
     kept = steps[:1]
     for step in steps[1:]:
         floats = [x for x in tf.nest.flatten(step) if x.dtype.is_floating]
-        # x * 0 is NaN unless x is finite. LiteRT has these ops built in, but not IsFinite.
-        probe = tf.add_n([tf.cast(tf.reduce_sum(x * 0), tf.float32) for x in floats])
-        is_better = probe < 1
+        # False for NaN too. LiteRT has these ops built in, but not IsFinite.
+        size = tf.add_n([tf.reduce_sum(tf.abs(tf.cast(x, tf.float32))) for x in floats])
+        is_better = size < tf.float32.max
         if by_loss:
             is_better = tf.logical_and(is_better, step.loss <= kept[-1].loss)
         kept.append(_choose(is_better, step, kept[-1]))
@@ -118,7 +118,8 @@ def best_so_far(steps: list[Step], by_loss: bool) -> list[Step]:
 def has_diverged(last: Step, kept: Step) -> tf.Tensor:
     """Whether the last step was set aside for more than rounding noise."""
     is_close = tf.abs(last.loss - kept.loss) < 1e-3 * tf.abs(kept.loss)
-    return tf.logical_and(tf.not_equal(kept.number, last.number), tf.logical_not(is_close))
+    # No `logical_not` here: Grappler would turn it into `>=`, which NaN fails too.
+    return tf.not_equal(tf.where(is_close, last.number, kept.number), last.number)
 
 
 def _read(variables: Mapping[str, Any]) -> Weights:

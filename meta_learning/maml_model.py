@@ -166,7 +166,12 @@ class MAMLModel(AdaptiveT2RModel):
 
     def create_network(self) -> Learner:
         found = survey(self.base_model, self.inner_loop.uses_labels)
-        self.inner_loop.select(found)  # A mistyped scope should fail now, not in the first step.
+        trainable = self.base_model.named_trainable_variables
+        if not any(path in trainable for path in self.inner_loop.select(found)):
+            raise ConfigError(
+                f"The inner loop would adapt nothing: none of its variables is among the trainable "
+                f"ones that the base model's forward pass reads, {list(trainable)}"
+            )
         variables = self.inner_loop.create_variables(found, self._train_steps)
         return Learner(self.base_model, self.inner_loop, found, variables, self._is_transductive)
 

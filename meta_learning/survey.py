@@ -72,8 +72,12 @@ def survey(model: AbstractT2RModel, with_labels: bool) -> Survey:
 
     traced = tf.function(run, autograph=False).get_concrete_function()
     read = {variable.ref() for variable in traced.graph.variables}
-    variables = model.named_variables.items()
-    weights = {path: v for path, v in variables if _keras.tf_variable(v).ref() in read}
+
+    def is_read(variable: tf.Variable) -> bool:
+        # Under a strategy, the graph lists a mirrored variable's copies.
+        return any(part.ref() in read for part in (variable, *getattr(variable, "values", ())))
+
+    weights = {p: v for p, v in model.named_variables.items() if is_read(_keras.tf_variable(v))}
     return Survey(entered, weights, run(), labels)
 
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         RegressionModel,
     )
     from tensor2robot.predictors import load_predictor
+    from tensor2robot.preprocessors import ImagePreprocessor, NormalizingPreprocessor
     from tensor2robot.specs import EpisodeWindow, ExtendedTensorSpec, TensorSpecStruct
     from tensor2robot.training import train_eval_model
 
@@ -50,6 +51,8 @@ __all__ = [
     "ExtendedTensorSpec",
     "GeneralRegressionModel",
     "GeneratorInputGenerator",
+    "ImagePreprocessor",
+    "NormalizingPreprocessor",
     "RecordWriter",
     "RegressionModel",
     "T2RError",

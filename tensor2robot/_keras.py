@@ -121,6 +121,8 @@ def without_rebuilding(layer: Any) -> list[tuple[Any, str, Any]]:
     """The swaps that stop a Keras 2 Sequential from tracing its layers for each new batch size."""
     if KERAS_3 or not isinstance(layer, keras.Sequential) or layer._has_explicit_input_shape:
         return []
+    if not hasattr(layer, "_nested_inputs"):  # It never traces them, as in an Estimator's graph.
+        return []
     return [(layer, "_has_explicit_input_shape", True), (layer, "_graph_initialized", False)]
 
 

@@ -1,4 +1,4 @@
-"""MAML, and the learners that differ from it only in their rates, their scope or their outer step."""
+"""MAML, and the learners that differ from it only in their rates, scope or outer step."""
 
 from collections.abc import Sequence
 from typing import Any

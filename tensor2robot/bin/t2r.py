@@ -41,6 +41,8 @@ def _message(error: BaseException) -> str | None:
     """What to tell the user, if the error is theirs to mend rather than a bug."""
     text = str(error)
     is_unbound = isinstance(error, TypeError) and "No values supplied by Gin" in text
+    if is_unbound and (macro := re.search(r"configurable 'macro' .* in scope '(.+)'", text)):
+        return f"The gin macro %{macro[1]} is used, but nothing sets it. Add: {macro[1]} = ..."
     if is_unbound or "Required bindings for" in text:
         return text.split("\n  Gin had values bound")[0].split("\n  In call to")[0]
     if isinstance(error, T2RError | OSError):

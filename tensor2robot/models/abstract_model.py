@@ -333,16 +333,18 @@ class AbstractT2RModel(abc.ABC):
           hooks: Functions that run in place of layers, by path.
         """
         name = type(self).__name__
+        trains_on_cpu = mode == "train" and not compilation.has_accelerator()
 
         def run(convert: Callable[[Any], Any]) -> Forward:
             infer, train = convert(self.inference_network_fn), convert(self.model_train_fn)
-            batch_norm = BatchStatistics(batch_norm_layers, statistics)
+            batch_norm = BatchStatistics(batch_norm_layers, statistics, trains_on_cpu)
             with pure_layers(self._weights, values or {}, batch_norm, hooks or {}) as layer_losses:
                 done = Forward(outputs or {}, batch_norm.recorded, layer_losses)
                 if outputs is None:
                     result = infer(features, labels, mode, None, dict(params or {}))
                     done.outputs = checked_outputs(result, f"{name}.inference_network_fn")
                 if mode != "infer" if with_loss is None else with_loss:
+                    self._weights.tf1.start_loss(after_inference=outputs is None)
                     result = train(features, labels, done.outputs, mode, None, dict(params or {}))
                     done.loss, done.train_outputs = checked_loss(result, f"{name}.model_train_fn")
             return done

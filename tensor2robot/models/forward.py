@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tensor2robot import _keras, randomness
 from tensor2robot.errors import ConfigError
+from tensor2robot.models import row_norms
 from tensor2robot.models.batch_norm import BatchStatistics
 from tensor2robot.models.weights import ModelWeights
 
@@ -58,6 +59,8 @@ def pure_layers(
         if isinstance(layer, keras.layers.BatchNormalization):
             _check_batch_norm(path, layer)
             call = functools.partial(statistics.normalize, path, layer)
+        elif statistics.prefers_rows and row_norms.is_row_layer_norm(layer):
+            call = functools.partial(row_norms.layer_norm, layer, call)
         if path in hooks:
             call = functools.partial(hooks[path], call)
         if isinstance(call, functools.partial):

@@ -1,0 +1,177 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tensor2robot as t2r
+from tensor2robot import randomness
+from tensor2robot.errors import ConfigError, SpecError
+from tensor2robot.models import log_loss, mean_squared_error
+from tensor2robot.specs import make_random_numpy
+from tests.toys import Reach, normalized_mlp
+
+pytestmark = pytest.mark.both_engines
+
+
+def batch(model, mode="train", size=6):
+    specs = model.get_feature_specification(mode), model.get_label_specification(mode)
+    return [make_random_numpy(part, size, seed=seed) for seed, part in enumerate(specs)]
+
+
+def test_paths_depend_on_neither_counters_nor_keras_version():
+    class Block(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.parts = [layers.Conv1D(2, 1, use_bias=False), layers.GRU(2, use_bias=False)]
+
+        def call(self, x):
+            return self.parts[1](self.parts[0](x))
+
+    def network():
+        plain = [layers.Dense(2, use_bias=False) for _ in range(2)]
+        return keras.Sequential([Block(), *plain, layers.Dense(2, use_bias=False, name="head")])
+
+    for _ in range(2):
+        assert list(Reach(network, (4, 3)).named_variables) == [
+            "block/parts/0/kernel",
+            "block/parts/1/cell/kernel",
+            "block/parts/1/cell/recurrent_kernel",
+            "dense/kernel",
+            "dense_1/kernel",
+            "head/kernel",
+        ]
+
+
+def test_methods_work_under_a_users_own_tape():
+    model = Reach()
+    features, labels = batch(model)
+    with tf.GradientTape() as tape:
+        outputs = model.inference_network_fn(features, labels, "train")
+        loss = model.model_train_fn(features, labels, outputs, "train")
+    result = model.compute_gradients(features, labels)
+    expected = tape.gradient(loss, model.trainable_variables)
+    for found, gradient in zip(result.gradients, expected, strict=True):
+        np.testing.assert_allclose(found, gradient, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.BatchNormalization(momentum=0.8),
+        lambda: layers.BatchNormalization(axis=1, scale=False, center=False),
+        lambda: keras.Sequential([layers.Masking(0.0), layers.BatchNormalization()]),
+        layers.LayerNormalization,
+        lambda: layers.LayerNormalization(axis=1),
+    ],
+)
+def test_normalisation_does_what_keras_does(make):
+    model = Reach(make, (4, 3), action_size=(4, 3))
+    for variable in model.trainable_variables:
+        variable.assign(np.linspace(0.5, 2, variable.shape[0], dtype=np.float32))
+    features, labels = batch(model)
+    features.state[0, 2:] = 0
+    result = model.compute_gradients(features, labels) if model.trainable_variables else None
+    forward = model._forward(*model._pack(features, labels, "train"), "train")
+    updates = result.updates if result else model._moving_average_updates(forward.statistics)
+
+    expected = model.network(features.state, training=True)
+    np.testing.assert_allclose(forward.outputs["inference_output"], expected, atol=1e-4)
+    for path, value in updates.items():
+        np.testing.assert_allclose(value, model.named_variables[path].numpy(), atol=1e-5)
+    found = model.predict_fn(features)["inference_output"]
+    np.testing.assert_allclose(found, model.network(features.state, training=False), atol=1e-4)
+
+
+def test_dropout_is_a_function_of_seed_and_step():
+    model = Reach(normalized_mlp)
+
+    def loss(seed, step):
+        with randomness.seed_scope(seed, step):
+            return float(model.compute_gradients(*batch(model)).loss)
+
+    assert loss(0, 0) == loss(0, 0)
+    assert len({loss(0, 0), loss(0, 1), loss(1, 0)}) == 3
+
+
+def test_regularisers_are_added_to_the_loss():
+    model = Reach(lambda: layers.Dense(2, kernel_regularizer=keras.regularizers.L2(0.5)))
+    features, labels = batch(model)
+    error = np.mean(np.square(model.network(features.state) - labels.action))
+    expected = error + 0.5 * np.sum(np.square(model.named_variables["kernel"].numpy()))
+    np.testing.assert_allclose(model.compute_gradients(features, labels).loss, expected, rtol=1e-5)
+
+
+def test_python_control_flow_over_tensors_can_be_traced():
+    class Branching(Reach):
+        def model_train_fn(self, features, labels, outputs, *args):
+            loss = super().model_train_fn(features, labels, outputs, *args)
+            if loss > 0:
+                loss = loss * 2
+            return loss
+
+    model = Branching()
+    expected = model.compute_gradients(*batch(model)).loss
+    found = tf.function(model.compute_gradients, autograph=False)(*batch(model)).loss
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("inference_network_fn", tf.ones(2), "must return a dict of tensors"),
+        ("model_train_fn", None, "must return a loss or"),
+        ("model_train_fn", tf.ones(2), "scalar loss, found shape"),
+        ("model_train_fn", tf.ones([]), "depends on no trainable variable"),
+    ],
+)
+def test_a_wrong_result_names_its_method(method, result, message):
+    model = type("Mine", (Reach,), {method: lambda *_: result})()
+    with pytest.raises(ConfigError, match=message):
+        model.compute_gradients(*batch(model))
+
+
+def test_losses_match_numpy_and_refuse_to_broadcast():
+    y, p = np.float32([[0, 1], [1, 1]]), np.float32([[0.2, 0.7], [0.9, 0.4]])
+    np.testing.assert_allclose(mean_squared_error(y, p, [2, 0]), 2 * np.mean((y - p)[0] ** 2), 1e-6)
+    assert mean_squared_error(y, p, [0, 0]) == 0
+    np.testing.assert_allclose(log_loss(y, p), -np.log([0.8, 0.7, 0.9, 0.4]).mean(), 1e-5)
+    with pytest.raises(SpecError, match="labels' shape"):
+        mean_squared_error(y[:, 0], p[:, :1])
+
+
+def test_classification_metrics_count_over_the_batch():
+    class Threshold(t2r.ClassificationModel):
+        state_specification = label_specification = t2r.ExtendedTensorSpec(1, tf.float32)
+
+        def a_func(self, features, scope):
+            return {"a_predicted": features.state}
+
+    features = Threshold().pack_state_to_feature_spec(np.float32([[0.9], [0.8], [0.1], [0.7]]))
+    metrics = Threshold().compute_metrics(features, {"classes": np.float32([[1], [0], [1], [0]])})
+    ratios = {name: float(total / count) for name, (total, count) in metrics.items()}
+    found = [ratios[f"eval_{name}"] for name in ("accuracy", "precision", "recall")]
+    np.testing.assert_allclose(found, [1 / 4, 1 / 3, 1 / 2], rtol=1e-6)
+    assert list(Threshold().predict_fn(features)) == ["prediction"]
+
+
+def test_the_general_model_joins_images_and_vectors_and_masks_chunks():
+    model = t2r.GeneralRegressionModel(
+        {"camera": {"shape": [2, 8, 8, 3], "data_format": "png"}, "joints": {"shape": [2, 3]}},
+        {"action": {"shape": [4, 2]}, "chunk_mask": {"shape": [4]}},
+        hidden_sizes=[4],
+        conv_filters=[2],
+    )
+    features, labels = batch(model)
+    labels.chunk_mask[:] = [1, 1, 0, 0]
+    outputs = model.predict_fn(features)
+    expected = np.mean(np.square(outputs["action"] - labels.action)[:, :2])
+    np.testing.assert_allclose(model.compute_gradients(features, labels).loss, expected, rtol=1e-5)
+    assert model.get_feature_specification_for_packing("infer").camera.dtype == tf.uint8
+
+
+def test_an_image_spec_of_another_dtype_is_refused():
+    image = {"shape": [8, 8, 3], "dtype": "int32", "data_format": "png"}
+    model = t2r.GeneralRegressionModel({"camera": image}, {"y": {"shape": [1]}})
+    with pytest.raises(SpecError, match="'camera': expected uint8, uint16 or a float dtype"):
+        model.get_feature_specification_for_packing("train")
