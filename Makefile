@@ -1,0 +1,62 @@
+# Each environment is built on first use, and again when its requirements change.
+PYTHON ?= python3
+# TensorFlow 2.15 needs Python 3.10 or 3.11.
+ESTIMATOR_PYTHON ?= $(PYTHON)
+OUT ?= runs/bench.json
+JOBS ?= 2
+
+MAIN := .venv/.ready
+ESTIMATOR := .venv-estimator/.ready
+ROBOT := .venv-robot/.ready
+PEERS := .venv-bench/.ready
+
+export T2R_DEFAULT_PYTHON := $(CURDIR)/.venv/bin/python
+export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
+
+.PHONY: setup demo test test-slow test-estimator lint bench
+
+setup: $(MAIN)
+
+demo: $(MAIN)
+	.venv/bin/t2r run pose_env --out runs/pose_env
+
+test: $(MAIN)
+	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator"
+
+test-slow: $(MAIN) $(ROBOT)
+	.venv/bin/pytest -q -n $(JOBS) -m "slow and not estimator"
+
+test-estimator: $(MAIN) $(ESTIMATOR)
+	.venv-estimator/bin/pytest -q -n $(JOBS) -m "estimator or both_engines"
+
+lint: $(MAIN)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: $(MAIN) $(PEERS)
+	.venv/bin/python -m benchmarks --out "$(OUT)" --peers .venv-bench/bin/python $(ONLY)
+
+# The "compat" mode puts the checkout on the path, where type checkers see it too.
+EDITABLE := --config-settings editable_mode=compat -e
+
+$(MAIN): pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,test,dev]"
+	touch $@
+
+# MuJoCo's oldest supported version is tested here, and its newest in .venv.
+$(ESTIMATOR): pyproject.toml
+	$(ESTIMATOR_PYTHON) -m venv .venv-estimator
+	.venv-estimator/bin/pip install -q $(EDITABLE) ".[estimator,test]" mujoco==3.3.0
+	touch $@
+
+$(ROBOT): requirements-robot.txt
+	$(PYTHON) -m venv .venv-robot
+	.venv-robot/bin/pip install -q -r requirements-robot.txt
+	touch $@
+
+$(PEERS): benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q -r benchmarks/requirements.txt
+	touch $@

@@ -1,0 +1,135 @@
+"""Import the drawings, train each learner, and test its export on characters that it never saw."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.data import import_images, read_dataset
+from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.meta_learning import FewShotInputGenerator, MAMLModel, TaskSplit
+from tensor2robot.research import experiment
+from tensor2robot.research.omniglot.model import SIZE, OmniglotModel
+from tensor2robot.research.omniglot.split import split_characters
+from tensor2robot.rollouts import summarize
+from tensor2robot.specs import ExtendedTensorSpec
+
+_WAYS = 5
+_log = logging.getLogger("tensor2robot")
+_NO_SOURCE = """The Omniglot images are not part of this package. Download images_background.zip and
+images_evaluation.zip from https://github.com/brendenlake/omniglot/tree/master/python, and add:
+  --gin_bindings "run_omniglot.source = ['images_background.zip', 'images_evaluation.zip']"
+A folder or an archive of <alphabet>/<character>/<drawing>.png will do too."""
+
+
+@gin.configurable
+def run_omniglot(
+    out: Path,
+    seed: int,
+    source: str | Sequence[str] | None = None,
+    learners: Sequence[str] = ("maml", "ridge"),
+    num_test_tasks: int = 2000,
+    subset: str = "test",
+) -> experiment.Metrics:
+    """Returns 5-way 1-shot accuracies: each learner's, and that of the best on validation tasks.
+
+    A learner's name is the gin scope of its settings. `accuracy_no_demos` is the control: the best
+    learner, shown nothing. To tune settings, use the `subset` "validation".
+    """
+    experiment.stream(subset)
+    records = out / "records"
+    if not records.exists():
+        if source is None:
+            raise ConfigError(_NO_SOURCE)
+        import_images(source, records, size=SIZE, mode="L")
+    drawings = _read(records)
+    subsets = split_characters(drawings)
+    if empty := [name for name, characters in subsets.items() if len(characters) < 2]:
+        raise DataError(
+            f"{source}: expected both of Omniglot's sets, found no {empty[0]} characters"
+        )
+    validation, test = (
+        _draw_tasks([drawings[c] for c in subsets[name]], num_test_tasks, seed, name)
+        for name in ("validation", subset)
+    )
+
+    predictors, scores = {}, {}
+    for name in learners:
+        with gin.config_scope(name):
+            model = MAMLModel(OmniglotModel())
+            tasks = FewShotInputGenerator(records, rotations=True, split=TaskSplit(**subsets))
+            experiment.train(model, tasks, out / name, seed)
+            predictors[name] = experiment.exported(model, out / name)
+        scores[name] = _accuracies(_classify(predictors[name], validation)).mean()
+        _log.info("%s scores %.4f on the validation characters", name, scores[name])
+    best = max(scores, key=lambda name: scores[name])
+    _log.info("The best learner is %s", best)
+
+    guesses = {name: _classify(predictor, test) for name, predictor in predictors.items()}
+    guesses |= {"best": guesses[best], "no_demos": _classify(predictors[best], test, shown=0)}
+    _draw(test, guesses["best"], best, out)
+    return {f"accuracy_{name}": summarize(_accuracies(found)) for name, found in guesses.items()}
+
+
+def _read(records: Path) -> dict[str, list[np.ndarray]]:
+    specs = {
+        "image": ExtendedTensorSpec((SIZE, SIZE, 1), tf.uint8, data_format="png"),
+        "class": ExtendedTensorSpec((), tf.string),
+    }
+    drawings: dict[str, list[np.ndarray]] = {}
+    for batch in read_dataset(records, specs, batch_size=1024).as_numpy_iterator():
+        for name, image in zip(batch["class"], batch["image"], strict=True):
+            drawings.setdefault(name.decode(), []).append(image)
+    return drawings
+
+
+def _draw_tasks(characters: Sequence[Any], count: int, seed: int, subset: str) -> np.ndarray:
+    """[count, 2, 5, ...]: two drawings each of five classes, a class being a turned character."""
+    random = np.random.default_rng([seed, experiment.stream(subset)])
+
+    def pair(number: int) -> np.ndarray:
+        drawings = random.choice(characters[number // 4], 2, replace=False)
+        return np.rot90(drawings, number % 4, axes=(1, 2))
+
+    classes = (random.choice(4 * len(characters), _WAYS, replace=False) for _ in range(count))
+    return np.array([np.stack([pair(number) for number in task], 1) for task in classes])
+
+
+def _classify(predictor: Any, tasks: np.ndarray, shown: int = _WAYS) -> np.ndarray:
+    """The class given to each query, whose right answer is its position."""
+    width = predictor.get_feature_specification()["condition/labels/label"].shape[-1]
+    labels = np.broadcast_to(np.eye(shown, width), (len(tasks), shown, width))
+    features: Mapping[str, Any] = {
+        "condition/features/image": tasks[:, 0, :shown],
+        "condition/labels/label": labels,
+        "inference/features/image": tasks[:, 1],
+    }
+    return predictor.predict(features)["inference_output"][..., :_WAYS].argmax(-1)
+
+
+def _accuracies(guesses: np.ndarray) -> np.ndarray:
+    return (guesses == np.arange(_WAYS)).mean(1)
+
+
+def _draw(tasks: np.ndarray, guesses: np.ndarray, learner: str, out: Path) -> None:
+    """Shows the first task, and the first in which the learner makes a mistake."""
+    chosen = [0, *1 + np.flatnonzero(_accuracies(guesses[1:]) < 1)[:1]]
+    figure = experiment.new_figure(5 * len(chosen), 2.9)
+    panels = figure.subfigures(1, len(chosen), squeeze=False, wspace=0.08)[0]
+    for panel, task in zip(panels, chosen, strict=True):
+        panel.suptitle(
+            f"Unseen task {task + 1}{', the first with a mistake' * bool(task)} ({learner})"
+        )
+        for (side, way), plot in np.ndenumerate(panel.subplots(2, _WAYS)):
+            plot.imshow(tasks[task, side, way, ..., 0], cmap="gray", vmin=0, vmax=255)
+            guess = guesses[task, way]
+            title = f"says {'ABCDE'[guess]}" if side else f"shown {'ABCDE'[way]}"
+            plot.set_title(
+                title, fontsize=10, color="tab:red" if side and guess != way else "black"
+            )
+            plot.set(xticks=[], yticks=[])
+    figure.savefig(out / "omniglot.png")

@@ -1,0 +1,88 @@
+"""Collect demonstrations, meta-train, export, and test the export on tasks that it never saw."""
+
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+import tqdm
+
+from tensor2robot.data import RecordWriter
+from tensor2robot.meta_learning import TaskInputGenerator
+from tensor2robot.research import experiment
+from tensor2robot.research.pose_env.environment import PoseToyEnv
+from tensor2robot.research.pose_env.models import IMAGE, REWARD, PoseEnvRegressionModelMAML
+from tensor2robot.research.pose_env.picture import draw
+from tensor2robot.rollouts import summarize
+from tensor2robot.specs import ExtendedTensorSpec
+
+_RECORD = {
+    "state": IMAGE,
+    "target_pose": ExtendedTensorSpec((2,), tf.float32),
+    "reward": REWARD,
+    "task": ExtendedTensorSpec((), tf.int64),
+}
+
+
+def _demonstrate(env: PoseToyEnv, key: list[int], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The images and right answers of `count` episodes of the task that `key` names."""
+    env.reset_task(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
+    images, poses = zip(
+        *((env.reset()[0], env.get_demonstration()) for _ in range(count)), strict=True
+    )
+    return np.array(images), np.array(poses)
+
+
+def _collect(env: PoseToyEnv, path: Path, seed: int, tasks: int, per_task: int) -> None:
+    with RecordWriter(path, _RECORD) as writer:
+        for task in tqdm.trange(tasks, desc="Collecting", unit="task", disable=None):
+            key = [seed, experiment.stream("train"), task]
+            for image, pose in zip(*_demonstrate(env, key, per_task), strict=True):
+                writer.write({"state": image, "target_pose": pose, "reward": [0.0], "task": task})
+
+
+@gin.configurable
+def run_pose_env(
+    out: Path,
+    seed: int,
+    num_train_tasks: int = 600,
+    samples_per_task: int = 8,
+    num_test_tasks: int = 200,
+    num_demos: int = 4,
+    num_trials: int = 8,
+    subset: str = "test",
+) -> experiment.Metrics:
+    """Returns the mean distance, in metres, with no, the right, and another task's demonstrations.
+
+    Each test task counts once, as the mean of its `num_trials` scenes. To tune settings, use the
+    `subset` "validation".
+    """
+    env, records = PoseToyEnv(), out / "demonstrations.tfrecord"
+    if not records.exists():
+        _collect(env, records, seed, num_train_tasks, samples_per_task)
+    model = PoseEnvRegressionModelMAML()
+    experiment.train(model, TaskInputGenerator(records), out, seed)
+    predictor = experiment.exported(model, out)
+
+    keys = [[seed, experiment.stream(subset), task] for task in range(num_test_tasks)]
+    tasks = [_demonstrate(env, key, num_demos + num_trials) for key in keys]
+    images, poses = (np.array(part) for part in zip(*tasks, strict=True))
+
+    def adapted(task: int) -> Any:
+        labels = {"target_pose": poses[task, :num_demos], "reward": np.zeros((num_demos, 1))}
+        return predictor.adapt({"state": images[task, :num_demos]}, labels)
+
+    def answers(policies: list[Any]) -> np.ndarray:
+        pairs = zip(policies, images[:, num_demos:], strict=True)
+        return np.array([policy.predict({"state": x})["inference_output"] for policy, x in pairs])
+
+    policies = [adapted(task) for task in range(num_test_tasks)]
+    found = {
+        "error_no_demos": answers([predictor.adapt()] * num_test_tasks),
+        "error_adapted": answers(policies),
+        "error_wrong_demos": answers(policies[1:] + policies[:1]),
+    }
+    truth = poses[:, num_demos:]
+    draw(images[:, :num_demos], truth, found["error_no_demos"], found["error_adapted"], out)
+    return {k: summarize(np.linalg.norm(v - truth, axis=-1).mean(1)) for k, v in found.items()}
