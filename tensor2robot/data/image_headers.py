@@ -1,5 +1,6 @@
 """What JPEG and PNG headers say, for a whole batch at once and without decoding a pixel."""
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,22 @@ def _jpeg_frames(strings: tf.Tensor, is_jpeg: tf.Tensor) -> tf.Tensor:
         maximum_iterations=_MAX_SEGMENTS,
     )
     return frames
+
+
+def all_usual_jpegs(strings: tf.Tensor, height: int, width: int) -> tf.Tensor:
+    """Whether all are colour JPEGs of this size, laid out as libjpeg does by default.
+
+    It takes a tenth of the ops of `read_headers`, and passes nothing that that would refuse.
+    """
+    table, frame = (
+        b"\xff\xdb\x00\x43",
+        struct.pack(">2sHBHHB", b"\xff\xc0", 17, 8, height, width, 3),
+    )
+    segments = {0: b"\xff\xd8\xff\xe0\x00\x10", 20: table, 89: table, 158: frame}
+    columns = [start + i for start, data in segments.items() for i in range(len(data))]
+    octets = tf.io.decode_raw(strings, tf.uint8, fixed_length=columns[-1] + 1)
+    expected = np.frombuffer(b"".join(segments.values()), np.uint8)
+    return tf.reduce_all(tf.equal(tf.gather(octets, columns, axis=1), expected))
 
 
 def read_headers(strings: tf.Tensor) -> Headers:

@@ -5,13 +5,14 @@ and EXIF orientation is not applied. Nothing is ever resized or moved to another
 """
 
 import io
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from tensor2robot.data.image_headers import JPEG_MAGIC, PNG_MAGIC, read_headers
+from tensor2robot.data.image_headers import JPEG_MAGIC, PNG_MAGIC, all_usual_jpegs, read_headers
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.errors import DataError
 from tensor2robot.specs import ExtendedTensorSpec
@@ -19,6 +20,8 @@ from tensor2robot.specs.images import check_image_spec, scale_image
 from tensor2robot.specs.tensor_spec import describe
 
 _PILLOW_LUMA = (19595, 38470, 7471)  # In 65,536ths.
+# Up to this size, a turn of a graph's loop costs a fair share of what decoding does.
+_SMALL_PIXELS, _BLOCK = 128 * 128, 8
 
 
 def decode_images(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
@@ -52,7 +55,30 @@ def decode_images(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
 
 def _decode_all(strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType) -> tf.Tensor:
     height, width, channels = spec.shape[-3:]
-    headers = read_headers(strings)
+    pixels = height * width if height and width else math.inf
+    if str(spec.data_format).lower() != "png" and dtype == tf.uint8 and pixels <= _SMALL_PIXELS:
+        is_usual = all_usual_jpegs(strings, height, width) & (
+            pixels <= DataLimits().max_image_pixels
+        )
+        checked, is_grey = tf.cond(
+            is_usual, lambda: (strings, False), lambda: _check(strings, spec, dtype)
+        )
+    else:
+        checked, is_grey = _check(strings, spec, dtype)
+
+    def decode(channels: int) -> tf.Tensor:
+        return _decode_each(checked, channels, dtype, _BLOCK if pixels <= _SMALL_PIXELS else 1)
+
+    if channels == 3:
+        return decode(3)
+    return tf.cond(is_grey, lambda: decode(1), lambda: _to_grey(decode(3)))
+
+
+def _check(
+    strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the strings once their headers have passed, and whether all are grey."""
+    headers, (height, width) = read_headers(strings), spec.shape[-3:-1]
     size = tf.stack([height or headers.size[0, 0], width or headers.size[0, 1]])
     size = tf.cast(size, tf.int64)
     pixels = tf.reduce_prod(tf.cast(size, tf.float64))
@@ -65,23 +91,31 @@ def _decode_all(strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType) -
         f"{spec.name or 'Image'}: expected JPEG or PNG of {describe(spec)} within "
         "DataLimits.max_image_pixels, found another size or bit depth. Heights and widths:"
     )
-    with tf.control_dependencies([tf.debugging.Assert(fits, [message, headers.size], 8)]):
-        checked = tf.identity(strings)
+    check = tf.raw_ops.Assert(condition=fits, data=[message, headers.size], summarize=8)
+    with tf.control_dependencies([check]):
+        return tf.identity(strings), tf.reduce_all(headers.is_grey)
 
-    def decode(channels: int) -> tf.Tensor:
-        def one(string: tf.Tensor) -> tf.Tensor:
-            if dtype == tf.uint16:
-                return tf.io.decode_png(string, channels, tf.uint16)
-            # This op reads PNG too. Its default method is up to 41 levels away from Pillow.
-            return tf.io.decode_jpeg(string, channels, dct_method="INTEGER_ACCURATE")
 
-        signature = tf.TensorSpec([None, None, channels], dtype)
-        one = tf.autograph.experimental.do_not_convert(one)
-        return tf.map_fn(one, checked, fn_output_signature=signature, parallel_iterations=1)
+def _decode_each(strings: tf.Tensor, channels: int, dtype: tf.DType, block: int) -> tf.Tensor:
+    """Decodes `block` images in each turn of a loop. Repeats of the last fill the last block."""
 
-    if channels == 3:
-        return decode(3)
-    return tf.cond(tf.reduce_all(headers.is_grey), lambda: decode(1), lambda: _to_grey(decode(3)))
+    def decode(string: tf.Tensor) -> tf.Tensor:
+        if dtype == tf.uint16:
+            return tf.io.decode_png(string, channels, tf.uint16)
+        # This op reads PNG too. Its default method is up to 41 levels away from Pillow.
+        return tf.io.decode_jpeg(string, channels, dct_method="INTEGER_ACCURATE")
+
+    @tf.autograph.experimental.do_not_convert
+    def decode_block(row: tf.Tensor) -> tf.Tensor:
+        return tf.stack([decode(string) for string in tf.unstack(row, block)])
+
+    count = tf.size(strings)
+    indices = tf.minimum(tf.range(count + -count % block), count - 1)
+    rows = tf.reshape(tf.gather(strings, indices), [-1, block])
+    signature = tf.TensorSpec([block, None, None, channels], dtype)
+    blocks = tf.map_fn(decode_block, rows, fn_output_signature=signature, parallel_iterations=1)
+    _, _, height, width, _ = tf.unstack(tf.shape(blocks), 5)
+    return tf.reshape(blocks, [-1, height, width, channels])[:count]
 
 
 def _to_grey(images: tf.Tensor) -> tf.Tensor:

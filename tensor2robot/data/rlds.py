@@ -79,7 +79,7 @@ def read_specs(path: str) -> tuple[dict[str, ExtendedTensorSpec], list[str]]:
 
     The specs of steps are sequences, keyed without `steps/`. A spec's name is its record key.
     """
-    specs, unreadable = {}, []
+    specs, unreadable, name = {}, [], ""
     description = read_json(path, DataError)
     try:
         for name, node, in_steps in _leaves(description, "", False):
@@ -90,7 +90,7 @@ def read_specs(path: str) -> tuple[dict[str, ExtendedTensorSpec], list[str]]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(
             f"{path}: expected features as TensorFlow Datasets 4.5 or later describes them, found "
-            f"something else ({type(error).__name__}: {error})"
+            f"something else near {name or 'the start'!r} ({type(error).__name__}: {error})"
         ) from error
     if not specs:
         raise DataError(f"{path}: expected a 'featuresDict' of tensors and images, found none")

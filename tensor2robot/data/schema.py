@@ -39,9 +39,10 @@ def read_sidecar(folder: str) -> tuple[str, Specs] | None:
         return None
     content = read_json(path, DataError, _FORMAT_VERSION)
     try:
-        return str(content["shard_prefix"]), dict(specs_from_json(content["specs"]))
+        specs = {key: {**spec, "dtype": spec["dtype"]} for key, spec in content["specs"].items()}
+        return str(content["shard_prefix"]), dict(specs_from_json(specs))
     except (AttributeError, KeyError, TypeError, SpecError) as error:
-        raise DataError(f"{path}: expected 'shard_prefix' and 'specs'; {error!r}") from error
+        raise DataError(f"{path}: expected a shard_prefix and whole specs; {error!r}") from error
 
 
 def to_message(record: bytes) -> Any:
@@ -192,7 +193,7 @@ class Schema:
         return {key: spec for key, spec in specs.items() if spec is not None}
 
     def find_declared(self, name: str) -> ExtendedTensorSpec | None:
-        """The sidecar's spec for a key. In RLDS `steps/` is implied, and `task` is the instruction."""
+        """The sidecar's spec for a key. RLDS implies `steps/`, and `task` is its instruction."""
         if not self.flat_steps:
             return self.declared.get(name)
         keys = (TASK, *rlds.INSTRUCTION_KEYS) if name == TASK else [name.removeprefix(rlds.STEPS)]

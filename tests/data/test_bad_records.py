@@ -2,6 +2,7 @@ import gin
 import pytest
 import tensorflow as tf
 
+from tensor2robot.bin import t2r
 from tensor2robot.data import DefaultRecordInputGenerator, read_dataset
 from tensor2robot.errors import DataError
 from tensor2robot.specs import ExtendedTensorSpec as Spec
@@ -123,3 +124,19 @@ def test_a_record_past_the_limit_is_refused_unread(tmp_path, compression):
         DataError, match=r"record 1: expected at most 1,000 bytes.*max_record_bytes"
     ):
         read_dataset(path, N)
+
+
+def test_the_train_command_names_a_bad_record_without_a_traceback(tmp_path, capsys):
+    path = write(tmp_path / "a.tfrecord", [GOOD, GOOD, b"\xff\xff junk"])
+    bindings = [
+        "train_eval_model.t2r_model = @GeneralRegressionModel()",
+        "GeneralRegressionModel.feature_spec = {'joints': {'shape': [3]}}",
+        "GeneralRegressionModel.label_spec = {'action': {'shape': [2]}}",
+        "GeneralRegressionModel.hidden_sizes = []",
+        "train_eval_model.input_generator_train = @DefaultRecordInputGenerator()",
+        f"DefaultRecordInputGenerator.file_patterns = {str(path)!r}",
+    ]
+    assert (
+        t2r.run(["train", "--model_dir", str(tmp_path / "run"), "--gin_bindings", *bindings]) == 1
+    )
+    assert f"t2r: error: {path}, record 2: expected an Example" in capsys.readouterr().err

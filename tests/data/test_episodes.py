@@ -109,6 +109,7 @@ for n in range(3):
 """
 
 
+@pytest.mark.slow
 def test_a_killed_writer_loses_only_the_open_episode(tmp_path):
     process = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path], timeout=600)
     assert process.returncode == -signal.SIGKILL

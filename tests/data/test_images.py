@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from tensor2robot.data.image_headers import all_usual_jpegs
 from tensor2robot.data.images import decode_images, image_mismatch, numpy_to_image_string
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.data.records import encoded, pixels
@@ -60,6 +61,15 @@ def test_outside_images_decode_as_pillow_does(samples, channels):
             np.testing.assert_array_equal(deep >> 8, np.asarray(image.convert("RGB")))
 
 
+@pytest.mark.both_engines
+@pytest.mark.parametrize("count", [1, 8, 11])
+def test_small_jpegs_keep_their_order_on_the_quick_path(count):
+    jpegs = [encoded(pixels(seed=seed), "JPEG") for seed in range(count)]
+    assert all_usual_jpegs(jpegs, 12, 16) and not all_usual_jpegs(jpegs, 16, 12)
+    images = decode_images(jpegs, Spec((12, 16, 3), tf.uint8, data_format="jpeg"))
+    np.testing.assert_array_equal(images, [Image.open(io.BytesIO(jpeg)) for jpeg in jpegs])
+
+
 def with_jpeg_size(data, side):
     start = data.index(b"\xff\xc0") + 5
     return data[:start] + side.to_bytes(2, "big") * 2 + data[start + 4 :]
@@ -80,7 +90,7 @@ def with_jpeg_size(data, side):
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_a_wrong_size_or_depth_is_refused_by_its_header(data, dtype, words):
-    spec = Spec((12, 16, 3), dtype, data_format="png")
+    spec = Spec((12, 16, 3), dtype, data_format="jpeg")
     assert words in image_mismatch(data, spec)
     with pytest.raises(tf.errors.InvalidArgumentError, match="another size or bit depth"):
         decode_images([data], spec)

@@ -160,6 +160,13 @@ def test_a_short_video_is_reported_and_not_padded(tmp_path, capsys):
     assert spec.is_optional and spec.shape == (8, 10, 3)
 
 
+def test_a_wrong_shape_in_the_metadata_does_not_recut_the_rows(tmp_path):
+    info = write_lerobot(tmp_path / "source", "v2.1") / "meta" / "info.json"
+    info.write_bytes(info.read_bytes().replace(b'"shape": [2]', b'"shape": [1.0]'))
+    data.import_lerobot(tmp_path / "source", tmp_path / "out")
+    assert data.infer_specs(tmp_path / "out")["state"].shape == [2]
+
+
 def test_what_is_no_lerobot_data_set_is_refused(tmp_path):
     with pytest.raises(DataError, match=r"no meta/info\.json"):
         data.import_lerobot(tmp_path, tmp_path / "out")

@@ -4,6 +4,7 @@ import collections
 import functools
 import io
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,8 @@ class _Converter:
             self._counts[key] += 1
             for entries in steps:
                 encoding.fill(example.feature_lists.feature_list[key].feature.add(), spec, entries)
+        if not example.feature_lists.feature_list:
+            return None
         if example.ByteSize() > DataLimits().max_record_bytes:
             raise DataError(
                 f"Episode {episode.number} takes {example.ByteSize():,} bytes, which is past "
@@ -183,18 +186,20 @@ def _numbers(column: Any, feature: dict[str, Any]) -> Stream:
     arrow = import_extra("pyarrow", "lerobot", "Importing a LeRobot data set")
     values = column.combine_chunks()
     values = values.storage if isinstance(values, arrow.ExtensionArray) else values
-    while hasattr(values.type, "value_type") and hasattr(values, "flatten"):
-        values = values.flatten()
+    shape = []  # The rows decide, as the pictures do. Only a flat row takes the declared shape.
+    while hasattr(values, "value_lengths"):
+        lengths = values.value_lengths().unique().to_pylist()
+        if len(lengths) > 1 or None in lengths:
+            raise DataError(f"expected rows of one length, found {lengths[:4]}")
+        shape, values = [*shape, *lengths], values.flatten()
+    shape = feature["shape"] if math.prod(shape) == math.prod(feature["shape"]) else shape
     try:
-        array = values.to_numpy(zero_copy_only=False).reshape(len(column), *feature["shape"])
+        array = values.to_numpy(zero_copy_only=False).reshape(len(column), *shape)
         array = array.astype(feature["dtype"], casting="same_kind")
         data_format = "raw" if array.dtype == np.float64 else None
-        spec = ExtendedTensorSpec(array.shape[1:], array.dtype, data_format=data_format)
+        spec = ExtendedTensorSpec(shape, array.dtype, data_format=data_format)
     except (TypeError, ValueError) as error:
-        raise DataError(
-            f"expected {feature['dtype']}{feature['shape']} as info.json says, found "
-            f"{len(values) / len(column):g} of {values.type} a frame"
-        ) from error
+        raise DataError(f"expected {feature['dtype']}, found {values.type} or nulls") from error
     return spec, [encoding.to_entries(spec, array[step, ...], 0) for step in range(len(array))]
 
 

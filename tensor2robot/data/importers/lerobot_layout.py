@@ -1,6 +1,7 @@
 """Where a LeRobot folder (v2.0, v2.1 or v3.0) keeps each episode, as its `meta/` files say."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,12 +57,9 @@ class Layout:
             if not self.version.startswith(("v2.", "v3.")):
                 raise DataError(f"{info_path}: expected version v2 or v3, found {self.version!r}")
             self.fps, self.total_frames = float(info["fps"]), info.get("total_frames")
-            if not self.fps > 0:
+            if not 0 < self.fps < math.inf:
                 raise DataError(f"{info_path}: expected an fps above 0, found {self.fps}")
-            self.features = {
-                key: {**feature, "dtype": str(feature["dtype"]), "shape": list(feature["shape"])}
-                for key, feature in info["features"].items()
-            }
+            self.features = {key: _feature(feature) for key, feature in info["features"].items()}
             self.cameras = [k for k, f in self.features.items() if f["dtype"] == "video"]
             is_v2 = self.version.startswith("v2.")
             self.tasks = self._v2_tasks() if is_v2 else self._v3_tasks()
@@ -70,7 +68,7 @@ class Layout:
             self.unlisted = [n for n in range(int(info.get("total_episodes", 0))) if n not in named]
         except DataError:
             raise
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             found = f"no {error}" if isinstance(error, KeyError) else f"a wrong value ({error})"
             raise DataError(f"{root / 'meta'}: expected LeRobot metadata, found {found}") from error
 
@@ -79,7 +77,7 @@ class Layout:
 
     def _v2_tasks(self) -> dict[int, str]:
         rows = _read_lines(self._root / "meta" / "tasks.jsonl")
-        return {int(row["task_index"]): str(row["task"]) for row in rows}
+        return {int(row["task_index"]): str(row["task"] or "") for row in rows}
 
     def _v3_tasks(self) -> dict[int, str]:
         path = self._root / "meta" / "tasks.parquet"
@@ -118,6 +116,10 @@ class Layout:
                     for key in self.cameras
                 }
                 yield _episode(row["episode_index"], row, path("data", row, "data"), videos)
+
+
+def _feature(fields: dict[str, Any]) -> dict[str, Any]:
+    return {**fields, "dtype": str(fields["dtype"]), "shape": [int(n) for n in fields["shape"]]}
 
 
 def _episode(number: int, row: dict[str, Any], table: Path, videos: Any) -> Episode:
