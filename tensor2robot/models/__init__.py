@@ -18,6 +18,7 @@ from tensor2robot.models.optimizers import (
     piecewise_linear,
 )
 from tensor2robot.models.regression_model import RegressionModel
+from tensor2robot.models.tpu_model_wrapper import TPUT2RModelWrapper
 
 __all__ = [
     "AbstractT2RModel",
@@ -28,6 +29,7 @@ __all__ = [
     "Gradients",
     "Mean",
     "RegressionModel",
+    "TPUT2RModelWrapper",
     "create_adam_optimizer",
     "create_constant_learning_rate",
     "create_exp_decaying_learning_rate",

@@ -1,12 +1,26 @@
-"""Variables that TF1-style code makes with `tf.compat.v1.get_variable`."""
+"""TF1-style code in a model: `get_variable`, `variable_scope` and `tf.compat.v1.layers`.
+
+Such code asks for its variables by name in every pass. A custom getter answers, so a pass can be
+given other weights, as MAML's inner loop needs.
+"""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import variable_scope
 
+from tensor2robot import randomness
+from tensor2robot.errors import ConfigError
 from tensor2robot.models.batch_norm import BatchStatistics
+
+_open_pass: contextvars.ContextVar[tuple["VariableStore", BatchStatistics] | None]
+_open_pass = contextvars.ContextVar("the open pass", default=None)
+_routed_packages: set[str] = set()
 
 
 class VariableStore:
@@ -14,25 +28,133 @@ class VariableStore:
 
     def __init__(self) -> None:
         self.variables: dict[str, tf.Variable] = {}
+        self._regularizers: dict[str, Callable[[Any], Any]] = {}
+        self._momenta: dict[str, float] = {}
+        self._scopes_of_inference: dict[str, int] = {}
 
     @contextlib.contextmanager
     def scope(self, values: Mapping[str, tf.Tensor], statistics: BatchStatistics) -> Iterator[None]:
         """Inside, `get_variable` returns `values[name]` if there is one, else the variable."""
 
-        def getter(create: Any, name: str, **kwargs: Any) -> Any:
-            if name not in self.variables:
-                kwargs.update(reuse=tf.compat.v1.AUTO_REUSE, use_resource=True)
-                self.variables[name] = create(name, **kwargs)
-            return values.get(name, self.variables[name])
+        def getter(getter: Any, name: str, *_: Any, **options: Any) -> Any:
+            variable = self._get(name, options)
+            return values.get(name, variable)
 
-        current = tf.compat.v1.get_variable_scope()
-        with tf.compat.v1.variable_scope(current, custom_getter=getter, auxiliary_name_scope=False):
+        _route_layers()
+        scopes = variable_scope.get_variable_scope_store()
+        outer = scopes.current_scope, scopes.variable_scopes_count
+        # With no scope counted yet, default names start again at `dense`.
+        scopes.current_scope = tf.compat.v1.VariableScope(False, custom_getter=getter)
+        scopes.variable_scopes_count = {}
+        token = _open_pass.set((self, statistics))
+        try:
             yield
+        finally:
+            _open_pass.reset(token)
+            scopes.current_scope, scopes.variable_scopes_count = outer
+
+    def start_loss(self, after_inference: bool) -> None:
+        """Gives a loss's layers the same default names, whether or not the network ran first."""
+        scopes = variable_scope.get_variable_scope_store()
+        if after_inference:
+            self._scopes_of_inference = dict(scopes.variable_scopes_count)
+        else:
+            scopes.variable_scopes_count = dict(self._scopes_of_inference)
 
     def penalties(self) -> list[tf.Tensor]:
         """The losses that the variables' regularisers give."""
-        return []
+        losses = [penalty(self.variables[name]) for name, penalty in self._regularizers.items()]
+        return [loss for loss in losses if loss is not None]
 
     def momentum(self, path: str) -> float:
         """The decay of a batch-norm layer's moving averages."""
-        raise KeyError(path)
+        return self._momenta[path]
+
+    def _get(self, name: str, options: dict[str, Any]) -> tf.Variable:
+        if tf.compat.v1.GraphKeys.GLOBAL_STEP in (options.get("collections") or ()):
+            # Outside an Estimator's graph there is no step, and it must not become a weight.
+            with tf.init_scope():
+                return tf.Variable(0, dtype=tf.int64, trainable=False)
+        if name not in self.variables:
+            self._create(name, options)
+        variable, shape = self.variables[name], tf.TensorShape(options.get("shape"))
+        if not shape.is_compatible_with(variable.shape):
+            raise ConfigError(
+                f"get_variable({name!r}): expected the shape {variable.shape} that it was made "
+                f"with, found {shape}. Give each variable or layer a name of its own."
+            )
+        return variable
+
+    def _create(self, name: str, options: dict[str, Any]) -> None:
+        _route_layers()  # Their package may have loaded during this pass.
+        if regularizer := options.get("regularizer"):
+            self._regularizers[name] = regularizer
+        unset = dict.fromkeys(("regularizer", "reuse", "partitioner", "caching_device"))
+        with tf.init_scope():
+            # A store of its own, or two models in one graph would meet by name.
+            create = variable_scope._VariableStore().get_variable
+            self.variables[name] = create(name, **options | unset | {"use_resource": True})
+
+
+def _route_layers() -> None:
+    """Has `tf.compat.v1.layers` keep no state during a pass. At other times they are unchanged.
+
+    They are made anew by each call, so there is no instance to swap attributes on.
+    """
+    for package in ("keras.src.legacy_tf_layers", "tf_keras.src.legacy_tf_layers"):
+        modules = [sys.modules.get(f"{package}.{n}") for n in ("base", "core", "normalization")]
+        if package in _routed_packages or not all(modules):
+            continue
+        _routed_packages.add(package)
+        base, core, normalization = map(vars, modules)
+        _route(base["Layer"], "add_weight", _add_weight)
+        _route(core["Dropout"], "call", _dropout)
+        _route(normalization["BatchNormalization"], "call", _batch_norm)
+
+
+def _route(cls: type, name: str, in_pass: Callable[..., Any]) -> None:
+    original = getattr(cls, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _open_pass.get() is None:
+            return original(*args, **kwargs)
+        return in_pass(original, *args, **kwargs)
+
+    setattr(cls, name, tf.autograph.experimental.do_not_convert(method))
+
+
+def _add_weight(original: Any, layer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    store, _ = _open_pass.get()  # type: ignore[misc]
+    _refuse(layer, "activity_regularizer")
+    regularizer = kwargs.pop("regularizer", None)
+    weight = original(layer, name, *args, **kwargs)
+    if regularizer and (path := f"{layer.scope_name}/{name}") in store.variables:
+        store._regularizers[path] = regularizer
+    return weight
+
+
+def _dropout(_: Any, layer: Any, inputs: tf.Tensor, training: Any = False) -> tf.Tensor:
+    if not training:
+        return inputs
+    return tf.nn.experimental.stateless_dropout(
+        inputs, layer.rate, randomness.next_seed(), noise_shape=layer._get_noise_shape(inputs)
+    )
+
+
+def _batch_norm(
+    _: Any, layer: Any, inputs: tf.Tensor, training: Any = False, mask: Any = None
+) -> tf.Tensor:
+    store, statistics = _open_pass.get()  # type: ignore[misc]
+    _refuse(layer, "renorm", "virtual_batch_size", "adjustment")
+    store._momenta[layer.scope_name] = layer.momentum
+    return statistics.normalize(layer.scope_name, layer, inputs, training, mask)
+
+
+def _refuse(layer: Any, *options: str) -> None:
+    for option in options:
+        if getattr(layer, option, None):
+            raise ConfigError(
+                f"{layer.scope_name}: tf.compat.v1.layers with {option} are not supported; leave "
+                "it unset"
+            )

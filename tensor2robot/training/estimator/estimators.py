@@ -1,0 +1,125 @@
+"""Estimators and their configs."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import keras
+import tensorflow as tf
+
+from tensor2robot._files import PathLike
+from tensor2robot.errors import ConfigError
+from tensor2robot.models import AbstractT2RModel
+from tensor2robot.training.estimator.graphs import without_deprecation_notes
+from tensor2robot.training.estimator.inputs import restore_preprocessor
+from tensor2robot.training.estimator.model_fn import create_model_fn
+from tensor2robot.training.train_eval import require_estimator
+
+
+def _configurable(path: str) -> Callable[..., Any]:
+    """A TensorFlow class under its own name in gin, on any TensorFlow."""
+    module, _, name = path.rpartition(".")
+
+    def create(**kwargs: Any) -> Any:
+        require_estimator()
+        estimator = tf.compat.v1.estimator
+        with without_deprecation_notes():
+            return getattr(estimator.tpu if module.endswith("tpu") else estimator, name)(**kwargs)
+
+    return gin.external_configurable(create, name, module)
+
+
+_run_config = _configurable("tf.estimator.RunConfig")
+_tpu_run_config = _configurable("tf.estimator.tpu.RunConfig")
+_tpu_config = _configurable("tf.estimator.tpu.TPUConfig")
+
+
+def is_tpu_config(config: Any) -> bool:
+    return isinstance(config, tf.compat.v1.estimator.tpu.RunConfig)
+
+
+def checked_config(config: Any, model_dir: PathLike | None, tpu: bool) -> Any:
+    """`config`, or else the one that gin describes, with `model_dir` in it."""
+    if config is None:
+        config = _tpu_run_config(tpu_config=_tpu_config()) if tpu else _run_config()
+    if not (is_tpu_config(config) if tpu else isinstance(config, tf.estimator.RunConfig)):
+        expected = "tf.compat.v1.estimator.tpu.RunConfig" if tpu else "tf.estimator.RunConfig"
+        raise ConfigError(f"run_config: expected an instance of {expected}, found {config!r}")
+    if model_dir is None:
+        return config
+    model_dir = os.fspath(model_dir)
+    if config.model_dir and os.path.normpath(config.model_dir) != os.path.normpath(model_dir):
+        raise ConfigError(
+            f"model_dir is {model_dir}, but the RunConfig has {config.model_dir}. Leave it out of "
+            "the RunConfig."
+        )
+    return config.replace(model_dir=model_dir)
+
+
+def tpu_estimator(model_fn: Any, config: Any, use_tpu: bool | None = None, **kwargs: Any) -> Any:
+    """A TPUEstimator that leaves evaluation, which may end on a short batch, to the host."""
+    options = {"eval_on_tpu": False, "export_to_tpu": False, "params": {}, **kwargs}
+    use_tpu = bool(config.master) if use_tpu is None else use_tpu
+    return tf.compat.v1.estimator.tpu.TPUEstimator(
+        model_fn, config=config, use_tpu=use_tpu, **options
+    )
+
+
+def _model_fn(model: AbstractT2RModel, config: Any, jit_compile: bool) -> Callable[..., Any]:
+    if config.tf_random_seed is not None:
+        keras.utils.set_random_seed(config.tf_random_seed)
+    if config.model_dir:
+        restore_preprocessor(model, config.model_dir)
+    return create_model_fn(model, jit_compile)
+
+
+@gin.configurable
+def create_estimator(
+    t2r_model: AbstractT2RModel,
+    model_dir: PathLike | None = None,
+    run_config: Any = None,
+    jit_compile: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Returns a `tf.estimator.Estimator` for a model.
+
+    Args:
+      t2r_model: The model.
+      model_dir: The run's folder. None: the config's, or else a temporary one.
+      run_config: None: as gin's `tf.estimator.RunConfig` bindings say. Its `tf_random_seed` decides
+        the weights of a model not yet built.
+      jit_compile: As `create_model_fn` takes.
+      **kwargs: For the Estimator.
+    """
+    require_estimator()
+    config = checked_config(run_config, model_dir, tpu=False)
+    model_fn = _model_fn(t2r_model, config, jit_compile)
+    return tf.estimator.Estimator(model_fn, config=config, **{"params": {}, **kwargs})
+
+
+@gin.configurable
+def create_tpu_estimator(
+    t2r_model: AbstractT2RModel,
+    model_dir: PathLike | None = None,
+    run_config: Any = None,
+    train_batch_size: int = 32,
+    use_tpu: bool | None = None,
+    jit_compile: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Returns a `TPUEstimator` for a model. For bfloat16, pass a `TPUT2RModelWrapper`.
+
+    Args:
+      t2r_model: The model.
+      model_dir: As `create_estimator` takes.
+      run_config: A `tf.compat.v1.estimator.tpu.RunConfig`. None: as gin's bindings say.
+      train_batch_size: Over all cores. It overrides the input generator's.
+      use_tpu: None: if the config names a master or a cluster.
+      jit_compile: Whether to compile with XLA even without a TPU.
+      **kwargs: For the TPUEstimator. `eval_on_tpu` and `export_to_tpu` are False unless given.
+    """
+    require_estimator()
+    config = checked_config(run_config, model_dir, tpu=True)
+    model_fn = _model_fn(t2r_model, config, jit_compile)
+    return tpu_estimator(model_fn, config, use_tpu, train_batch_size=train_batch_size, **kwargs)

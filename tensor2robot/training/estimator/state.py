@@ -1,0 +1,124 @@
+"""A graph's variables under the keys that both engines' checkpoints use."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tensor2robot.checkpoints import bundle, find_checkpoint, model_state
+from tensor2robot.checkpoints.bundle import Contents
+from tensor2robot.models import AbstractT2RModel
+from tensor2robot.training.estimator.graphs import eagerly, graph_variable
+
+Variables = Mapping[str, tf.Variable]
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphState:
+    """What a checkpoint sets in a graph. Only a training graph has the parts after `step`."""
+
+    variables: Variables
+    step: tf.Variable
+    averages: Variables = dataclasses.field(default_factory=dict)
+    slots: Variables = dataclasses.field(default_factory=dict)
+    iterations: tf.Variable | None = None
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: AbstractT2RModel) -> "GraphState":
+        variables = {path: graph_variable(v) for path, v in model.named_variables.items()}
+        return cls(variables, tf.compat.v1.train.get_global_step())
+
+    def read(self, session: Any) -> Contents:
+        """The present values, for a checkpoint."""
+        parts = [self.step, dict(self.variables), dict(self.averages), dict(self.slots)]
+        step, variables, averages, slots = session.run(parts)
+        return Contents(int(step), variables, averages, slots, self.metadata)
+
+    def by_key(self) -> dict[str, tf.Variable]:
+        return {
+            **self.variables,
+            **{bundle.AVERAGE_PREFIX + path: v for path, v in self.averages.items()},
+            **{bundle.OPTIMIZER_PREFIX + name: v for name, v in self.slots.items()},
+            bundle.STEP_KEY: self.step,
+        }
+
+    def values_from(self, contents: Contents) -> list[tuple[tf.Variable, Any]]:
+        """Pairs variables with their values. Outside training those are the moving averages."""
+        weights = contents.weights(averaged=not self.metadata)
+        pairs = [(variable, weights[path]) for path, variable in self.variables.items()]
+        pairs += [(v, contents.averages.get(p, weights[p])) for p, v in self.averages.items()]
+        pairs.append((self.step, contents.step))
+        if not self.metadata:
+            return pairs
+        if (
+            contents.metadata.get("trainable") == self.metadata["trainable"]
+            and self.slots.keys() == contents.optimizer.keys()
+            and not model_state.mismatches(self.slots, contents.optimizer)
+        ):
+            return pairs + [(slot, contents.optimizer[name]) for name, slot in self.slots.items()]
+        if contents.step:
+            logging.getLogger("tensor2robot").warning(
+                "The checkpoint has no state for this optimizer on this engine, so the optimizer "
+                "starts anew."
+            )
+        return pairs + ([] if self.iterations is None else [(self.iterations, contents.step)])
+
+
+class _Saver(tf.compat.v1.train.Saver):
+    """Saves as any Saver does, and restores a checkpoint from either engine."""
+
+    def __init__(self, model: AbstractT2RModel, state: GraphState, config: Any) -> None:
+        self._model, self._state = model, state
+        by_key = state.by_key()
+        self._loaders = {}
+        for variable in [*by_key.values(), state.iterations]:
+            if variable is not None:
+                value = tf.compat.v1.placeholder(variable.dtype, variable.shape)
+                self._loaders[variable.ref()] = value, variable.assign(value, read_value=False)
+        if state.metadata:
+            text = bundle.encode_metadata(state.metadata)
+            by_key[bundle.METADATA_KEY] = tf.Variable(text, trainable=False)
+        self._initializer = tf.compat.v1.global_variables_initializer()
+        super().__init__(
+            by_key,
+            sharded=True,
+            max_to_keep=config.keep_checkpoint_max,
+            keep_checkpoint_every_n_hours=config.keep_checkpoint_every_n_hours,
+            save_relative_paths=True,
+        )
+
+    def restore(self, sess: Any, save_path: str | bytes) -> None:
+        checkpoint = find_checkpoint(tf.compat.as_str(save_path))
+        contents = bundle.read_checkpoint(checkpoint)
+        with eagerly():
+            model_state.check_variables(self._model, contents, checkpoint)
+        sess.run(self._initializer)
+        self.load(sess, contents)
+
+    def load(self, session: Any, contents: Contents) -> None:
+        pairs = [(self._loaders[v.ref()], value) for v, value in self._state.values_from(contents)]
+        feeds = {placeholder: value for (placeholder, _), value in pairs}
+        session.run([assign for (_, assign), _ in pairs], feeds)
+
+
+def create_scaffold(
+    model: AbstractT2RModel,
+    state: GraphState,
+    config: Any,
+    warm_start: Callable[[Any], Any] | None = None,
+) -> Any:
+    """With no checkpoint to restore, the graph starts from the model's eager weights."""
+    saver = _Saver(model, state, config)
+
+    def init_fn(_: Any, session: Any) -> None:
+        with eagerly():
+            if warm_start is not None:
+                warm_start(model)
+            values = model_state.read_values(model.named_variables)
+            contents = Contents(0, {path: value.numpy() for path, value in values.items()})
+        saver.load(session, contents)
+
+    return tf.compat.v1.train.Scaffold(saver=saver, init_fn=init_fn)
