@@ -35,6 +35,7 @@ def convert(signatures: Mapping[str, Signature], manifest: Manifest) -> LiteRTFi
     chosen = {name: _for_one_sample(signatures[name])}
     if manifest.adapts:
         chosen[ADAPT] = signatures[ADAPT]
+        manifest = manifest.for_samples()  # The file has no `serving_default` to take whole tasks.
     try:
         model = _convert(chosen)
     except _ConversionError as error:

@@ -66,7 +66,7 @@ class LiteRTModel:
         try:
             with self._lock:
                 if size == 1:
-                    return self._runner(**batch, **state)  # type: ignore[no-any-return]
+                    return self._runner(**batch, **state)
                 rows = [self._runner(**_row(batch, n), **state) for n in range(max(size, 1))]
         except (RuntimeError, ValueError) as error:
             raise SpecError(f"The LiteRT model rejected its inputs: {error}") from error
@@ -78,7 +78,7 @@ class LiteRTModel:
     def adapt(self, samples: Arrays) -> Arrays:
         """Runs `adapt` in an interpreter of its own, which holds up no caller of `run`."""
         try:
-            return self._create_runner(ADAPT)(**samples)  # type: ignore[no-any-return]
+            return self._create_runner(ADAPT)(**samples)
         except (RuntimeError, ValueError) as error:
             raise SpecError(f"The LiteRT model could not adapt: {error}") from error
 

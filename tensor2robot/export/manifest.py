@@ -52,12 +52,15 @@ class Manifest:
             inputs |= input_specs(self.sample_label_spec or {}, LABELS)
         return inputs
 
+    def for_samples(self) -> "Manifest":
+        """The manifest of an export that predicts from plain samples rather than whole tasks."""
+        features, labels = self.sample_feature_spec or {}, self.sample_label_spec or {}
+        return dataclasses.replace(self, feature_spec=features, label_spec=labels)
+
     def frozen(self, adapted_on: Mapping[str, Any]) -> "Manifest":
-        """The manifest of one task's policy, which takes plain samples and adapts no more."""
+        """The manifest of one task's policy, which adapts no more."""
         return dataclasses.replace(
-            self,
-            feature_spec=self.sample_feature_spec or {},
-            label_spec=self.sample_label_spec or {},
+            self.for_samples(),
             sample_feature_spec=None,
             sample_label_spec=None,
             adapted_on=adapted_on,

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +17,33 @@ from tensor2robot.export.manifest import Manifest
 from tensor2robot.export.signatures import Signature, Tensors
 
 
+class _Lease:
+    """Keeps a loaded model, and empties its variables as soon as nothing uses it.
+
+    TensorFlow's objects form cycles, so otherwise each retired version would stay in memory until
+    Python's next full collection, and forcing one would stall a control loop.
+    """
+
+    def __init__(self, loaded: Any) -> None:
+        self.loaded = loaded
+        variables = [v for function in loaded.signatures.values() for v in function.variables]
+        weakref.finalize(self, _empty, variables).atexit = False
+
+
+def _empty(variables: Sequence[tf.Variable]) -> None:
+    with tf.__internal__.eager_context.eager_mode():
+        for variable in variables:
+            tf.raw_ops.AssignVariableOp(
+                resource=variable.handle, value=tf.zeros([0], variable.dtype)
+            )
+
+
 class LoadedFunction:
     """A signature of a SavedModel that takes tensors by the names in its `SignatureDef`."""
 
-    def __init__(self, loaded: Any, name: str) -> None:
-        self._loaded = loaded  # It owns the variables.
-        self._concrete = concrete = loaded.signatures[name]
+    def __init__(self, lease: _Lease, name: str) -> None:
+        self._lease = lease
+        self._concrete = concrete = lease.loaded.signatures[name]
         self._captured = concrete.captured_inputs
         # Loading renames the parameter `a/b` to `a_b`, but this list keeps the true names.
         self.inputs = {
@@ -65,7 +87,8 @@ def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
     try:
         with quiet():
             loaded = tf.saved_model.load(folder, tags=[tf.saved_model.SERVING])
-        functions = {name: LoadedFunction(loaded, name) for name in loaded.signatures}
+        lease = _Lease(loaded)
+        functions = {name: LoadedFunction(lease, name) for name in loaded.signatures}
         step = _graph_step(loaded, folder)
     except Exception as error:  # Damaged files raise nearly any kind.
         reason = str(getattr(error, "message", error)).strip().partition("\n")[0]

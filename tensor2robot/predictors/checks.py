@@ -148,7 +148,7 @@ def _convert(value: Any, spec: ArraySpec) -> np.ndarray:
         raise _MismatchError(f"expected {spec}, found rows of unequal lengths") from None
     shape = spec.sample_shape
     if array.shape == (0,) and shape and None not in shape:  # An empty list is a batch of none.
-        return np.zeros((0, *shape), spec.dtype)  # type: ignore[arg-type]
+        return np.zeros([size or 0 for size in (0, *shape)], spec.dtype)
     sizes = array.shape[array.ndim - len(shape) :]
     if array.ndim - len(shape) not in (0, 1) or any(
         want not in (None, have) for want, have in zip(shape, sizes, strict=True)

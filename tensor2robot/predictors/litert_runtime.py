@@ -20,12 +20,6 @@ class LiteRTRuntime(Runtime):
     def __init__(self, path: str) -> None:
         self._file = file = litert_file.read(path)
         self.manifest = file.manifest
-        if file.manifest.adapts:  # There is no `serving_default` to take whole tasks.
-            self.manifest = dataclasses.replace(
-                file.manifest,
-                feature_spec=file.manifest.sample_feature_spec or {},
-                label_spec=file.manifest.sample_label_spec or {},
-            )
         if file.signature == ACT:
             self.initial_state = {k: v for k, v in file.arrays.items() if k.startswith(STATE)}
         try:

@@ -158,3 +158,17 @@ def test_one_file_can_be_followed_and_dropped_predictors_are_freed(anil, task, t
     wait_for(lambda: dropped() is None and old() is None)
     del predictor
     wait_for(lambda: not thread.is_alive())
+
+
+def test_a_retired_saved_model_gives_up_its_weights_without_a_collection(plain, tmp_path):
+    publish(plain[0], tmp_path, 1)
+    predictor = t2r.load_predictor(tmp_path)
+    weights = predictor._current.runtime.signatures["serving_default"].function._concrete.variables
+    gc.disable()
+    try:
+        assert sum(weight.numpy().size for weight in weights) == 50
+        publish(plain[1], tmp_path, 2)
+        assert predictor.restore()
+        assert sum(weight.numpy().size for weight in weights) == 0
+    finally:
+        gc.enable()
