@@ -48,7 +48,8 @@ def test_gin_alone_beats_the_mean_on_held_out_door_demonstrations(samples):
 def test_gin_alone_fits_the_tf1_librarys_camera_records(samples):
     path = samples / "tf1_library" / "pose_env_test_data.tfrecord"
     config = f"""
-    GeneralRegressionModel.feature_spec = {{'state/image': {{'shape': [64, 64, 3], 'data_format': 'jpeg'}}}}
+    IMAGE = {{'shape': [64, 64, 3], 'data_format': 'jpeg'}}
+    GeneralRegressionModel.feature_spec = {{'state/image': %IMAGE}}
     GeneralRegressionModel.label_spec = {{'target_pose': {{'shape': [2]}}}}
     GeneralRegressionModel.conv_filters = [8, 8, 8]
     default_create_optimizer_fn.learning_rate = 2e-3

@@ -1,5 +1,6 @@
 """Ours, through the public trainer with default settings, and a plain `tf.map_fn` script."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -108,7 +109,7 @@ def _ours(work: Workload, seconds: float) -> Any:
             create(), _SameBatch(work), None, 10**9, folder, train_hook_builders=[watch]
         )
     marks = watch.marks
-    pairs = zip(marks[1:], marks[2:], strict=False)
+    pairs = itertools.pairwise(marks[1:])
     # One entry for each step, since calls differ in length.
     times = [(t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in pairs for _ in range(n1 - n0)]
     step = statistics.median(times)

@@ -56,7 +56,7 @@ class Workload:
         return {name: value.astype(np.float32) for name, value in weights.items()}
 
     def batch(self) -> tuple[np.ndarray, ...]:
-        """Condition inputs and targets, then inference inputs and targets: [tasks, samples, ...]."""
+        """The condition side's inputs and targets, then the inference side's."""
         random = np.random.default_rng(1)
         shape = (self.tasks, self.samples)
 

@@ -57,7 +57,8 @@ class OmniglotModel(AbstractT2RModel):
       num_classes: The most classes that a task can have.
       filters: Each convolution's channels.
       strides: Each convolution's stride.
-      batch_norm: Whether to normalise.
+      embedding_norm: If set, the last block has no ReLU, and gives the head a vector this long.
+      freeze_batch_norm: Whether batch norm uses its moving averages, whatever a task shows.
     """
 
     def __init__(
@@ -65,12 +66,14 @@ class OmniglotModel(AbstractT2RModel):
         num_classes: int = 5,
         filters: Sequence[int] = (64, 64, 64, 64),
         strides: Sequence[int] = (2, 2, 2, 2),
-        batch_norm: bool = True,
+        embedding_norm: float | None = None,
+        freeze_batch_norm: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.num_classes = num_classes
-        self._blocks, self._batch_norm = list(zip(filters, strides, strict=True)), batch_norm
+        self._blocks = list(zip(filters, strides, strict=True))
+        self._norm, self._freeze_batch_norm = embedding_norm, freeze_batch_norm
 
     @property
     def default_preprocessor_cls(self) -> Any:
@@ -85,12 +88,22 @@ class OmniglotModel(AbstractT2RModel):
 
     def create_network(self) -> Any:
         layers, stack = keras.layers, []
-        options = {"use_bias": not self._batch_norm, "kernel_initializer": "he_uniform"}
         for filters, stride in self._blocks:
-            stack.append(layers.Conv2D(filters, 3, stride, "same", **options))
-            stack += [layers.BatchNormalization()] * self._batch_norm + [layers.ReLU()]
-        head = layers.Dense(self.num_classes, kernel_initializer="zeros", name="head")
-        return keras.Sequential([*stack, layers.Flatten(), head])
+            stack += [
+                layers.Conv2D(filters, 3, stride, "same", use_bias=False),
+                layers.BatchNormalization(trainable=not self._freeze_batch_norm),
+                layers.ReLU(),
+            ]
+        if self._norm:
+            stack[-1:] = [
+                layers.Flatten(),
+                layers.UnitNormalization(),
+                layers.Rescaling(self._norm),
+            ]
+        else:
+            stack.append(layers.Flatten())
+        head = layers.Dense(self.num_classes, use_bias=not self._norm, kernel_initializer="zeros")
+        return keras.Sequential([*stack, head])
 
     def inference_network_fn(self, features: Any, labels: Any, mode: str, *_: Any) -> Any:
         return {"inference_output": self.network(features.image, training=mode == "train")}

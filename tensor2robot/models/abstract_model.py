@@ -17,6 +17,7 @@ from tensor2robot.models.forward import (
     checked_loss,
     checked_outputs,
     pure_layers,
+    widened,
     with_autograph,
 )
 from tensor2robot.models.weights import ModelWeights
@@ -342,7 +343,8 @@ class AbstractT2RModel(abc.ABC):
                 done = Forward(outputs or {}, batch_norm.recorded, layer_losses)
                 if outputs is None:
                     result = infer(features, labels, mode, None, dict(params or {}))
-                    done.outputs = checked_outputs(result, f"{name}.inference_network_fn")
+                    result = checked_outputs(result, f"{name}.inference_network_fn")
+                    done.outputs = widened(result, self._weights)
                 if mode != "infer" if with_loss is None else with_loss:
                     self._weights.tf1.start_loss(after_inference=outputs is None)
                     result = train(features, labels, done.outputs, mode, None, dict(params or {}))

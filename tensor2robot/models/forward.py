@@ -114,14 +114,19 @@ def checked_outputs(outputs: Any, source: str, required: str | None = None) -> d
         raise ConfigError(f"{source} must return a dict of tensors, found {type(outputs).__name__}")
     if required and required not in outputs:
         raise ConfigError(f"{source} must return the key {required!r}, found {list(outputs)}")
-    return {key: _widened(value) for key, value in outputs.items()}
+    return dict(outputs)
 
 
-def _widened(value: Any) -> Any:
+def widened(outputs: dict[str, Any], weights: ModelWeights) -> dict[str, Any]:
     """Under mixed precision, losses and exports still get float32."""
-    is_half = tf.is_tensor(value) and value.dtype in (tf.float16, tf.bfloat16)
-    is_mixed = is_half and keras.mixed_precision.global_policy().name.startswith("mixed")
-    return tf.cast(value, tf.float32) if is_mixed else value
+    layers = [layer for layer in weights.layers.values() if isinstance(layer, keras.layers.Layer)]
+    if all(layer.compute_dtype == layer.variable_dtype for layer in layers):
+        return outputs
+    halves = (tf.float16, tf.bfloat16)
+    return {
+        key: tf.cast(value, tf.float32) if getattr(value, "dtype", None) in halves else value
+        for key, value in outputs.items()
+    }
 
 
 def checked_loss(result: Any, source: str) -> tuple[tf.Tensor, Any]:

@@ -23,7 +23,7 @@ def test_it_is_a_gymnasium_environment():
     env = PoseToyEnv()
     gymnasium.utils.env_checker.check_env(env, skip_render_check=True)
     env.reset(seed=0)
-    _, reward, is_over, _, info = env.step(env.get_demonstration() + [0.3, 0.4])
+    _, reward, is_over, _, info = env.step(env.get_demonstration() + np.array([0.3, 0.4]))
     assert is_over and reward == pytest.approx(-0.5)
     assert env.action_space.contains(info["target_pose"])
 

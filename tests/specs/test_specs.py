@@ -151,7 +151,7 @@ def test_a_name_does_not_make_a_spec_an_image():
 
 
 def test_a_mistyped_field_is_named():
-    with pytest.raises(SpecError, match="'q' has no field 'dtyp'. Did you mean 'dtype'"):
+    with pytest.raises(SpecError, match=r"'q' has no field 'dtyp'\. Did you mean 'dtype'"):
         specs.convert_to_tensorspecstruct({"q": {"shape": [1], "dtyp": "int64"}})
 
 
