@@ -40,7 +40,7 @@ def flatten_values(values: Any, prefix: str = "") -> dict[str, Any]:
     values = values._asdict() if hasattr(values, "_asdict") else values
     if values is not None and not isinstance(values, Mapping):
         raise DataError(f"Expected a dict of values by key, found {type(values).__name__}")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in (values or {}).items():
         if isinstance(value, Mapping) or hasattr(value, "_asdict"):
             flat |= flatten_values(value, f"{prefix}{key}/")

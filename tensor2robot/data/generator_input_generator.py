@@ -118,7 +118,7 @@ def _stack(rows: list[dict[str, np.ndarray]], specs: Specs) -> dict[str, np.ndar
         batch[key] = np.full([len(rows), *shape], padding, spec.dtype.as_numpy_dtype)
         for number, array in arrays.items():
             corner = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
-            batch[key][(number, *corner)] = array[corner]
+            batch[key][number, ...][corner] = array[corner]
         if spec.is_sequence:
             batch[f"{key}_length"] = np.array([len(row.get(key, ())) for row in rows], np.int64)
     return batch

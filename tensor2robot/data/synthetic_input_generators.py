@@ -29,8 +29,8 @@ class _SyntheticInputGenerator(AbstractInputGenerator):
         def make(index: tf.Tensor) -> Any:
             batch = {}
             for number, (key, spec) in enumerate(specs.items()):
-                shape = [None] * spec.is_sequence + list(spec.shape)
-                shape = [request.batch_size, *(length if n is None else n for n in shape)]
+                sizes = [None] * spec.is_sequence + list(spec.shape)
+                shape = [request.batch_size, *(length if n is None else n for n in sizes)]
                 stream = 2 * (index * len(specs) + number) + int(request.is_training)
                 batch[key] = self._values(shape, spec.dtype, tf.stack([request.seed, stream]))
                 if spec.is_sequence:

@@ -101,9 +101,9 @@ def test_evaluation_sets_are_chosen_by_name(shards, monkeypatch):
 def test_made_up_batches_have_time_axes_and_lengths():
     specs = {"q": Spec(2, tf.float32, is_sequence=True), "on": Spec((), tf.bool)}
     generator = data.DefaultConstantInputGenerator(1, 5, num_eval_batches=2, batch_size=3)
-    (features, labels), _ = batches(generator, "eval", specs).as_numpy_iterator()
+    (features, labels), _ = batches(generator, "eval", specs)
     np.testing.assert_array_equal(features["q"], np.ones((3, 5, 2)))
-    assert (features["q_length"].tolist(), features["on"].all(), labels) == ([5] * 3, True, None)
+    assert features.q_length.numpy().tolist() == [5] * 3 and all(features.on) and labels is None
 
 
 def test_a_python_generator_is_padded_and_checked():
@@ -118,8 +118,8 @@ def test_a_python_generator_is_padded_and_checked():
         "absent": Spec(2, tf.int32, is_optional=True),
     }
     generator = data.GeneratorInputGenerator(samples, batch_size=2)
-    iterator = batches(generator, "eval", specs).as_numpy_iterator()
-    assert {key: value.tolist() for key, value in next(iterator)[0].items()} == {
+    features, _ = next(iter(batches(generator, "eval", specs)))
+    assert {key: value.numpy().tolist() for key, value in features.items()} == {
         "q": [[[1, 2], [0, 0]], [[3, 4], [5, 6]]],
         "q_length": [1, 2],
         "v": [[1, 2], [1, -1]],

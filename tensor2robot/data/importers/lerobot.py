@@ -186,7 +186,7 @@ def _numbers(column: Any, feature: dict[str, Any]) -> Stream:
     arrow = import_extra("pyarrow", "lerobot", "Importing a LeRobot data set")
     values = column.combine_chunks()
     values = values.storage if isinstance(values, arrow.ExtensionArray) else values
-    shape = []  # The rows decide, as the pictures do. Only a flat row takes the declared shape.
+    shape: list[int] = []  # The rows decide. The metadata may only arrange their values.
     while hasattr(values, "value_lengths"):
         lengths = values.value_lengths().unique().to_pylist()
         if len(lengths) > 1 or None in lengths:
