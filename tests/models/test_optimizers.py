@@ -35,7 +35,7 @@ def test_they_work_in_graph_mode(create, expected):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         optimizer, variable = create(), tf.Variable([0.0])
         step = optimizer.apply_gradients([(tf.constant([2.0]), variable)])
-        session.run([v.initializer for v in (variable, *optimizer.variables())])
+        session.run(tf.compat.v1.global_variables_initializer())
         for _ in range(2):
             session.run(step)
         np.testing.assert_allclose(session.run(variable), expected, rtol=1e-4)

@@ -1,13 +1,17 @@
 import collections
+import itertools
 import logging
 import os
+import weakref
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import tensor2robot as t2r
 from tensor2robot.checkpoints import list_checkpoints
+from tensor2robot.data import GeneratorInputGenerator
 from tensor2robot.errors import ConfigError, DataError, MissingExtraError, NonFiniteError
 from tensor2robot.models.optimizers import piecewise_linear
 from tensor2robot.training import predict_from_model, train_eval_model
@@ -118,6 +122,55 @@ def test_data_that_ends_is_reported_and_every_batch_is_used(tmp_path, jit_compil
     with pytest.raises(DataError, match="Few ran out of batches after step 7 of 50"):
         train(linear(), tmp_path, 50, Few(), jit_compile=jit_compile)
     np.testing.assert_allclose(kernel(tmp_path), by_hand(7)[-1], atol=1e-5)
+
+
+class Unlabelled(Reach):
+    def get_feature_specification(self, mode):
+        spec = t2r.ExtendedTensorSpec
+        return {"path": spec(3, tf.float32, is_sequence=True), "note": spec((), tf.string)}
+
+    def get_label_specification(self, mode):
+        return {}
+
+    def inference_network_fn(self, features, *args):
+        return {"inference_output": self.network(tf.reduce_sum(features["path"], 1))}
+
+    def model_train_fn(self, features, labels, inference_outputs, *args):
+        return tf.reduce_mean((inference_outputs["inference_output"] - 1) ** 2)
+
+
+@pytest.mark.both_engines
+def test_batches_may_hold_strings_and_changing_lengths_and_no_labels(tmp_path):
+    def paths():
+        return ({"path": np.full((n, 3), 1 / n), "note": b"hi"} for n in range(1, 8))
+
+    data = GeneratorInputGenerator(paths, batch_size=2)
+    options = {"jit_compile": None, "model_summaries": True, "evaluation": data}
+    result = train(linear(cls=Unlabelled), tmp_path, 10, data, **options)
+    assert result.metrics["eval"]["loss"] == pytest.approx(0.7**20, rel=1e-2)
+
+
+@both_loops
+def test_the_input_pipeline_is_shut_down_when_a_run_fails(tmp_path, jit_compile):
+    # A prefetching thread that outlives the run keeps the process from exiting.
+    class Watched(Rows):
+        def create_dataset(self, mode, params=None):
+            def numbers():
+                yield from itertools.count()
+
+            def watched():
+                source = numbers()
+                sources.append(weakref.ref(source))
+                return source
+
+            counter = tf.data.Dataset.from_generator(watched, tf.int64)
+            both = tf.data.Dataset.zip((super().create_dataset(mode, params), counter))
+            return both.map(lambda batch, _: batch)
+
+    sources, fails = [], Events(at={1: lambda run: 1 / 0})
+    with pytest.raises(ZeroDivisionError) as kept_with_its_frames:
+        train(linear(), tmp_path, 10**6, Watched(), [fails], jit_compile=jit_compile)
+    assert [source() for source in sources] == [None], kept_with_its_frames
 
 
 class Uncompilable(Reach):

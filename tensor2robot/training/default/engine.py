@@ -16,7 +16,6 @@ from tensor2robot.training.default.evaluation import Evaluator
 from tensor2robot.training.default.reporter import Reporter
 from tensor2robot.training.default.state import TrainState
 from tensor2robot.training.default.stepper import Stepper
-from tensor2robot.training.failures import brief
 from tensor2robot.training.job import TrainingJob, TrainingResult
 from tensor2robot.training.model_dir import writing
 from tensor2robot.training.run import Run
@@ -75,7 +74,7 @@ class _Trainer:
         if run.step >= job.max_train_steps:
             _log.info("Nothing to train: max_train_steps is %d", job.max_train_steps)
         else:
-            self._stepper = Stepper(run, self._state, cluster)
+            self._stepper = Stepper(run, self._state, cluster, cleanup)
             if run.is_chief:
                 writer = cleanup.enter_context(summary_writer(run.model_dir))
                 self._reporter = Reporter(run, self._state, self._stepper, writer)
@@ -205,6 +204,6 @@ def _lost_peers_explained(cluster: Cluster) -> Iterator[None]:
         if not cluster.has_peers:
             raise
         raise T2RError(
-            f"Lost another worker ({brief(error)}). Start all the workers again to resume from "
-            "the last checkpoint."
+            "Lost another worker; its own log says why. Start all the workers again to resume "
+            "from the last checkpoint."
         ) from error

@@ -12,8 +12,9 @@ from tensor2robot.training.default.step import Step
 from tensor2robot.training.failures import message_of
 
 # A block is large enough that the Python around a call costs little beside even the cheapest
-# steps, and small enough that fetching one does not hold up the progress bar or Ctrl-C.
+# steps. It is fetched in parts, so that slow input does not hold up the progress bar or Ctrl-C.
 _MAX_BLOCK_STEPS = 256
+_MAX_PART_STEPS = 32
 _MAX_BLOCK_BYTES = 8 * 2**20
 
 
@@ -41,8 +42,14 @@ def _scalar(loss: tf.Tensor) -> tf.Tensor:
 class Loop(abc.ABC):
     """Feeds a data set's batches, in order, to a step."""
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._spec = dataset.element_spec
+    def __init__(self, batch_spec: Any, source: tf.data.Dataset) -> None:
+        self._spec, self._source, self._iterator = batch_spec, source, iter(source)
+
+    def close(self) -> None:
+        """Stops prefetching. Python hangs at exit if a prefetching thread is still calling it."""
+        (handle,) = tf.nest.flatten(self._iterator, expand_composites=True)
+        nothing = tf.data.experimental.to_variant(self._source.take(0))
+        tf.raw_ops.MakeIterator(dataset=nothing, iterator=handle)
 
     @abc.abstractmethod
     def compile(self, step: Step, jit_compile: bool) -> None:
@@ -65,8 +72,7 @@ class StreamLoop(Loop):
     """Fetches each batch inside the graph. It takes any shapes, and any strategy."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        super().__init__(dataset)
-        self._iterator = iter(dataset)
+        super().__init__(dataset.element_spec, dataset)
         self._last: list[tf.Tensor] = []
 
     def compile(self, step: Step, jit_compile: bool) -> None:
@@ -81,7 +87,7 @@ class StreamLoop(Loop):
                 total += tf.where(taken, _scalar(loss), 0)
                 return done + tf.cast(taken, tf.int64), total, _scalar(loss), taken, _leaves(batch)
 
-            blanks = [tf.zeros([size or 0 for size in spec.shape], spec.dtype) for spec in specs]
+            blanks = [tf.zeros([size or 0 for size in s.shape or ()], s.dtype) for s in specs]
             *report, last = tf.while_loop(
                 lambda done, total, loss, taken, last: taken & (done < count),
                 body,
@@ -116,11 +122,14 @@ class BlockLoop(Loop):
     """
 
     def __init__(self, dataset: tf.data.Dataset, steps_per_call: int | None) -> None:
-        super().__init__(dataset)
-        batch_bytes = sum(s.shape.num_elements() * s.dtype.size for s in _leaves(self._spec))
+        specs = _leaves(dataset.element_spec)
+        batch_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
         fitting = min(_MAX_BLOCK_STEPS, max(1, _MAX_BLOCK_BYTES // max(1, batch_bytes)))
-        self._size = steps_per_call or fitting
-        self._iterator = iter(dataset.batch(self._size).prefetch(1))
+        self._part = steps_per_call or min(fitting, _MAX_PART_STEPS)
+        parts = 1 if steps_per_call else fitting // self._part
+        self._size = parts * self._part
+        super().__init__(dataset.element_spec, dataset.batch(self._part).prefetch(parts))
+        self._failure: Exception | None = None
         self._block: list[tf.Tensor] = []
         self._filled = self._used = self._last = 0
 
@@ -152,19 +161,23 @@ class BlockLoop(Loop):
     def _row(self, block: Any, index: Any) -> Any:
         return self._batch([tf.gather(leaf, index) for leaf in block])
 
-    def _fetch(self) -> None:
-        try:
-            self._block = _leaves(self._iterator.get_next())
-        except READ_ERRORS as error:
-            raise InputFailure from error
-        self._filled, self._used = self._block[0].shape[0], 0
-        if self._filled < self._size:  # Another shape would be compiled anew.
-            rows = np.minimum(np.arange(self._size), self._filled - 1)
-            self._block = [tf.gather(leaf, rows) for leaf in self._block]
+    def _fetch(self, count: int) -> None:
+        parts, self._filled, self._used = [], 0, 0
+        while self._failure is None and self._filled < min(count, self._size):
+            try:
+                parts.append(_leaves(self._iterator.get_next()))
+                self._filled += parts[-1][0].shape[0]
+            except READ_ERRORS as error:
+                self._failure = error  # The batches before it are good, and are used first.
+        if not parts:
+            raise InputFailure from self._failure
+        if spare := self._size - self._filled:  # Another shape would be compiled anew.
+            parts.append([tf.zeros([spare, *x.shape[1:]], x.dtype) for x in parts[0]])
+        self._block = [tf.concat(leaves, 0) for leaves in zip(*parts, strict=True)]
 
     def run(self, first: int, count: int) -> Outcome:
         if self._used == self._filled:
-            self._fetch()
+            self._fetch(count)
         count = min(count, self._filled - self._used)
         total, kept = self._attempt(first, count)
         if kept:

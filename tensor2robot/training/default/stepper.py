@@ -1,5 +1,6 @@
 """Chooses how the steps are compiled and how many go in a call, and explains a step that fails."""
 
+import contextlib
 import logging
 import math
 import time
@@ -33,7 +34,9 @@ class Stepper:
       batch_spec: The specs of a batch.
     """
 
-    def __init__(self, run: Run, state: TrainState, cluster: Cluster) -> None:
+    def __init__(
+        self, run: Run, state: TrainState, cluster: Cluster, cleanup: contextlib.ExitStack
+    ) -> None:
         job = run.job
         self._run, self._state, self._strategy = run, state, cluster.strategy
         self._step = Step(run.model, state, run.seed, cluster.strategy)
@@ -49,6 +52,7 @@ class Stepper:
             self._loop: Loop = (
                 BlockLoop(dataset, job.steps_per_call) if in_blocks else StreamLoop(dataset)
             )
+        cleanup.callback(lambda: self._loop.close())  # A fallback may replace the loop.
         self._loop.compile(self._step, self._uses_xla)
         self._has_run = False
         self.steps_per_call = job.steps_per_call or 1
@@ -74,7 +78,8 @@ class Stepper:
         if self._has_run and self._run.job.steps_per_call is None:
             fitting = int(_CALL_SECS * outcome.steps / (time.perf_counter() - start))
             # Prefetched batches make a short call look faster than a long one will be.
-            self.steps_per_call = max(1, min(fitting, 8 * self.steps_per_call))
+            most = max(self.steps_per_call, 2 * outcome.steps)
+            self.steps_per_call = max(1, min(fitting, most))
         self._has_run = True
         return outcome
 
@@ -93,6 +98,7 @@ class Stepper:
         _log.warning("XLA cannot compile the step, so it runs without: %s", reason)
         self._uses_xla = False
         if isinstance(self._loop, StreamLoop):  # The failed step has used up its batch.
+            self._loop.close()
             params = {"seed": self._run.seed, "start_step": step}
             self._loop = StreamLoop(self._generator.create_dataset_input_fn("train")(params))
         self._loop.compile(self._step, self._uses_xla)
