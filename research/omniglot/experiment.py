@@ -37,8 +37,9 @@ def run_omniglot(
 ) -> experiment.Metrics:
     """Returns 5-way 1-shot accuracies: each learner's, and that of the best on validation tasks.
 
-    A learner's name is the gin scope of its settings. `accuracy_no_demos` is the control: the best
-    learner, shown nothing. To tune settings, use the `subset` "validation".
+    A learner's name is the gin scope of its settings. `ridge_frozen` is `ridge` with batch norm
+    on its moving averages. `accuracy_no_demos` is the control: the best learner, shown nothing.
+    To tune settings, use the `subset` "validation".
     """
     experiment.stream(subset)
     records = out / "records"
@@ -64,7 +65,13 @@ def run_omniglot(
             tasks = FewShotInputGenerator(records, rotations=True, split=TaskSplit(**subsets))
             experiment.train(model, tasks, out / name, seed)
             predictors[name] = experiment.exported(model, out / name)
-        scores[name] = _accuracies(_classify(predictors[name], validation)).mean()
+            if name == "ridge":
+                frozen = MAMLModel(OmniglotModel(freeze_batch_norm=True))
+                predictors["ridge_frozen"] = experiment.exported(
+                    frozen, out / name, "export_frozen"
+                )
+    for name, predictor in predictors.items():
+        scores[name] = _accuracies(_classify(predictor, validation)).mean()
         _log.info("%s scores %.4f on the validation characters", name, scores[name])
     best = max(scores, key=lambda name: scores[name])
     _log.info("The best learner is %s", best)

@@ -26,7 +26,13 @@ TINY = {
             "run_omniglot.num_test_tasks = 3",
             "run_omniglot.source = 'drawings'",
         ],
-        ["accuracy_maml", "accuracy_ridge", "accuracy_best", "accuracy_no_demos"],
+        [
+            "accuracy_maml",
+            "accuracy_ridge",
+            "accuracy_ridge_frozen",
+            "accuracy_best",
+            "accuracy_no_demos",
+        ],
     ),
 }
 
