@@ -83,7 +83,8 @@ def train_eval_model(
       run_config: The Estimator engine's `RunConfig`.
     """
     arguments = dict(locals())
-    job = TrainingJob(**arguments | {"model_dir": _folder(model_dir, input_generator_train)})
+    arguments["model_dir"] = _folder(model_dir, input_generator_train)
+    job = TrainingJob(**arguments)
     if engine == "estimator":
         require_estimator()
     result: TrainingResult = importlib.import_module(f"tensor2robot.training.{engine}").run(job)

@@ -42,7 +42,9 @@ def run_dir(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
-@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+@pytest.mark.parametrize(
+    "jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["graph", "xla"]
+)
 def test_a_resumed_run_ends_on_the_same_bits_however_steps_are_grouped(
     tmp_path, test_data, jit_compile
 ):
