@@ -146,7 +146,8 @@ class FineTuningControl:
                 with tf.GradientTape() as tape:
                     tape.watch(weights)
                     values = dict(zip(variables, weights, strict=True))
-                    loss = model._forward(*model._pack(*drawn, "eval"), "eval", values=values).loss
+                    packed = model._pack(drawn[0], drawn[1], "eval")
+                    loss = model._forward(*packed, "eval", values=values).loss
                 gradients = dense_gradients(tape, loss, weights)
                 moved = [
                     _adam(*parts, rate, number + 1)

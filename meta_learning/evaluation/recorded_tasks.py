@@ -79,7 +79,10 @@ def evaluate_recorded_tasks(
     unadapted = predictor.adapt() if counts else predictor
     scorer = Scorer(dataset, unadapted, error_fn or SquaredError(output_key, label_key), seed)
     scorer.check_sizes(names, max(counts, default=0))
-    settings = fine_tuning.prepare(scorer, names, counts) if fine_tuning else None
+    settings = None
+    if fine_tuning:
+        scorer.errors(unadapted.predict, scorer.read(names[0])[:1])  # Fail before pre-training.
+        settings = fine_tuning.prepare(scorer, names, counts)
     trial = _Trial(scorer, predictor, unadapted, counts, num_draws if counts else 1, fine_tuning)
 
     by_task = {}

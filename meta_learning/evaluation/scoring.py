@@ -60,7 +60,14 @@ class Scorer:
 
     def read(self, name: str) -> list[Record]:
         records = self.dataset.read(name, *self._specs, self._window)
-        return [(dict(features), dict(labels)) for features, labels in records]
+        # Reading sorts the keys, but it is the label declared first that is scored by default.
+        return [
+            (
+                dict(features),
+                {key: labels[key] for key in [*self._specs[1], *labels] if key in labels},
+            )
+            for features, labels in records
+        ]
 
     def check_sizes(self, names: Sequence[str], most_demos: int) -> None:
         """Raises unless each task has a record to spare for scoring."""

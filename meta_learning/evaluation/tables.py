@@ -18,7 +18,8 @@ def describe_report(report: Mapping[str, Any]) -> str:
     """Tables of the conditions, of what adapting gains over each control, and of the tasks."""
     metrics, tasks, counts = report["metrics"], report["tasks"], report["num_demos"]
     unadapted = f"{NO_DEMOS}/0"
-    title = f"{report['error'].capitalize()} on {len(tasks)} tasks, with 95% intervals"
+    size = f"{len(tasks)} task{'s' * (len(tasks) > 1)}"
+    title = f"{report['error'].capitalize()} on {size}, with 95% intervals"
     if not counts:
         parts = [f"{title}: {describe_mean(metrics[unadapted])}"]
     else:

@@ -113,7 +113,8 @@ def run_meta_env(
 
     Before each later round the policy adapts anew on all the task's episodes so far. Round i has
     the metrics `step_<i>_reward`, `_length`, `_success` and, over the round before, `_improvement`.
-    The demonstrations have `demo_...`. Intervals are over tasks.
+    The demonstrations have `demo_...`. Intervals are over tasks. Beside a policy's episodes, the
+    GIF shows only the first demonstration of each task.
 
     Args:
       env: Has `reset_task()` or `reset_task(seed)`, which may return the task's name. It gives
@@ -144,7 +145,10 @@ def run_meta_env(
         num_videos=num_videos,
     )
     if (reset_task := method_of(env, "reset_task")) is None:
-        raise ConfigError(f"{env} has no reset_task(), so it has one task. Use run_env.")
+        raise ConfigError(
+            f"{env} has no reset_task(), so it has one task. Use run_env, or no task flags, with a "
+            "policy that is adapted already: see `t2r adapt`."
+        )
     has_expert = num_demos and (demo_policy_cls or method_of(env, "get_demonstration"))
     num_shown = num_demos if has_expert else 0
     num_rounds = 0 if policy is None else num_adaptations_per_task
@@ -160,9 +164,10 @@ def run_meta_env(
             if hasattr(policy, "reset_task"):
                 policy.reset_task()
             episodes = [] if has_expert else _stored_demonstrations(env)[:num_demos]
-            for _ in range(num_shown):
+            for index in range(num_shown):
                 expert = (demo_policy_cls or DemonstrationPolicy)(env)
-                title = f"task {number}, demonstration"
+                # More than one would crowd the policy out of the video.
+                title = None if index and num_rounds else f"task {number}, demonstration"
                 episodes.append(session.episode(expert, title, name, is_demo=True))
             for step in range(num_rounds):
                 if episodes and hasattr(policy, "adapt"):
@@ -207,7 +212,8 @@ def _metrics(groups: Sequence[Sequence[Mapping[str, Any]]], has_success: bool) -
 
 
 def _round_metrics(by_task: list[list[dict[str, Any]]], has_success: bool) -> dict[str, Any]:
-    metrics, rewards = {}, {}
+    metrics: dict[str, Any] = {}
+    rewards = {}
     for step in dict.fromkeys(episode.get("step") for episode in by_task[0]):
         groups = [[e for e in episodes if e.get("step") == step] for episodes in by_task]
         found, rewards[step] = _metrics(groups, has_success), _means(groups, "reward")

@@ -119,17 +119,19 @@ class Session:
         self._env.reset(seed=self._env_seed)
         self._env_seed = None
 
-    def episode(self, policy: Any, title: str, task: str = "", **notes: Any) -> list[Transition]:
-        """Runs, scores and records one episode."""
+    def episode(
+        self, policy: Any, title: str | None, task: str = "", **notes: Any
+    ) -> list[Transition]:
+        """Runs, scores and records one episode. One with no title stays out of the video."""
         is_demo = bool(notes.get("is_demo"))
-        watch = self._video.watch if self._videos_left else None
+        watch = self._video.watch if title and self._videos_left else None
         seed, self._env_seed = self._env_seed, None
         transitions = run_episode(
             self._env, policy, seed, None if is_demo else self._explore_prob, watch
         )
         result = score(transitions)
         self.episodes.append({**({"task": task} if task else {}), **notes, **result})
-        if watch:
+        if title and watch:
             self._video.end_episode(title, result)
             self._videos_left -= 1
         if self._recorder:
@@ -161,7 +163,7 @@ class Session:
             reports.write_video(f"{stem}.gif", gif)
             files.append(f"{stem}.gif")
         elif self._wants_video:
-            _log.info('No GIF: it needs render_mode="rgb_array", or a picture in the observation.')
+            _log.info("No GIF: it needs an rgb_array renderer, or a picture in the observation.")
         if write_tf_summary:
             reports.write_summaries(os.path.join(self._root, f"live_eval_{self._task}"), report)
         return report | {"files": files}

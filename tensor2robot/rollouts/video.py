@@ -87,7 +87,6 @@ def _captioned(image: Image.Image, lines: list[str]) -> Image.Image:
     frame = Image.new("RGB", (image.width, image.height + len(lines) * _LINE + 6))
     frame.paste(image)
     draw, font = ImageDraw.Draw(frame), ImageFont.load_default()
-    draw.fontmode = "1"  # Smoothed letters would spend the palette on greys.
     for number, line in enumerate(lines):
         draw.text((6, image.height + 4 + number * _LINE), line, "white", font)
     return frame.quantize()

@@ -137,6 +137,13 @@ def test_the_gif_shows_the_first_episodes_at_a_bounded_size(tmp_path, steps, fra
         assert (np.array(gif.convert("RGB")) == (255, 0, 0)).all(-1).sum() == 32 * 32
 
 
+def test_demonstrations_leave_room_for_the_policy_in_the_gif(tmp_path):
+    options = {"num_tasks": 1, "num_adaptations_per_task": 1, "num_videos": 9, "tag": "eval"}
+    report = run_meta_env(Offset(), Learner(), root_dir=tmp_path, num_demos=5, **options)
+    with Image.open(report["files"][1]) as gif:
+        assert gif.n_frames == 2 * 4
+
+
 def test_a_renderer_that_fails_costs_only_the_gif(tmp_path, caplog):
     env = Offset()
     env.render = lambda: 1 / 0

@@ -1,5 +1,6 @@
 import copy
 import json
+import types
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from tensor2robot.bin import t2r as command
 from tensor2robot.errors import ConfigError, DataError, SpecError
 from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
 from tensor2robot.meta_learning.evaluation.scoring import SquaredError, joined
+from tensor2robot.meta_learning.evaluation.tables import describe_report
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
 from tensor2robot.training import BestExporter
 from tensor2robot.training.eval_records import read_evaluation
@@ -65,6 +67,20 @@ def test_no_record_is_both_shown_and_scored(predictor, tmp_path):
     report = evaluate_recorded_tasks(predictor, TaskDataset(str(tmp_path), None), num_draws=8)
     assert report["tasks"]["only"]["adapted/1"] == pytest.approx({"mean": 4, "ci95": 0, "n": 2})
     assert "wrong_demos/1" not in report["metrics"]
+
+
+def test_a_model_that_does_not_adapt_is_scored_on_the_label_that_it_declares_first(data):
+    pair = t2r.ExtendedTensorSpec((2,), "float32")
+    labels = {"target": pair.replace(name="action"), "other": pair.replace(name="joints")}
+    frozen = types.SimpleNamespace(
+        predict=lambda features: {"inference_output": features["joints"]},
+        get_feature_specification=lambda: {"joints": pair},
+        get_label_specification=lambda: labels,
+        **dict.fromkeys(["can_adapt", "episode_window", "model_path", "global_step"]),
+    )
+    report = evaluate_recorded_tasks(frozen, TaskDataset(data), ["b"])
+    assert report["metrics"] == {"no_demos/0": {"mean": pytest.approx(4), "ci95": None, "n": 1}}
+    assert describe_report(report).startswith("Mean squared error on 1 task,")
 
 
 def test_too_many_demonstrations_are_refused(predictor, data):
@@ -152,6 +168,8 @@ def test_the_best_export_has_the_least_validation_error_after_adapting(tmp_path)
         eval_every_steps=20,
         create_exporters_fn=lambda model: [BestExporter()],
         seed=0,
+        jit_compile=False,
+        model_summaries=False,
     )
     assert result.step == 60
     best = t2r.load_predictor(tmp_path / "export/best")
