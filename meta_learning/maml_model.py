@@ -24,9 +24,10 @@ from tensor2robot.meta_learning.tasks import (
     create_maml_label_spec,
 )
 from tensor2robot.models import AbstractT2RModel, AdaptiveT2RModel, Gradients, compilation
-from tensor2robot.models.abstract_model import Outputs, Params, scalars_of
+from tensor2robot.models.abstract_model import Outputs, Params
 from tensor2robot.models.adaptive_model import REPORT_PREFIX
 from tensor2robot.models.forward import Forward, checked_loss
+from tensor2robot.models.results import scalars_of
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
 

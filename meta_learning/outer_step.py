@@ -11,8 +11,8 @@ from tensor2robot.meta_learning.survey import OUTER_LOSS
 from tensor2robot.meta_learning.task_map import Tensors, mean_over_tasks
 from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed, under
 from tensor2robot.models import AbstractT2RModel, Gradients, Mean
-from tensor2robot.models.abstract_model import add_losses, as_mean, dense_gradients
 from tensor2robot.models.forward import Forward
+from tensor2robot.models.results import add_losses, as_mean, dense_gradients
 from tensor2robot.specs import TensorSpecStruct
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot import randomness
-from tensor2robot.models.abstract_model import replica_index
 
 Tensors = Mapping[str, tf.Tensor]
 TaskFunction = Callable[[Tensors], dict[str, tf.Tensor]]
@@ -21,7 +20,7 @@ def count_of(tensors: Tensors) -> Any:
 
 def _seeded(function: TaskFunction, count: Any) -> Callable[[Any], dict[str, tf.Tensor]]:
     """Keys a task's random draws by its place in the global batch, however that is sharded."""
-    first = replica_index() * count
+    first = randomness.replica_index() * count
 
     @tf.autograph.experimental.do_not_convert
     def run(indexed: tuple[Any, Tensors]) -> dict[str, tf.Tensor]:

@@ -10,8 +10,8 @@ from tensor2robot.meta_learning.samples import Samples
 from tensor2robot.meta_learning.survey import ADAPTED, INNER, OUTER_LOSS
 from tensor2robot.meta_learning.task_map import Tensors
 from tensor2robot.meta_learning.tasks import INFERENCE_MASK
-from tensor2robot.models.abstract_model import add_losses
 from tensor2robot.models.forward import Forward
+from tensor2robot.models.results import add_losses
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
 
 LABELS = "labels"

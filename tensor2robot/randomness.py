@@ -63,3 +63,9 @@ def next_seed() -> tf.Tensor:
         position = position % _PRIME if isinstance(position, int) else position
         state = (state * [1_103_515_245, 742_938_285] + tf.cast(position, tf.int64) + 1) % _PRIME
     return tf.cast(state, tf.int32)
+
+
+def replica_index() -> Any:
+    """This replica's position under a `tf.distribute` strategy, or 0."""
+    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    return 0 if context is None else context.replica_id_in_sync_group

@@ -24,6 +24,12 @@ def test_the_first_example_learns(page):
     exec(example, {"__name__": "example"})
 
 
+def test_the_readmes_example_prints_an_action(test_data, capsys):
+    Path("test_data").symlink_to(test_data)
+    exec(code_blocks("../README.md", "python")[0], {"__name__": "example"})
+    assert len(capsys.readouterr().out.strip("[] \n").split()) == 2
+
+
 def test_gin_alone_beats_the_mean_on_held_out_door_demonstrations(samples):
     source = samples / "d4rl_door" / "door-human-v0_0.tfrecord"
     records = list(tf.data.TFRecordDataset(str(source)).as_numpy_iterator())

@@ -1,6 +1,6 @@
 """The model contract; bases for regression, classification and critics; losses and optimizers."""
 
-from tensor2robot.models.abstract_model import AbstractT2RModel, Gradients, Mean
+from tensor2robot.models.abstract_model import AbstractT2RModel
 from tensor2robot.models.adaptive_model import AdaptiveT2RModel
 from tensor2robot.models.classification_model import ClassificationModel
 from tensor2robot.models.critic_model import CriticModel
@@ -18,6 +18,7 @@ from tensor2robot.models.optimizers import (
     piecewise_linear,
 )
 from tensor2robot.models.regression_model import RegressionModel
+from tensor2robot.models.results import Gradients, Mean
 from tensor2robot.models.tpu_model_wrapper import TPUT2RModelWrapper
 
 __all__ = [

@@ -2,13 +2,12 @@
 
 import abc
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
 import tensorflow as tf
 
 from tensor2robot import _keras, randomness
-from tensor2robot.errors import ConfigError
 from tensor2robot.models import compilation, optimizers
 from tensor2robot.models.batch_norm import BatchStatistics, layer_of, moving_average_updates
 from tensor2robot.models.forward import (
@@ -20,6 +19,7 @@ from tensor2robot.models.forward import (
     widened,
     with_autograph,
 )
+from tensor2robot.models.results import Gradients, add_losses, as_mean, dense_gradients, scalars_of
 from tensor2robot.models.weights import ModelWeights
 from tensor2robot.preprocessors import AbstractPreprocessor, NoOpPreprocessor
 from tensor2robot.specs import EpisodeWindow, add_sequence_length_specs, make_constant_numpy
@@ -27,27 +27,6 @@ from tensor2robot.specs.validation import pack_batch
 
 Params = Mapping[str, Any] | None
 Outputs = dict[str, tf.Tensor]
-
-
-class Gradients(NamedTuple):
-    """All that a trainer needs to take one step.
-
-    Attributes:
-      loss: The batch's mean loss, with the regularisers'.
-      gradients: One dense tensor for each of `trainable_variables`.
-      updates: New values for other variables (moving averages), by path.
-    """
-
-    loss: tf.Tensor
-    gradients: list[tf.Tensor]
-    updates: dict[str, tf.Tensor]
-
-
-class Mean(NamedTuple):
-    """A metric whose value is the sum of `total` over batches divided by the sum of `count`."""
-
-    total: tf.Tensor
-    count: tf.Tensor  # type: ignore[assignment]
 
 
 @gin.configurable
@@ -211,7 +190,7 @@ class AbstractT2RModel(abc.ABC):
     def build(self) -> None:
         """Creates every variable from the specs. First use calls it; later calls do nothing."""
         with tf.init_scope():
-            graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+            graph = _outer_graph()
             if graph in self._weights_by_graph:
                 return
             # An Estimator makes a graph for each call. Only the newest is kept alive.
@@ -229,7 +208,7 @@ class AbstractT2RModel(abc.ABC):
         """Returns the training loss and its gradients. Changes no variable."""
         variables = [_keras.tf_variable(variable) for variable in self.trainable_variables]
         features, labels = self._pack(features, labels, "train")
-        with tf.GradientTape() as tape, randomness.fold_scope(replica_index()):
+        with tf.GradientTape() as tape, randomness.fold_scope(randomness.replica_index()):
             forward = self._forward(features, labels, "train")
             loss = self._regularized(forward)
         gradients = dense_gradients(tape, loss, variables)
@@ -274,9 +253,7 @@ class AbstractT2RModel(abc.ABC):
     @property
     def _weights(self) -> ModelWeights:
         self.build()
-        with tf.init_scope():
-            graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        return self._weights_by_graph[graph]
+        return self._weights_by_graph[_outer_graph()]
 
     def _create_variables(self, params: Params = None) -> None:
         """Runs the model on made-up data. A wrapper repeats this with the `params` it will pass."""
@@ -373,39 +350,7 @@ class AbstractT2RModel(abc.ABC):
         return moving_average_updates(statistics, weights.variables, momentum)
 
 
-def replica_index() -> Any:
-    """This replica's position under a `tf.distribute` strategy, or 0."""
-    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
-    return 0 if context is None else context.replica_id_in_sync_group
-
-
-def add_losses(loss: tf.Tensor, terms: list[tf.Tensor]) -> tf.Tensor:
-    """Adds terms of any float dtype to a loss."""
-    return sum((tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms), loss)
-
-
-def dense_gradients(tape: tf.GradientTape, loss: tf.Tensor, sources: list[Any]) -> list[tf.Tensor]:
-    """The loss's gradients, with zeros for a source that it does not depend on."""
-    gradients = tape.gradient(loss, sources) if sources else []
-    if sources and all(gradient is None for gradient in gradients):
-        raise ConfigError("The loss depends on no trainable variable, so nothing would be learned")
-    return [
-        tf.zeros(source.shape, source.dtype) if gradient is None else tf.convert_to_tensor(gradient)
-        for source, gradient in zip(sources, gradients, strict=True)
-    ]
-
-
-def as_mean(value: Any, count: Any) -> Any:
-    """Turns a mean over `count` examples into a `Mean`. Other pairs are TF1 metrics, and pass."""
-    if isinstance(value, Mean):
-        return Mean(tf.cast(value.total, tf.float32), tf.cast(value.count, tf.float32))
-    if isinstance(value, tuple):
-        return value
-    count = tf.cast(count, tf.float32)
-    return Mean(tf.reduce_mean(tf.cast(value, tf.float32)) * count, count)
-
-
-def scalars_of(train_outputs: Any) -> dict[str, tf.Tensor]:
-    """The train outputs that can be logged as scalars."""
-    items = train_outputs.items() if isinstance(train_outputs, Mapping) else ()
-    return {key: value for key, value in items if tf.is_tensor(value) and value.shape.rank == 0}
+def _outer_graph() -> tf.Graph | None:
+    """The graph that owns new variables: an Estimator's, or None when running eagerly."""
+    with tf.init_scope():
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()

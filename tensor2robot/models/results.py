@@ -1,0 +1,61 @@
+"""What a model hands to a trainer: gradients, metrics and scalars."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tensor2robot.errors import ConfigError
+
+
+class Gradients(NamedTuple):
+    """All that a trainer needs to take one step.
+
+    Attributes:
+      loss: The batch's mean loss, with the regularisers'.
+      gradients: One dense tensor for each of `trainable_variables`.
+      updates: New values for other variables (moving averages), by path.
+    """
+
+    loss: tf.Tensor
+    gradients: list[tf.Tensor]
+    updates: dict[str, tf.Tensor]
+
+
+class Mean(NamedTuple):
+    """A metric whose value is the sum of `total` over batches divided by the sum of `count`."""
+
+    total: tf.Tensor
+    count: tf.Tensor  # type: ignore[assignment]
+
+
+def add_losses(loss: tf.Tensor, terms: list[tf.Tensor]) -> tf.Tensor:
+    """Adds terms of any float dtype to a loss."""
+    return sum((tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms), loss)
+
+
+def dense_gradients(tape: tf.GradientTape, loss: tf.Tensor, sources: list[Any]) -> list[tf.Tensor]:
+    """The loss's gradients, with zeros for a source that it does not depend on."""
+    gradients = tape.gradient(loss, sources) if sources else []
+    if sources and all(gradient is None for gradient in gradients):
+        raise ConfigError("The loss depends on no trainable variable, so nothing would be learned")
+    return [
+        tf.zeros(source.shape, source.dtype) if gradient is None else tf.convert_to_tensor(gradient)
+        for source, gradient in zip(sources, gradients, strict=True)
+    ]
+
+
+def as_mean(value: Any, count: Any) -> Any:
+    """Turns a mean over `count` examples into a `Mean`. Other pairs are TF1 metrics, and pass."""
+    if isinstance(value, Mean):
+        return Mean(tf.cast(value.total, tf.float32), tf.cast(value.count, tf.float32))
+    if isinstance(value, tuple):
+        return value
+    count = tf.cast(count, tf.float32)
+    return Mean(tf.reduce_mean(tf.cast(value, tf.float32)) * count, count)
+
+
+def scalars_of(train_outputs: Any) -> dict[str, tf.Tensor]:
+    """The train outputs that can be logged as scalars."""
+    items = train_outputs.items() if isinstance(train_outputs, Mapping) else ()
+    return {key: value for key, value in items if tf.is_tensor(value) and value.shape.rank == 0}
