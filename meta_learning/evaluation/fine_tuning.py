@@ -20,7 +20,7 @@ from tensor2robot.meta_learning.evaluation.pretraining import pretrain
 from tensor2robot.meta_learning.evaluation.scoring import Predict, Record, Scorer, joined
 from tensor2robot.meta_learning.tasks.split import some
 from tensor2robot.models import AbstractT2RModel, AdaptiveT2RModel
-from tensor2robot.models.abstract_model import dense_gradients
+from tensor2robot.models.results import dense_gradients
 from tensor2robot.predictors.checks import Arrays
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
 
