@@ -7,9 +7,10 @@ import gin
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.models.abstract_model import AbstractT2RModel, Mean, Outputs, Params
+from tensor2robot.models.abstract_model import AbstractT2RModel, Outputs, Params
 from tensor2robot.models.forward import call_network_fn
 from tensor2robot.models.losses import log_loss, mean_squared_error
+from tensor2robot.models.results import Mean
 from tensor2robot.specs import TensorSpecStruct
 
 
