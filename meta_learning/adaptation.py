@@ -46,7 +46,7 @@ class Learner:
         loop, samples = self.inner_loop, Samples(features, mask)
         shown = samples.take(labels) if loop.uses_labels else None
         batch = self.model._pack(samples.take(features), shown, mode)
-        condition = Condition(self.model, *batch, mode, loop.head(self.survey))
+        condition = Condition(self.model, self.survey, *batch, mode, loop.head(self.survey))
         trainable = self.model.named_trainable_variables
         paths = [path for path in loop.select(self.survey) if path in trainable]
         history = [_read({path: trainable[path] for path in paths})]
@@ -71,13 +71,18 @@ class Learner:
                 tf.constant(number),
                 _choose(moves, weights, history[0]) if number else weights,
                 _choose(is_shown, forward.statistics, averages),
-                samples.restore(flatten_spec_structure(forward.outputs)),
+                self.padded(forward.outputs, samples),
                 _choose(samples.any, loss, tf.zeros_like(loss)),
             )
 
         return [
             step(n, *pair) for n, pair in enumerate(zip(history, condition.passes, strict=True))
         ]
+
+    def padded(self, outputs: Any, samples: Samples | None) -> dict[str, tf.Tensor]:
+        """A pass's outputs, flat and for every sample of the task."""
+        flat = dict(flatten_spec_structure(outputs))
+        return flat if samples is None else flat | samples.restore(self.survey.per_sample(flat))
 
     def predict(
         self,
@@ -103,16 +108,22 @@ class Learner:
 
 def best_so_far(steps: list[Step], by_loss: bool) -> list[Step]:
     """For each step, the last one up to it that is finite and, if `by_loss`, has the least loss."""
-    kept = steps[:1]
+    kept, allowed = steps[:1], _count_not_finite(steps[0].outputs)
     for step in steps[1:]:
-        floats = [x for x in tf.nest.flatten(step) if x.dtype.is_floating]
-        # False for NaN too. LiteRT has these ops built in, but not IsFinite.
-        size = tf.add_n([tf.reduce_sum(tf.abs(tf.cast(x, tf.float32))) for x in floats])
-        is_better = size < tf.float32.max
+        # Not "none at all": a model may mask its logits with -inf.
+        is_better = _count_not_finite(step) <= allowed
         if by_loss:
             is_better = tf.logical_and(is_better, step.loss <= kept[-1].loss)
         kept.append(_choose(is_better, step, kept[-1]))
     return kept
+
+
+def _count_not_finite(structure: Any) -> tf.Tensor:
+    # NaN fails the comparison too. LiteRT has these ops built in, but not IsFinite.
+    floats = [tf.cast(x, tf.float32) for x in tf.nest.flatten(structure) if x.dtype.is_floating]
+    return sum(
+        (tf.reduce_sum(tf.where(tf.abs(x) <= tf.float32.max, 0, 1)) for x in floats), tf.constant(0)
+    )
 
 
 def has_diverged(last: Step, kept: Step) -> tf.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot import randomness
-from tensor2robot.meta_learning.survey import INNER
+from tensor2robot.meta_learning.survey import INNER, Survey
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.models.forward import Forward, LayerHook
 
@@ -22,14 +22,22 @@ class Condition:
       head: If only this layer adapts, all that comes before it is computed once and reused.
 
     Attributes:
+      survey: Of the base model.
       labels: The samples' labels, or None.
       passes: Every pass so far.
     """
 
     def __init__(
-        self, model: AbstractT2RModel, features: Any, labels: Any, mode: str, head: str | None
+        self,
+        model: AbstractT2RModel,
+        survey: Survey,
+        features: Any,
+        labels: Any,
+        mode: str,
+        head: str | None,
     ) -> None:
         self._model, self._features, self.labels, self.mode = model, features, labels, mode
+        self.survey = survey
         self._body = None if head is None else _Body(head, list(model.named_layers))
         self.passes: list[Forward] = []
 

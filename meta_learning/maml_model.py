@@ -13,7 +13,13 @@ from tensor2robot.meta_learning import outer_step, task_pass
 from tensor2robot.meta_learning.adaptation import Learner, Step, best_so_far, has_diverged
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.meta_learning.inner_loops.gradient_descent import MAMLInnerLoopGradientDescent
-from tensor2robot.meta_learning.survey import ADAPTED, Scope, in_scope, survey
+from tensor2robot.meta_learning.survey import (
+    ADAPTED,
+    Scope,
+    check_adapts_when_serving,
+    in_scope,
+    survey,
+)
 from tensor2robot.meta_learning.task_map import Tensors, map_tasks
 from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed, under
 from tensor2robot.meta_learning.tasks import (
@@ -101,8 +107,8 @@ class MAMLModel(AdaptiveT2RModel):
 
         By default they are the base model's `inference_output`, or else its first output.
         """
-        outputs = self._learner.survey.outputs
-        names = [name for key in outputs for name in flatten_spec_structure({key: outputs[key]})]
+        outputs = self._learner.survey.output_paths.values()
+        names = [path for output in outputs for path in tf.nest.flatten(output) if path]
         name = "inference_output" if "inference_output" in names else names[0]
         predictions.condition_output = predictions.full_condition_output[name]
         predictions.inference_output = predictions.full_inference_output[name]
@@ -167,12 +173,8 @@ class MAMLModel(AdaptiveT2RModel):
 
     def create_network(self) -> Learner:
         found = survey(self.base_model, self.inner_loop.uses_labels)
-        trainable = self.base_model.named_trainable_variables
-        if not any(path in trainable for path in self.inner_loop.select(found)):
-            raise ConfigError(
-                f"The inner loop would adapt nothing: none of its variables is among the trainable "
-                f"ones that the base model's forward pass reads, {list(trainable)}"
-            )
+        found.check_can_adapt(self.inner_loop.select(found), self.base_model)
+        check_adapts_when_serving(self.base_model, self.inner_loop.uses_labels)
         variables = self.inner_loop.create_variables(found, self._train_steps)
         return Learner(self.base_model, self.inner_loop, found, variables, self._is_transductive)
 
@@ -276,7 +278,7 @@ class MAMLModel(AdaptiveT2RModel):
 
         def score(task: Tensors) -> Outputs:
             side = InferenceSide(learner, task, mode)
-            return report(side, side.score(side.take(under(task, "outputs"))))
+            return report(side, side.score(side.unpadded(under(task, "outputs"))))
 
         outputs = under(inference_outputs, task_pass.ADAPTED_OUTPUT)
         return self._map(score, self._tasks(features, labels, mode) | prefixed(outputs, "outputs"))

@@ -36,6 +36,7 @@ def gradients(
         labels = TensorSpecStruct(under(batch, task_pass.LABELS))
         with tf.GradientTape() as tape:
             forward = model._forward(batch, labels, "train")
+        base_model._weights.warn_of_strays(tape.watched_variables(), model.named_variables.values())
         found = dict(zip(variables, dense_gradients(tape, forward.loss, sources), strict=True))
         statistics = {k: v[0] for k, v in under(forward.outputs, task_pass.STATISTICS).items()}
         moments = _shift_variances(statistics, +1)
@@ -84,7 +85,7 @@ def summaries(learner: Learner, tasks: Tensors, forward: Forward) -> dict[str, t
     """Runs the base model's `add_summaries` on the first task, and returns the meta summaries."""
     adapted = under(forward.outputs, task_pass.ADAPTED_OUTPUT)
     side = InferenceSide(learner, {key: value[0] for key, value in tasks.items()}, "train")
-    scored = side.score(side.take({key: value[0] for key, value in adapted.items()}))
+    scored = side.score(side.unpadded({key: value[0] for key, value in adapted.items()}))
     params = {**OUTER_LOSS, "use_summaries": True}
     learner.model.add_summaries(
         *side.batch, scored.outputs, scored.loss, scored.train_outputs, "train", None, params

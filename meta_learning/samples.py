@@ -41,7 +41,7 @@ class Samples:
         """Puts outputs for the real samples back in their places, with zeros for the padding."""
         if self.any is True:
             return dict(outputs)
-        return {key: self._restore(v) if v.shape.rank else v for key, v in outputs.items()}
+        return {key: self._restore(value) for key, value in outputs.items()}
 
     def _restore(self, value: tf.Tensor) -> tf.Tensor:
         if self._kept is not None:

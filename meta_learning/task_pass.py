@@ -12,7 +12,7 @@ from tensor2robot.meta_learning.task_map import Tensors
 from tensor2robot.meta_learning.tasks import INFERENCE_MASK
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import add_losses
-from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
+from tensor2robot.specs import flatten_spec_structure
 
 LABELS = "labels"
 ADAPTED_OUTPUT = "full_inference_output"
@@ -43,31 +43,37 @@ class InferenceSide:
         features, labels = under(task, "inference/features"), under(task, LABELS)
         mask = task.get(INFERENCE_MASK)
         self._samples = None if mask is None else Samples(features, mask)
-        shown = self.take(labels) if labels or mode != "infer" else None
-        self.batch = learner.model._pack(self.take(features), shown, mode)
-
-    def take(self, tensors: Tensors) -> dict[str, tf.Tensor]:
-        """Removes the padding from labels or outputs."""
-        if self._samples is None:
-            return dict(tensors)
-        return dict(tensors) | self._samples.take(
-            {k: v for k, v in tensors.items() if v.shape.rank}
-        )
+        take: Any = self._samples.take if self._samples else dict
+        shown = take(labels) if labels or mode != "infer" else None
+        self.batch = learner.model._pack(take(features), shown, mode)
 
     def predict(self, step: Step, params: Mapping[str, Any], position: int) -> Forward:
         weights, statistics = step.weights, step.statistics
         return self._learner.predict(weights, statistics, self.batch, self._mode, params, position)
 
     def padded(self, forward: Forward) -> dict[str, tf.Tensor]:
-        """A pass's outputs, for every sample of the task."""
+        """A pass's outputs, flat and for every sample of the task. Predicting adds the exported."""
         outputs = flatten_spec_structure(forward.outputs)
-        return dict(outputs) if self._samples is None else self._samples.restore(outputs)
+        if self._mode == "infer":
+            exported = self._learner.model._export_outputs(self.batch[0], forward.outputs)
+            outputs |= flatten_spec_structure(exported)
+        return self._learner.padded(outputs, self._samples)
 
-    def score(self, outputs: Tensors) -> Forward:
-        """The base model's loss for outputs that have no padding."""
-        return self._learner.model._forward(
-            *self.batch, self._mode, OUTER_LOSS, outputs=TensorSpecStruct(outputs), with_loss=True
+    def unpadded(self, outputs: Tensors) -> dict[str, Any]:
+        """The inverse of `padded`."""
+        survey = self._learner.survey
+        taken = self._samples.take(survey.per_sample(outputs)) if self._samples else {}
+        return survey.nested({**outputs, **taken})
+
+    def score(self, outputs: dict[str, Any]) -> Forward:
+        """The base model's loss for its own outputs. It is zero if the task has no real sample."""
+        model = self._learner.model
+        scored = model._forward(
+            *self.batch, self._mode, OUTER_LOSS, outputs=outputs, with_loss=True
         )
+        if self._samples:
+            scored.loss *= tf.cast(self._samples.any, scored.loss.dtype)
+        return scored
 
 
 def predict_task(

@@ -1,8 +1,11 @@
 """The steps that experiments share."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gin
 from matplotlib.figure import Figure
 
 from tensor2robot.errors import ConfigError
@@ -20,6 +23,19 @@ def stream(subset: str) -> int:
     if subset not in _STREAMS:
         raise ConfigError(f"subset: expected one of {list(_STREAMS)}, found {subset!r}")
     return _STREAMS[subset]
+
+
+@contextlib.contextmanager
+def learner_scope(name: str) -> Iterator[None]:
+    """Opens the gin scope of a learner, which must be configured: its figures will bear its name."""
+    try:
+        gin.query_parameter(f"{name}/MAMLModel.inner_loop")
+    except ValueError:
+        raise ConfigError(
+            f"The learner {name!r} has no settings. Bind {name}/MAMLModel.inner_loop."
+        ) from None
+    with gin.config_scope(name):
+        yield
 
 
 def train(model: Any, tasks: Any, folder: Path, seed: int) -> None:

@@ -1,6 +1,7 @@
 """Everything that differs between Keras 2 (the Estimator engine) and Keras 3."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,12 @@ def is_variable(value: Any) -> bool:
 def tf_variable(variable: Any) -> tf.Variable:
     """Returns the `tf.Variable` that holds a variable's value."""
     return variable if isinstance(variable, tf.Variable) else variable._value
+
+
+def references(variable: Any) -> set[Any]:
+    """What a tape or a graph may list a variable as: itself, or under a strategy its copies."""
+    variable = tf_variable(variable)
+    return {part.ref() for part in (variable, *getattr(variable, "values", ()))}
 
 
 def create_variable(initializer: Any, shape: Sequence[int], dtype: tf.DType) -> Any:
@@ -126,11 +133,27 @@ def without_rebuilding(layer: Any) -> list[tuple[Any, str, Any]]:
     return [(layer, "_has_explicit_input_shape", True), (layer, "_graph_initialized", False)]
 
 
-def stateless_random(layer: Any, next_seed: Callable[[], tf.Tensor]) -> list[tuple[Any, str, Any]]:
-    """The swaps that make a layer (dropout, noise, a recurrent cell) draw from `next_seed`."""
-    if KERAS_3:
-        generators = [g for g in vars(layer).values() if isinstance(g, keras.random.SeedGenerator)]
-        return [(generator, "next", lambda ordered=True: next_seed()) for generator in generators]
+@contextlib.contextmanager
+def keras3_random(next_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
+    """Inside, this thread's seed generators, Keras 3's global one too, draw from `next_seed`."""
+    if not KERAS_3:
+        yield
+        return
+    generators, thread = keras.random.SeedGenerator, threading.get_ident()
+    original = generators.next
+
+    def draw(generator: Any, ordered: bool = True) -> tf.Tensor:
+        return next_seed() if threading.get_ident() == thread else original(generator, ordered)
+
+    generators.next = draw
+    try:
+        yield
+    finally:
+        generators.next = original
+
+
+def keras2_random(layer: Any, next_seed: Callable[[], tf.Tensor]) -> list[tuple[Any, str, Any]]:
+    """The swaps that make a Keras 2 layer (dropout, noise, a cell) draw from `next_seed`."""
     generator = vars(layer).get("_random_generator")
     if generator is None:
         return []

@@ -21,8 +21,8 @@ from tensor2robot.specs import flatten_spec_structure
 class LearnedLossInnerLoop(MAMLInnerLoopGradientDescent):
     """Descends the mean of ‖f(outputs, labels)‖², where the outer step trains the small network f.
 
-    f sees every float output and label of a sample. To let it see a model's inner features, return
-    them from `inference_network_fn`.
+    f sees every float output and label of a sample, or of a time step in a sequence. To let it see
+    a model's inner features, return them from `inference_network_fn`.
 
     Args:
       hidden_sizes: The widths of f's layers, with tanh between them.
@@ -42,27 +42,32 @@ class LearnedLossInnerLoop(MAMLInnerLoopGradientDescent):
         self.uses_labels = use_labels
 
     def create_variables(self, survey: Survey, num_steps: int) -> dict[str, Any]:
-        inputs = self._inputs(survey.outputs, survey.labels)
+        widths, dtype = _inputs(survey)
         variables = super().create_variables(survey, num_steps)
-        sizes = (inputs.shape[-1], *self.hidden_sizes)
+        sizes = (sum(widths.values()), *self.hidden_sizes)
         for number, shape in enumerate(itertools.pairwise(sizes)):
-            kernel = _keras.create_variable(keras.initializers.GlorotUniform(), shape, inputs.dtype)
-            bias = _keras.create_variable(keras.initializers.Zeros(), shape[1:], inputs.dtype)
+            kernel = _keras.create_variable(keras.initializers.GlorotUniform(), shape, dtype)
+            bias = _keras.create_variable(keras.initializers.Zeros(), shape[1:], dtype)
             variables |= {f"inner_loss/{number}/kernel": kernel, f"inner_loss/{number}/bias": bias}
         return variables
 
-    def _inputs(self, outputs: Any, labels: Any) -> tf.Tensor:
-        seen = {"outputs": outputs, "labels": labels if self.uses_labels else None}
-        values = [v for v in flatten_spec_structure(seen).values() if v.dtype.is_floating]
-        dtype = tf.float64 if values[0].dtype == tf.float64 else tf.float32
-        rows = [tf.reshape(v, [-1, math.prod(v.shape[1:])]) for v in values if v.shape.rank]
-        return tf.concat([tf.cast(row, dtype) for row in rows], -1)
-
     def _loss(self, condition: Condition, weights: Weights, learned: Weights) -> tf.Tensor:
         forward = condition.run(weights, with_loss=self.uses_labels)
-        x = self._inputs(forward.outputs, condition.labels)
+        seen = flatten_spec_structure({"outputs": forward.outputs, "labels": condition.labels})
+        widths, dtype = _inputs(condition.survey)
+        x = tf.concat([tf.cast(tf.reshape(seen[k], [-1, n]), dtype) for k, n in widths.items()], -1)
         for number in range(len(self.hidden_sizes)):
             x = tf.tanh(x) if number else x
             x = x @ learned[f"inner_loss/{number}/kernel"] + learned[f"inner_loss/{number}/bias"]
         loss = tf.reduce_mean(tf.square(x))
         return loss + forward.loss if self.uses_labels else loss
+
+
+def _inputs(survey: Survey) -> tuple[dict[str, int], tf.DType]:
+    """The widths of what f sees of each sample, or of each time step if there are any."""
+    floats = {key: spec for key, spec in survey.specs.items() if spec.dtype.is_floating}
+    depths = {key: spec.shape.as_list().count(None) for key, spec in floats.items()}
+    chosen = {key: floats[key] for key, depth in depths.items() if depth == max(depths.values())}
+    is_double = any(spec.dtype == tf.float64 for spec in chosen.values())
+    widths = {key: math.prod(filter(None, spec.shape)) for key, spec in chosen.items()}
+    return widths, tf.float64 if is_double else tf.float32

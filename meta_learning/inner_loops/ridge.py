@@ -22,8 +22,9 @@ class RidgeInnerLoop(InnerLoop):
     """Sets the head to W = s (XᵀX + λI)⁻¹ XᵀY, and learns λ and s (R2D2; Bertinetto et al., 2019).
 
     X is the head's input on the condition samples, with a column of ones for its bias. Y is their
-    label, one-hot if it is an integer. Every sample counts alike, whatever weights the base model's
-    loss gives them, and a second step would change nothing.
+    label, one-hot if it is an integer; it is fitted before any activation that the head has. Every
+    sample counts alike, whatever weights the base model's loss gives them, and a second step would
+    change nothing.
 
     Args:
       regularization: λ's starting value.
@@ -91,7 +92,7 @@ class RidgeInnerLoop(InnerLoop):
         y = labels[key]
         if y.dtype.is_integer and units > 1:
             y = tf.one_hot(y, units)
-        if math.prod(y.shape[1:]) % units:
+        if math.prod(filter(None, y.shape[1:])) % units:
             raise ConfigError(
                 f"The head has {units} outputs, which do not fit label {key!r} of shape "
                 f"{y.shape[1:]}. Set RidgeInnerLoop's head or label_key."

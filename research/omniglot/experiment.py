@@ -60,7 +60,7 @@ def run_omniglot(
 
     predictors, scores = {}, {}
     for name in learners:
-        with gin.config_scope(name):
+        with experiment.learner_scope(name):
             model = MAMLModel(OmniglotModel())
             tasks = FewShotInputGenerator(records, rotations=True, split=TaskSplit(**subsets))
             experiment.train(model, tasks, out / name, seed)

@@ -36,7 +36,7 @@ def run_sinusoid(
 
     found = {}
     for name in learners:
-        with gin.config_scope(name):
+        with experiment.learner_scope(name):
             model = MAMLModel()
             experiment.train(model, SinusoidInputGenerator(), out / name, seed)
             outputs = experiment.exported(model, out / name).predict(features)

@@ -9,6 +9,7 @@ import pkgutil
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tensor2robot
 from tensor2robot import _files
@@ -65,6 +66,25 @@ def parse_gin_config(
         raise ConfigError(_explain(error)) from error
     finally:
         gin.config._FILE_READERS.pop(0)
+    for (_, selector), bound in gin.config._CONFIG.items():
+        _check_parameters(gin.config._REGISTRY[selector].wrapped, bound)
+
+
+def _check_parameters(target: Any, bound: Iterable[str]) -> None:
+    """Gin lets any name through to a constructor that hands `**kwargs` to its base class."""
+    known: set[str] = set()
+    for base in target.__mro__[:-1] if inspect.isclass(target) else ():
+        if "__init__" not in vars(base):
+            continue
+        parameters = inspect.signature(base.__init__).parameters
+        known |= parameters.keys()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            continue
+        for name in set(bound) - known:
+            raise ConfigError(
+                f"{target.__name__} has no parameter {name!r}.{did_you_mean(name, known)}"
+            )
+        return
 
 
 def _split(name: str) -> list[str]:

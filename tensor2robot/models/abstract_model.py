@@ -15,6 +15,7 @@ from tensor2robot.models.forward import (
     LayerHook,
     checked_loss,
     checked_outputs,
+    own_copies,
     pure_layers,
     widened,
     with_autograph,
@@ -211,6 +212,7 @@ class AbstractT2RModel(abc.ABC):
         with tf.GradientTape() as tape, randomness.fold_scope(randomness.replica_index()):
             forward = self._forward(features, labels, "train")
             loss = self._regularized(forward)
+        self._weights.warn_of_strays(tape.watched_variables())
         gradients = dense_gradients(tape, loss, variables)
         return Gradients(loss, gradients, self._moving_average_updates(forward.statistics))
 
@@ -257,10 +259,13 @@ class AbstractT2RModel(abc.ABC):
 
     def _create_variables(self, params: Params = None) -> None:
         """Runs the model on made-up data. A wrapper repeats this with the `params` it will pass."""
-        for mode in ("eval", "train"):
+        for mode in ("eval", "train", "train"):
+            known = len(self._weights.variables)
             with randomness.seed_scope(0):
                 forward = self._forward(*self._dummy_batch(mode), mode, params)
             self._weights.refresh()
+            if mode == "train" and len(self._weights.variables) == known:
+                break  # Otherwise this pass built layers, and so did not see what they do.
         self._live_batch_norm |= {layer_of(key) for key in forward.statistics}
 
     def _op_that_avoids_xla(self) -> str | None:
@@ -269,10 +274,11 @@ class AbstractT2RModel(abc.ABC):
             lambda: self._forward(*self._dummy_batch("train"), "train").loss
         )
 
-    def _dummy_batch(self, mode: str) -> tuple[Any, Any]:
+    def _dummy_batch(self, mode: str, size: int = 2, length: int = 16) -> tuple[Any, Any]:
+        """Zeros. Sequences are long enough for temporal convolutions."""
+
         def batch(specs: Any) -> Any:
-            length = 16  # Long enough for temporal convolutions.
-            values = make_constant_numpy(add_sequence_length_specs(specs), 0, 2, length)
+            values = make_constant_numpy(add_sequence_length_specs(specs), 0, size, length)
             for key in set(values) & {f"{key}_length" for key in values}:
                 values[key] += length
             return values
@@ -319,12 +325,13 @@ class AbstractT2RModel(abc.ABC):
             with pure_layers(self._weights, values or {}, batch_norm, hooks or {}) as layer_losses:
                 done = Forward(outputs or {}, batch_norm.recorded, layer_losses)
                 if outputs is None:
-                    result = infer(features, labels, mode, None, dict(params or {}))
+                    result = infer(*own_copies(features, labels), mode, None, dict(params or {}))
                     result = checked_outputs(result, f"{name}.inference_network_fn")
                     done.outputs = widened(result, self._weights)
                 if mode != "infer" if with_loss is None else with_loss:
                     self._weights.tf1.start_loss(after_inference=outputs is None)
-                    result = train(features, labels, done.outputs, mode, None, dict(params or {}))
+                    arguments = own_copies(features, labels, done.outputs)
+                    result = train(*arguments, mode, None, dict(params or {}))
                     done.loss, done.train_outputs = checked_loss(result, f"{name}.model_train_fn")
             return done
 

@@ -15,6 +15,7 @@ from tensor2robot.errors import ConfigError
 from tensor2robot.models import row_norms
 from tensor2robot.models.batch_norm import BatchStatistics
 from tensor2robot.models.weights import ModelWeights
+from tensor2robot.specs.structure import map_with_paths
 
 # Runs in place of a layer's `call`, which it gets as its first argument.
 LayerHook = Callable[..., Any]
@@ -53,7 +54,7 @@ def pure_layers(
         if not isinstance(layer, keras.layers.Layer) or not layer.built:
             continue
         swaps += _keras.without_rebuilding(layer)
-        swaps += _keras.stateless_random(layer, randomness.next_seed)
+        swaps += _keras.keras2_random(layer, randomness.next_seed)
         swaps.append((layer, "add_loss", lambda loss, **_: losses.extend(tf.nest.flatten(loss))))
         call = layer.call
         if isinstance(layer, keras.layers.BatchNormalization):
@@ -65,7 +66,12 @@ def pure_layers(
             call = functools.partial(hooks[path], call)
         if isinstance(call, functools.partial):
             swaps.append((layer, "call", tf.autograph.experimental.do_not_convert(call)))
-    with _keras.swapped(swaps), weights.substituted(values), weights.tf1.scope(values, statistics):
+    with (
+        _keras.swapped(swaps),
+        _keras.keras3_random(randomness.next_seed),
+        weights.substituted(values),
+        weights.tf1.scope(values, statistics),
+    ):
         yield losses
 
 
@@ -73,6 +79,11 @@ def _check_batch_norm(path: str, layer: Any) -> None:
     for option in ("renorm", "synchronized", "virtual_batch_size"):
         if getattr(layer, option, None):
             raise ConfigError(f"{path}: batch norm with {option} is not supported; leave it unset")
+
+
+def own_copies(*structures: Any) -> list[Any]:
+    """New containers of the same tensors, so that a method which assigns to them harms no other."""
+    return [map_with_paths(lambda _, leaf: leaf, structure) for structure in structures]
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,7 +125,7 @@ def checked_outputs(outputs: Any, source: str, required: str | None = None) -> d
         raise ConfigError(f"{source} must return a dict of tensors, found {type(outputs).__name__}")
     if required and required not in outputs:
         raise ConfigError(f"{source} must return the key {required!r}, found {list(outputs)}")
-    return dict(outputs)
+    return outputs.copy() if isinstance(outputs, dict) else dict(outputs)
 
 
 def widened(outputs: dict[str, Any], weights: ModelWeights) -> dict[str, Any]:
@@ -123,10 +134,9 @@ def widened(outputs: dict[str, Any], weights: ModelWeights) -> dict[str, Any]:
     if all(layer.compute_dtype == layer.variable_dtype for layer in layers):
         return outputs
     halves = (tf.float16, tf.bfloat16)
-    return {
-        key: tf.cast(value, tf.float32) if getattr(value, "dtype", None) in halves else value
-        for key, value in outputs.items()
-    }
+    return map_with_paths(
+        lambda _, x: tf.cast(x, tf.float32) if getattr(x, "dtype", None) in halves else x, outputs
+    )
 
 
 def checked_loss(result: Any, source: str) -> tuple[tf.Tensor, Any]:

@@ -28,8 +28,9 @@ _NORMALIZATIONS = {
 class GeneralRegressionModel(RegressionModel):
     """Sends each image through a conv tower, joins all features, and predicts every label.
 
-    It returns each label's prediction under the label's key, and the first as `inference_output`.
-    A label `chunk_mask` (see `EpisodeWindow`) weights the loss and is not predicted.
+    It returns each label's prediction under the label's key, and the alphabetically first as
+    `inference_output` too. A label `chunk_mask` (see `EpisodeWindow`) weights the loss and is not
+    predicted.
 
     Args:
       feature_spec: As `convert_to_tensorspecstruct` takes: `{'joints': {'shape': [7]}}`.
@@ -138,4 +139,5 @@ def _usable(specs: TensorSpecStruct, argument: str) -> TensorSpecStruct:
                 f"GeneralRegressionModel.{argument}[{key!r}]: expected required numbers of a fixed "
                 f"shape, found {describe(spec)}. For other data, subclass RegressionModel."
             )
-    return specs
+    # Gin sorts a dict's keys when it saves a config, so their order must mean nothing.
+    return TensorSpecStruct(sorted(specs.items()))

@@ -16,6 +16,8 @@ def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
     if weights is None:
         return tf.reduce_mean(losses)
     weights = tf.cast(weights, losses.dtype)
+    if weights.shape.rank > losses.shape.rank:  # Such as a reward of shape [B, 1].
+        weights = tf.squeeze(weights, list(range(losses.shape.rank, weights.shape.rank)))
     weights = weights[(..., *[None] * (losses.shape.rank - weights.shape.rank))]
     weights *= tf.ones_like(losses)
     count = tf.reduce_sum(tf.cast(tf.not_equal(weights, 0), losses.dtype))

@@ -10,7 +10,8 @@ A path joins the names on the way down from the network:
 import collections
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -115,6 +116,17 @@ class ModelWeights:
         """Whether a variable, and every layer above it, is trainable."""
         chain = (self.variables[path], *self._owners[path])
         return all(getattr(link, "trainable", True) for link in chain)
+
+    def warn_of_strays(self, read: Iterable[tf.Variable], also_known: Iterable[Any] = ()) -> None:
+        """Warns of trainable variables that a pass read but that have no path."""
+        known = set().union(*map(_keras.references, [*self.variables.values(), *also_known]))
+        if strays := [v.name for v in read if not _keras.references(v) & known]:
+            warnings.warn(
+                f"{type(self._model).__name__} reads {strays}, which will be neither trained nor "
+                "checkpointed. If they should be, return their layers from create_network, directly "
+                "or in lists and dicts.",
+                stacklevel=2,
+            )
 
     def penalties(self) -> list[tf.Tensor]:
         """The losses that weight regularisers give."""

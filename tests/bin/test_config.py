@@ -28,6 +28,7 @@ def test_gin_files_are_read_as_people_save_them(tmp_path, encoding):
         (["--gin_bindings", "train_eval_model.t2r_model = @MAMLModel()"], "base_model"),
         (["--gin_bindings", "train_eval_model.seed = %SEED"], "SEED"),
         (["--gin_bindings", "import no_such_module"], "no_such_module"),
+        (["--gin_bindings", "MAMLModel.create_optimiser_fn = 1"], "mean 'create_optimizer_fn'?"),
         (["--gin_configs", "absent.gin"], "absent.gin"),
     ],
 )

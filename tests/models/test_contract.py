@@ -135,6 +135,7 @@ def test_losses_match_numpy_and_refuse_to_broadcast():
     y, p = np.float32([[0, 1], [1, 1]]), np.float32([[0.2, 0.7], [0.9, 0.4]])
     np.testing.assert_allclose(mean_squared_error(y, p, [2, 0]), 2 * np.mean((y - p)[0] ** 2), 1e-6)
     assert mean_squared_error(y, p, [0, 0]) == 0
+    assert mean_squared_error([0.0, 0.0], [1.0, 3.0], weights=[[1], [0]]) == 1
     np.testing.assert_allclose(log_loss(y, p), -np.log([0.8, 0.7, 0.9, 0.4]).mean(), 1e-5)
     with pytest.raises(SpecError, match="labels' shape"):
         mean_squared_error(y[:, 0], p[:, :1])
@@ -175,3 +176,25 @@ def test_an_image_spec_of_another_dtype_is_refused():
     model = t2r.GeneralRegressionModel({"camera": image}, {"y": {"shape": [1]}})
     with pytest.raises(SpecError, match="'camera': expected uint8, uint16 or a float dtype"):
         model.get_feature_specification_for_packing("train")
+
+
+def test_the_general_model_ignores_the_order_of_its_specs():
+    def predict(order):
+        keras.utils.set_random_seed(0)
+        specs = [{key: {"shape": [1]} for key in keys[::order]} for keys in ("az", "by")]
+        features = {"a": np.float32([[1]]), "z": np.float32([[-2]])}
+        outputs = t2r.GeneralRegressionModel(*specs, [4]).predict_fn(features)
+        return {key: float(value[0, 0]) for key, value in outputs.items()}
+
+    assert predict(1) == predict(-1)
+
+
+def test_layers_that_would_not_be_trained_are_reported():
+    outside = layers.Dense(3, name="stray")
+
+    class Borrowing(Reach):
+        def inference_network_fn(self, features, *args):
+            return {"inference_output": self.network(outside(features.state))}
+
+    with pytest.warns(UserWarning, match=r"stray/kernel.* neither trained nor checkpointed"):
+        Borrowing().compute_gradients(*batch(Borrowing()))
