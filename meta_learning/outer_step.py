@@ -71,7 +71,7 @@ def _shift_variances(statistics: Tensors, sign: int) -> dict[str, tf.Tensor]:
 def task_metrics(model: AbstractT2RModel, batch: Any, scored: Forward) -> dict[str, tf.Tensor]:
     """The base model's metrics on one task, each as [total, count]. A plain value counts once."""
     arguments = (scored.outputs, scored.loss, scored.train_outputs, "eval", None, dict(OUTER_LOSS))
-    metrics = {"loss": scored.loss, **(model.model_eval_fn(*batch, *arguments) or {})}
+    metrics = {"loss": scored.loss, **(model.model_eval_fn(batch[0], batch[1], *arguments) or {})}
     return {name: tf.stack(as_mean(value, 1)) for name, value in metrics.items()}
 
 

@@ -27,7 +27,7 @@ def stream(subset: str) -> int:
 
 @contextlib.contextmanager
 def learner_scope(name: str) -> Iterator[None]:
-    """Opens the gin scope of a learner, which must be configured: its figures will bear its name."""
+    """Opens the gin scope of a learner, which must have settings: figures will bear its name."""
     try:
         gin.query_parameter(f"{name}/MAMLModel.inner_loop")
     except ValueError:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -86,7 +86,7 @@ def register_mapping(cls: type) -> None:
         return
     import optree
 
-    def flatten(mapping: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...], list[str]]:
+    def flatten(mapping: Any) -> Any:
         keys = sorted(mapping)
         return [mapping[key] for key in keys], tuple(keys), keys
 

@@ -96,7 +96,8 @@ class MetaSGDInnerLoop(MAMLInnerLoopGradientDescent):
     """Learns a rate for every single weight: θ ← θ − α ∘ ∇L(θ) (Li et al., 2017)."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"learn_inner_lr": True})
+        super().__init__(**kwargs)
+        self.learn_inner_lr = True
 
     def _rate_shape(self, weight: tf.Variable, num_steps: int) -> Sequence[int]:
         return weight.shape.as_list()
@@ -113,7 +114,8 @@ class MAMLPlusPlusInnerLoop(MAMLInnerLoopGradientDescent):
     """
 
     def __init__(self, step_weights: Sequence[float] | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"learn_inner_lr": True})
+        super().__init__(**kwargs)
+        self.learn_inner_lr = True
         self.step_weights = step_weights
 
     def step_loss_weights(self, num_steps: int) -> Sequence[float]:
@@ -161,7 +163,8 @@ class ReptileInnerLoop(MAMLInnerLoopGradientDescent):
     """
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"use_second_order": False, "learn_inner_lr": False})
+        super().__init__(**kwargs)
+        self.use_second_order = self.learn_inner_lr = False
 
     def redirect(self, initial: Weights, adapted: Weights) -> tuple[Weights, tf.Tensor]:
         adapted = {path: tf.stop_gradient(value) for path, value in adapted.items()}

@@ -62,7 +62,8 @@ def run_omniglot(
     for name in learners:
         with experiment.learner_scope(name):
             model = MAMLModel(OmniglotModel())
-            tasks = FewShotInputGenerator(records, rotations=True, split=TaskSplit(**subsets))
+            split = TaskSplit(subsets["train"], subsets["validation"], subsets["test"])
+            tasks = FewShotInputGenerator(records, rotations=True, split=split)
             experiment.train(model, tasks, out / name, seed)
             predictors[name] = experiment.exported(model, out / name)
             if name == "ridge":

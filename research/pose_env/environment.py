@@ -1,7 +1,7 @@
 """Name where the target is, as a badly calibrated robot would have to."""
 
 import colorsys
-from typing import Any, ClassVar
+from typing import Any
 
 import gin
 import gymnasium
@@ -32,7 +32,7 @@ class PoseToyEnv(gymnasium.Env):
       render_mode: "rgb_array" or None.
     """
 
-    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 2}
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
 
     def __init__(self, hidden_drift: bool = True, render_mode: str | None = "rgb_array") -> None:
         self.observation_space = gymnasium.spaces.Box(0, 255, (64, 64, 3), np.uint8)

@@ -37,13 +37,13 @@ def run_sinusoid(
     found = {}
     for name in learners:
         with experiment.learner_scope(name):
-            model = MAMLModel()
+            model = MAMLModel(gin.REQUIRED)
             experiment.train(model, SinusoidInputGenerator(), out / name, seed)
             outputs = experiment.exported(model, out / name).predict(features)
             found[name] = outputs["inference_output"]
             if name == "maml":
                 found["no_demos"] = outputs["full_inference_output_unconditioned/inference_output"]
-                longer = MAMLModel(num_test_inner_loop_steps=10)
+                longer = MAMLModel(gin.REQUIRED, num_test_inner_loop_steps=10)
                 outputs = experiment.exported(longer, out / name, "export_10_steps").predict(
                     features
                 )

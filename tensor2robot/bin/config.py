@@ -52,7 +52,7 @@ def parse_gin_config(
 
     _register_names()
     names = [files] if isinstance(files, str | os.PathLike) else files
-    paths = [path for name in map(os.fspath, names) for path in _split(name)]
+    paths = [path for name in names for path in _split(os.fspath(name))]
     reader = _Reader()
     gin.config._FILE_READERS.insert(0, (reader.open, lambda path: True))
     try:
@@ -76,7 +76,7 @@ def _check_parameters(target: Any, bound: Iterable[str]) -> None:
     for base in target.__mro__[:-1] if inspect.isclass(target) else ():
         if "__init__" not in vars(base):
             continue
-        parameters = inspect.signature(base.__init__).parameters
+        parameters = inspect.signature(vars(base)["__init__"]).parameters
         known |= parameters.keys()
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             continue

@@ -26,7 +26,7 @@ class Mean(NamedTuple):
     """A metric whose value is the sum of `total` over batches divided by the sum of `count`."""
 
     total: tf.Tensor
-    count: tf.Tensor  # type: ignore[assignment]
+    count: tf.Tensor
 
 
 def add_losses(loss: tf.Tensor, terms: list[tf.Tensor]) -> tf.Tensor:

@@ -123,8 +123,8 @@ class ModelWeights:
         if strays := [v.name for v in read if not _keras.references(v) & known]:
             warnings.warn(
                 f"{type(self._model).__name__} reads {strays}, which will be neither trained nor "
-                "checkpointed. If they should be, return their layers from create_network, directly "
-                "or in lists and dicts.",
+                "checkpointed. If they should be, return their layers from create_network, "
+                "directly or in lists and dicts.",
                 stacklevel=2,
             )
 
