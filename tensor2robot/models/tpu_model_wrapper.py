@@ -9,8 +9,9 @@ import keras
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.models.abstract_model import AbstractT2RModel, Gradients, Outputs, Params
+from tensor2robot.models.abstract_model import AbstractT2RModel, Outputs, Params
 from tensor2robot.models.forward import Forward
+from tensor2robot.models.results import Gradients
 from tensor2robot.models.weights import ModelWeights
 from tensor2robot.preprocessors import AbstractPreprocessor, TPUPreprocessorWrapper
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure

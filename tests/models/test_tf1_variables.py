@@ -161,3 +161,18 @@ def test_layers_outside_a_model_are_unchanged():
         layered(tf.constant(STATES), True)
         assert len(v1.get_collection(v1.GraphKeys.UPDATE_OPS)) == 2
         assert len(v1.losses.get_regularization_losses()) == 1
+
+
+@pytest.mark.estimator
+def test_the_tf1_librarys_weights_are_read_by_name(samples):
+    def mock(x, training):
+        for index, size in enumerate((32, 16, 8)):
+            x = v1.layers.dense(x, size, tf.nn.elu, name=f"MockT2RModel.dense.{index}")
+            x = v1.layers.batch_normalization(x, name=f"MockT2RModel.batch_norm.{index}")
+        return v1.layers.dense(x, 1, name="MockT2RModel.dense.4")
+
+    model = Old(mock, action_size=1)
+    path = samples / "tf1_library/mock_exported_savedmodel/variables/variables"
+    assert t2r.restore_model(model, path) == 1100
+    found = model.predict_fn({"state": np.ones((1, 3), np.float32)})["inference_output"]
+    np.testing.assert_allclose(found, [[2.2469516]], rtol=1e-5)

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot import meta_learning, models, research, testing
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
-from tensor2robot.research import pose_env
+from tensor2robot.research import omniglot, pose_env
 from tests.toys import Reach
 
 
@@ -49,6 +49,7 @@ BUILT_INS = {
     "TPUT2RModelWrapper": lambda: models.TPUT2RModelWrapper(general(), train_in_bfloat16=True),
     "MockT2RModel": testing.MockT2RModel,
     **{name: functools.partial(maml, name) for name in INNER_LOOPS},
+    "OmniglotModel": lambda: omniglot.OmniglotModel(filters=[2], strides=[4]),
     "PoseEnvRegressionModel": lambda: pose_env.PoseEnvRegressionModel(**SMALL),
     "PoseEnvContinuousMCModel": lambda: pose_env.PoseEnvContinuousMCModel(
         action_batch_size=3, **SMALL
@@ -57,14 +58,20 @@ BUILT_INS = {
         pose_env.PoseEnvRegressionModel(**SMALL)
     ),
 }
-SLOW = {*INNER_LOOPS, "PoseEnvRegressionModelMAML"} - {"MAMLInnerLoopGradientDescent"}
+QUICK = {
+    "ClassificationModel",
+    "GeneralRegressionModel",
+    "MAMLInnerLoopGradientDescent",
+    "TPUT2RModelWrapper",
+}
 
 
 @pytest.mark.parametrize(
     "engine", ["default", pytest.param("estimator", marks=pytest.mark.estimator)]
 )
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in BUILT_INS]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in BUILT_INS],
 )
 def test_trains_checkpoints_exports_and_reloads(name, engine):
     tolerance = 0.02 if name == "TPUT2RModelWrapper" else 1e-4

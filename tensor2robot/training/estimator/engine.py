@@ -108,7 +108,7 @@ class _Engine:
         golden = any(hook.wants_summaries for hook in run.hooks)
         if golden and self._is_tpu:
             raise ConfigError(
-                "A TPUEstimator hands no summaries to hooks. Record golden values on the bare model."
+                "A TPUEstimator gives hooks no summaries. Record golden values on an Estimator."
             )
         self._model_fn = ModelFn(
             run.model, job.jit_compile, job.model_summaries or golden, golden=golden
@@ -207,7 +207,8 @@ class _Engine:
         if not is_refused:
             raise error
         advice = (
-            f"Its batch has NaN or infinity in {', '.join(keys)}: mend the data or the preprocessor."
+            f"Its batch has NaN or infinity in {', '.join(keys)}: mend the data or the "
+            "preprocessor."
             if keys
             else "Its batch is finite: lower the learning rate, clip gradients with the "
             "optimizer's global_clipnorm, or look for a log or a division in the loss."

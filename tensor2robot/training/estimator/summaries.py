@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot.models import AbstractT2RModel
-from tensor2robot.models.abstract_model import scalars_of
+from tensor2robot.models.results import scalars_of
 from tensor2robot.training.estimator.train_op import TrainOp
 from tensor2robot.training.golden_values import golden_tensors
 

@@ -1,0 +1,54 @@
+"""The examples of docs/estimator.md and docs/migrating.md."""
+
+import numpy as np
+import pytest
+
+import tensor2robot as t2r
+from tensor2robot.bin import t2r as command
+from tensor2robot.checkpoints import latest_checkpoint
+from tensor2robot.meta_learning import MAMLModel
+from tensor2robot.testing import check_model
+from tests.docs import code_blocks
+from tests.training.estimator.helpers import summaries, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:`tf.layers")
+
+
+def migrated_model(step):
+    names = {"__name__": __name__}
+    exec(code_blocks("migrating.md", "python")[step - 1], names)
+    return names["Reach"]
+
+
+@pytest.mark.slow
+@pytest.mark.estimator
+def test_the_estimator_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in code_blocks("estimator.md", "python"):
+        exec(block, names)
+    assert names["result"].step == 100
+    (tmp_path / "tpu.gin").write_text(code_blocks("estimator.md", "gin")[0])
+    assert command.run(["train", "--gin_configs", "tpu.gin", "--model_dir", "runs/tpu"]) == 0
+    assert latest_checkpoint("runs/tpu").step == 100
+    assert set(summaries("runs/tpu")["learning_rate"]) == {50, 100}
+
+
+@pytest.mark.estimator
+def test_the_model_before_meta_trains_and_the_model_after_reads_its_checkpoint(tmp_path):
+    before, after = migrated_model(1)(), migrated_model(2)()
+    train(MAMLModel(before), tmp_path, 2, t2r.DefaultRandomInputGenerator(batch_size=2))
+    t2r.restore_model(after, tmp_path)
+    states = {"state": np.random.default_rng(0).normal(size=(4, 7)).astype(np.float32)}
+    found, expected = (model.predict_fn(states)["inference_output"] for model in (after, before))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.estimator
+def test_the_model_before_is_exported_and_adapted():
+    check_model(lambda: MAMLModel(migrated_model(1)()), "estimator")
+
+
+def test_the_model_after_conforms():
+    check_model(migrated_model(2))
