@@ -70,8 +70,8 @@ def check_model(
         _train(trained, input_generator or RandomBatches(), model_dir, engine)
         restored = create_model()
         restore_model(restored, model_dir, averaged=False)
-        weights = [read_values(model.named_variables) for model in (trained, restored)]
-        _compare(*weights, 0, "A new instance, restored from the checkpoint,")
+        expected, found = (read_values(model.named_variables) for model in (trained, restored))
+        _compare(expected, found, 0, "A new instance, restored from the checkpoint,")
         if engine == "estimator":
             estimator = importlib.import_module("tensor2robot.training.estimator")
             version = estimator.export_saved_model(restored, model_dir, export_dir)

@@ -74,7 +74,7 @@ class MockInputGenerator(AbstractInputGenerator):
         """Returns 64 positions in (0.2, 1) labelled 1, then 64 in (-1, -0.2) labelled 0."""
         rng = np.random.RandomState(1234)
         positions = np.concatenate([rng.uniform(0.2, 1, (64, 3)), rng.uniform(-1, -0.2, (64, 3))])
-        return positions.astype(np.float32), np.repeat(np.float32([[1], [0]]), 64, axis=0)
+        return positions.astype(np.float32), np.repeat(np.array([[1], [0]], np.float32), 64, axis=0)
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
         request, (positions, labels) = self._request(mode, params), self.create_numpy_data()

@@ -83,7 +83,8 @@ class _Serving:
         self._model = model
 
     def receiver_fn(self) -> Any:
-        inputs, self._outputs = {}, {}
+        inputs: Tensors = {}
+        self._outputs = {}
         with built_in_graph(self._model):
             self._state = GraphState.of(self._model)
             found = signatures.model_signatures(self._model)

@@ -33,7 +33,7 @@ def merged(job: TrainingJob) -> tuple[TrainingJob, Any]:
             'engine="estimator" runs in one process, on one device or a TPU, but found a strategy '
             'or a cluster in TF_CONFIG. Use engine="default" for those.'
         )
-    changes = {
+    changes: dict[str, Any] = {
         ours: value if ours == "seed" else value or None
         for theirs, default, ours in _SHARED
         if (value := getattr(config, theirs)) != default
@@ -51,7 +51,7 @@ class EvalHooks(HookBuilder):
         self.session_hooks: list[Any] = []
 
     def create_hooks(self, t2r_model: Any, run: Run) -> list[Hook]:
-        hooks = []
+        hooks: list[Any] = []
         for builder in self._builders:
             is_builder = hasattr(builder, "create_hooks") and not isinstance(builder, type)
             hooks += builder.create_hooks(t2r_model, run) if is_builder else [builder]
