@@ -21,7 +21,7 @@ from tensor2robot.meta_learning.survey import (
     survey,
 )
 from tensor2robot.meta_learning.task_map import Tensors, map_tasks
-from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed, under
+from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed
 from tensor2robot.meta_learning.tasks import (
     CONDITION_MASK,
     INFERENCE_MASK,
@@ -29,6 +29,7 @@ from tensor2robot.meta_learning.tasks import (
     create_maml_feature_spec,
     create_maml_label_spec,
 )
+from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import AbstractT2RModel, AdaptiveT2RModel, Gradients, compilation
 from tensor2robot.models.abstract_model import Outputs, Params
 from tensor2robot.models.adaptive_model import REPORT_PREFIX

@@ -9,7 +9,8 @@ from tensor2robot.meta_learning import task_pass
 from tensor2robot.meta_learning.adaptation import Learner
 from tensor2robot.meta_learning.survey import OUTER_LOSS
 from tensor2robot.meta_learning.task_map import Tensors, mean_over_tasks
-from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed, under
+from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed
+from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import AbstractT2RModel, Gradients, Mean
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import add_losses, as_mean, dense_gradients
@@ -33,7 +34,7 @@ def gradients(
 
     def of_task(task: Tensors) -> dict[str, tf.Tensor]:
         batch = TensorSpecStruct((key, tf.expand_dims(value, 0)) for key, value in task.items())
-        labels = TensorSpecStruct(under(batch, task_pass.LABELS))
+        labels = under(batch, task_pass.LABELS)
         with tf.GradientTape() as tape:
             forward = model._forward(batch, labels, "train")
         base_model._weights.warn_of_strays(tape.watched_variables(), model.named_variables.values())

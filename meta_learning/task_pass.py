@@ -10,6 +10,7 @@ from tensor2robot.meta_learning.samples import Samples
 from tensor2robot.meta_learning.survey import ADAPTED, INNER, OUTER_LOSS
 from tensor2robot.meta_learning.task_map import Tensors
 from tensor2robot.meta_learning.tasks import INFERENCE_MASK
+from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import add_losses
 from tensor2robot.specs import flatten_spec_structure
@@ -22,12 +23,6 @@ EXTRA_LOSS = "training/extra_loss"
 INNER_LOSSES = "training/inner_losses"
 STATISTICS = "training/statistics"
 DIVERGED = "training/diverged"
-
-
-def under(tensors: Tensors, prefix: str) -> dict[str, tf.Tensor]:
-    """The entries below `prefix`, by their relative keys. There may be none."""
-    start = f"{prefix}/"
-    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
 
 
 def prefixed(tensors: Tensors | None, prefix: str) -> dict[str, tf.Tensor]:

@@ -40,13 +40,13 @@ def export_model(
         if global_step is not None:
             raise ConfigError("export_model: a checkpoint has its own step; drop global_step")
         global_step = restore_model(t2r_model, model_dir)
-    _check_weights(t2r_model)
+    check_weights(t2r_model)
     manifest = manifest_of(t2r_model, global_step or 0)
     signatures = model_signatures(t2r_model)
     return write_export(export_dir, format, signatures, manifest, warmup_batch_sizes)
 
 
-def _check_weights(model: Any) -> None:
+def check_weights(model: Any) -> None:
     for path, variable in model.named_variables.items():
         value = np.asarray(_keras.tf_variable(variable).numpy())
         if value.dtype.kind == "f" and not np.isfinite(value).all():

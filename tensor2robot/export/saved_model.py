@@ -76,7 +76,7 @@ def save_signatures(folder: str, signatures: Mapping[str, Signature]) -> None:
     for signature in signatures.values():
         _check_names(list(signature.inputs))
     functions = {name: signature.concrete for name, signature in signatures.items()}
-    _check_portable(functions)
+    check_portable(functions)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     with quiet():
         tf.saved_model.save(_owner_of(functions), folder, functions, options)
@@ -143,7 +143,7 @@ def _check_names(keys: Sequence[str]) -> None:
             )
 
 
-def _check_portable(functions: Mapping[str, Any]) -> None:
+def check_portable(functions: Mapping[str, Any]) -> None:
     for name, function in functions.items():
         graph = function.graph.as_graph_def()
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]

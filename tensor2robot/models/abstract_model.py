@@ -1,6 +1,7 @@
 """The model contract."""
 
 import abc
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -28,6 +29,15 @@ from tensor2robot.specs.validation import pack_batch
 
 Params = Mapping[str, Any] | None
 Outputs = dict[str, tf.Tensor]
+
+_DROPPED_METHODS = (
+    "create_optimizer",
+    "create_train_op",
+    "get_eval_hooks",
+    "host_call_fn",
+    "maybe_init_from_checkpoint",
+    "scaffold_fn",
+)
 
 
 @gin.configurable
@@ -60,6 +70,12 @@ class AbstractT2RModel(abc.ABC):
         self._preprocessor: AbstractPreprocessor | None = None
         self._weights_by_graph: dict[tf.Graph | None, ModelWeights] = {}
         self._live_batch_norm: set[str] = set()
+        if ignored := [name for name in _DROPPED_METHODS if hasattr(type(self), name)]:
+            warnings.warn(
+                f"{type(self).__name__} defines {ignored}, which only the TF1 library called. "
+                "docs/migrating.md says what replaces each.",
+                stacklevel=2,
+            )
 
     # What a subclass writes.
 

@@ -198,3 +198,8 @@ def test_layers_that_would_not_be_trained_are_reported():
 
     with pytest.warns(UserWarning, match=r"stray/kernel.* neither trained nor checkpointed"):
         Borrowing().compute_gradients(*batch(Borrowing()))
+
+
+def test_an_override_that_nothing_calls_is_reported():
+    with pytest.warns(UserWarning, match="create_train_op"):
+        type("Old", (Reach,), {"create_train_op": lambda *_: None})()

@@ -13,8 +13,8 @@ from tensor2robot.data import create_parse_tf_example_fn
 from tensor2robot.errors import ExportError
 from tensor2robot.export import signatures
 from tensor2robot.export.assets import write_assets
-from tensor2robot.export.exporting import _check_weights
-from tensor2robot.export.saved_model import _check_portable, quiet
+from tensor2robot.export.exporting import check_weights
+from tensor2robot.export.saved_model import check_portable, quiet
 from tensor2robot.export.versions import write_version
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.specs import TensorSpecStruct, filter_required_flat_tensor_spec
@@ -88,7 +88,7 @@ class _Serving:
         with built_in_graph(self._model):
             self._state = GraphState.of(self._model)
             found = signatures.model_signatures(self._model)
-            _check_portable({name: signature.concrete for name, signature in found.items()})
+            check_portable({name: signature.concrete for name, signature in found.items()})
             for name, signature in found.items():
                 own = _placeholders(signature.inputs)
                 self._outputs[name] = _export_output(own, signature.concrete(*own.values()))
@@ -123,7 +123,7 @@ def export_saved_model(
     require_estimator()
     checkpoint, serving = find_checkpoint(model_dir), _Serving(t2r_model)
     manifest = signatures.manifest_of(t2r_model, restore_model(t2r_model, checkpoint))
-    _check_weights(t2r_model)
+    check_weights(t2r_model)
 
     def write(folder: str) -> None:
         estimator = tf.estimator.Estimator(serving.model_fn, folder)
