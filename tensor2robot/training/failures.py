@@ -42,3 +42,16 @@ def batches_of(dataset: tf.data.Dataset, generator: Any) -> Iterator[Any]:
     """Iterates over a generator's data set, and explains a batch that fails."""
     with explained(generator):
         yield from dataset
+
+
+def give_up_xla(error: Any, was_asked_for: bool | None) -> None:
+    """Says why a step runs without XLA after all, or raises if the user asked for XLA."""
+    reason = next((s for s in error.message.splitlines() if "XLA" in s), brief(error))[:300]
+    if was_asked_for:
+        raise ConfigError(
+            f"XLA cannot compile this model's step: {reason}\n"
+            "Set train_eval_model.jit_compile = False."
+        ) from error
+    logging.getLogger("tensor2robot").warning(
+        "XLA cannot compile the step, so it runs without: %s", reason
+    )

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.errors import ConfigError, DataError, NonFiniteError, T2RError
+from tensor2robot.errors import DataError, NonFiniteError, T2RError
 from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.training.default.cluster import Cluster
 from tensor2robot.training.default.loops import BlockLoop, InputFailure, Loop, Outcome, StreamLoop
 from tensor2robot.training.default.state import TrainState
 from tensor2robot.training.default.step import Step
-from tensor2robot.training.failures import brief, explained, input_error
+from tensor2robot.training.failures import explained, give_up_xla, input_error
 from tensor2robot.training.run import Run
 
 _log = logging.getLogger("tensor2robot")
@@ -89,13 +89,7 @@ class Stepper:
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             if self._has_run or not self._uses_xla:
                 raise
-            reason = next((s for s in error.message.splitlines() if "XLA" in s), brief(error))[:300]
-            if self._run.job.jit_compile:
-                raise ConfigError(
-                    f"XLA cannot compile this model's step: {reason}\n"
-                    "Set train_eval_model.jit_compile = False."
-                ) from error
-        _log.warning("XLA cannot compile the step, so it runs without: %s", reason)
+            give_up_xla(error, self._run.job.jit_compile)
         self._uses_xla = False
         if isinstance(self._loop, StreamLoop):  # The failed step has used up its batch.
             self._loop.close()
