@@ -1,13 +1,14 @@
 """Short messages for what goes wrong inside TensorFlow during a run."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from tensor2robot.data.diagnosis import READ_ERRORS
-from tensor2robot.errors import DataError, T2RError
+from tensor2robot.errors import ConfigError, DataError, T2RError
 
 
 def message_of(error: Any) -> str:
