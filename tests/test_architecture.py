@@ -77,6 +77,19 @@ def test_the_public_surface_changes_only_on_purpose():
     assert list(surface()) == path.read_text().splitlines()
 
 
+@pytest.mark.estimator
+def test_the_estimator_engines_surface_changes_only_on_purpose():
+    assert importlib.import_module("tensor2robot.training.estimator").__all__ == [
+        "create_estimator",
+        "create_input_fn",
+        "create_model_fn",
+        "create_serving_input_receiver_numpy_fn",
+        "create_serving_input_receiver_tf_example_fn",
+        "create_tpu_estimator",
+        "export_saved_model",
+    ]
+
+
 def test_the_docstrings_examples_run():
     paths = [path for layer in LAYERS for path in sources(layer) if b">>> " in path.read_bytes()]
     names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]

@@ -23,7 +23,6 @@ from tensor2robot.training.estimator.estimators import checked_config, is_tpu_co
 from tensor2robot.training.estimator.graphs import without_deprecation_notes
 from tensor2robot.training.estimator.inputs import prepared_input_fn
 from tensor2robot.training.estimator.model_fn import EXACT_LOSS, ModelFn
-from tensor2robot.training.failures import give_up_xla
 from tensor2robot.training.job import DEFAULT_EVAL_NAME, TrainingJob, TrainingResult
 from tensor2robot.training.run import Run
 from tensor2robot.training.signals import DeferredSignals
@@ -184,7 +183,7 @@ class _Engine:
         kinds = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
         if not (isinstance(error, kinds) and self._model_fn.uses_xla and "XLA" in str(error)):
             return False
-        give_up_xla(error, self._run.job.jit_compile)
+        failures.give_up_xla(error, self._run.job.jit_compile)
         self._model_fn.jit_compile = False
         return True
 

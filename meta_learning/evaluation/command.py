@@ -1,0 +1,92 @@
+"""What `t2r eval --data` does with its flags."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from tensor2robot.bin import rollout_stage
+from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.meta_learning.evaluation import FineTuningControl, evaluate_recorded_tasks
+from tensor2robot.meta_learning.evaluation.tables import describe_report
+from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, load_task_split
+from tensor2robot.predictors import load_predictor
+from tensor2robot.rollouts.reports import write_report
+
+
+def score_recorded(args: argparse.Namespace) -> None:
+    if not args.export:
+        raise ConfigError("--data needs EXPORT, the model to score")
+    predictor, split = load_predictor(args.export), _split(args)
+    task_key = _trained_task_key() if args.task_key is None else args.task_key
+    dataset = TaskDataset(args.data, task_key or None)
+    options = {
+        "tasks": _tasks(args, split, dataset.names),
+        "num_demos": args.num_demos,
+        "seed": args.seed,
+        "fine_tuning": args.fine_tune and _control(args.fine_tune, split, predictor.global_step),
+    }
+    options = {key: value for key, value in options.items() if value is not None}
+    report = evaluate_recorded_tasks(predictor, dataset, **options)
+    print(describe_report(report))
+    if predictor.can_adapt and not report["fine_tuning"]:
+        _log.info("For the fine-tuning control, add --fine_tune DIR and the run's --gin_configs.")
+    if args.out:
+        path = os.path.join(args.out, "reports", f"recorded_gs{predictor.global_step}.json")
+        write_report(path, report)
+        print(f"Wrote {path}")
+
+
+def _trained_task_key() -> str | None:
+    is_bound = "task_key" in gin.get_bindings(TaskInputGenerator, resolve_references=False)
+    return rollout_stage.bound("TaskInputGenerator.task_key") if is_bound else "task"
+
+
+def _split(args: argparse.Namespace) -> dict[str, list[str]] | None:
+    # An exporter's version is <model_dir>/export/<name>/<version>.
+    folders = list(Path(args.export).absolute().parents)[:3]
+    around = next((folder for folder in folders if (folder / "task_split.json").is_file()), None)
+    return load_task_split(folder) if (folder := args.model_dir or around) else None
+
+
+def _tasks(args: argparse.Namespace, split: Any, names: list[str]) -> list[str] | None:
+    if args.tasks:
+        if seen := sorted(set(args.tasks) & set((split or {}).get("train", ()))):
+            _log.warning("These tasks are not held out, since the run trained on them: %s", seen)
+        return args.tasks
+    if split is None:
+        if args.subset:
+            raise ConfigError("--subset needs --model_dir, the run that saved the split")
+        _log.warning(
+            "Scoring all %d tasks: with no --model_dir, nothing says which were held out.",
+            len(names),
+        )
+        return None
+    subset, known = args.subset or "test", {name for part in split.values() for name in part}
+    if not args.subset and not known & set(names):
+        return names  # Data that was recorded for the test alone.
+    if not split[subset]:
+        raise DataError(
+            f"The run's split has no {subset} tasks. Pass another --subset, or name --tasks."
+        )
+    return split[subset]
+
+
+def _control(model_dir: str, split: Any, steps: int) -> Any:
+    if split is None:
+        raise ConfigError("--fine_tune needs --model_dir, whose split says what to pre-train on")
+    in_gin = gin.get_bindings(FineTuningControl, resolve_references=False)
+    options: dict[str, Any] = {} if "pretrain_steps" in in_gin else {"pretrain_steps": steps}
+    if "t2r_model" not in in_gin:
+        trained = rollout_stage.bound("train_eval_model.t2r_model")
+        if not hasattr(trained, "base_model"):
+            raise ConfigError(
+                "--fine_tune needs the base model: pass the run's --gin_configs, or bind "
+                "FineTuningControl.t2r_model"
+            )
+        options["t2r_model"] = trained.base_model
+        trained.base_model.create_optimizer_fn = trained.create_optimizer_fn
+        trained.base_model.episode_window = trained.episode_window
+    return FineTuningControl(model_dir=model_dir, split=split, **options)
