@@ -1,6 +1,7 @@
 """What `t2r eval --data` does with its flags."""
 
 import argparse
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from tensor2robot.meta_learning.evaluation.tables import describe_report
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, load_task_split
 from tensor2robot.predictors import load_predictor
 from tensor2robot.rollouts.reports import write_report
+
+_log = logging.getLogger("tensor2robot")
 
 
 def score_recorded(args: argparse.Namespace) -> None:

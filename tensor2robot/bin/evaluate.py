@@ -2,14 +2,11 @@
 
 import argparse
 import importlib
-import logging
 
 from tensor2robot.bin import rollout_stage
 from tensor2robot.errors import ConfigError
 
 _DATA_FLAGS = ("task_key", "tasks", "subset", "model_dir", "fine_tune")
-
-_log = logging.getLogger("tensor2robot")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +41,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"--{given[0]} {need} --data")
     rollout_stage.read_config(args)
     if args.data:
-        importlib.import_module("tensor2robot.meta_learning.evaluation.command").score_recorded(
-            args
-        )
+        command = importlib.import_module("tensor2robot.meta_learning.evaluation.command")
+        command.score_recorded(args)
     else:
         rollout_stage.run_stage(args, "eval")

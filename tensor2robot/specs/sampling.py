@@ -60,7 +60,7 @@ def make_random_numpy(
     sequence_length: int = 3,
     seed: int | np.random.Generator | None = None,
 ) -> Any:
-    """Returns arrays uniform in [0, 1), or [0, 255) for integers, shaped as `make_constant_numpy`."""
+    """Like `make_constant_numpy`, but uniform in [0, 1), or in [0, 255) for integers."""
     generator = np.random.default_rng(seed)
 
     def draw(shape: list[int], dtype: tf.DType) -> np.ndarray:
