@@ -1,5 +1,6 @@
 """Running a function of one task over a batch of tasks."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot import randomness
+from tensor2robot.models.compilation import has_accelerator
+
+_MAX_LANES = 4  # Each adds a copy of a task's graph, and so to the start-up time.
 
 Tensors = Mapping[str, tf.Tensor]
 TaskFunction = Callable[[Tensors], dict[str, tf.Tensor]]
@@ -80,9 +84,8 @@ def mean_over_tasks(
             total = tf.nest.map_structure(tf.add, total, run(_at(tasks, index)))
     else:
         traced = _traced(run, tasks, [])
-        # Two tasks for each core keep the cores busy; more only crowd their caches.
-        at_once = chunk or 2 * (os.cpu_count() or 1)
-        total = _sum(traced, count, _zeros(traced.structured_outputs, 0), at_once)
+        lanes = 1 if has_accelerator() else min(os.cpu_count() or 1, _MAX_LANES)
+        total = _sum_side_by_side(traced, count, min(lanes, chunk or lanes))
     return {key: value / tf.cast(count, value.dtype) for key, value in total.items()}
 
 
@@ -90,13 +93,28 @@ def _zeros(like: Tensors, from_axis: int) -> dict[str, tf.Tensor]:
     return {key: tf.zeros(value.shape[from_axis:], value.dtype) for key, value in like.items()}
 
 
-def _sum(term: Callable[[Any], Any], count: Any, zeros: Any, at_once: int) -> dict[str, tf.Tensor]:
+def _sum(term: Callable[[Any], Any], count: Any, zeros: Any) -> dict[str, tf.Tensor]:
     return tf.while_loop(
         lambda index, _: index < count,
-        lambda index, total: (index + 1, tf.nest.map_structure(tf.add, total, term(index))),
+        lambda index, total: (index + 1, _add([total, term(index)])),
         (0, zeros),
-        parallel_iterations=at_once,
+        parallel_iterations=1,
     )[1]
+
+
+def _add(terms: list[Any]) -> dict[str, tf.Tensor]:
+    return tf.nest.map_structure(lambda *parts: functools.reduce(tf.add, parts), *terms)
+
+
+def _sum_side_by_side(traced: Any, count: Any, lanes: int) -> dict[str, tf.Tensor]:
+    """Deals the tasks out to several loops, since the turns of one loop never overlap."""
+    lanes = min(lanes, count) if isinstance(count, int) else lanes
+    zeros = _zeros(traced.structured_outputs, 0)
+
+    def lane_total(lane: int) -> dict[str, tf.Tensor]:
+        return _sum(lambda turn: traced(turn * lanes + lane), -((lane - count) // lanes), zeros)
+
+    return _add([lane_total(lane) for lane in range(lanes)])
 
 
 def _sum_chunks(traced: Any, count: Any, chunk: int) -> dict[str, tf.Tensor]:
@@ -109,4 +127,4 @@ def _sum_chunks(traced: Any, count: Any, chunk: int) -> dict[str, tf.Tensor]:
             for key, value in results.items()
         }
 
-    return _sum(chunk_total, -(-count // chunk), _zeros(traced.structured_outputs, 1), at_once=1)
+    return _sum(chunk_total, -(-count // chunk), _zeros(traced.structured_outputs, 1))

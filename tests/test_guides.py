@@ -58,7 +58,8 @@ def test_gin_alone_fits_the_tf1_librarys_camera_records(samples):
     GeneralRegressionModel.feature_spec = {{'state/image': %IMAGE}}
     GeneralRegressionModel.label_spec = {{'target_pose': {{'shape': [2]}}}}
     GeneralRegressionModel.conv_filters = [8, 8, 8]
-    default_create_optimizer_fn.learning_rate = 2e-3
+    GeneralRegressionModel.normalization = 'layer'
+    default_create_optimizer_fn.learning_rate = 1e-3
     DefaultRecordInputGenerator.file_patterns = {str(path)!r}
     train_eval_model.t2r_model = @GeneralRegressionModel()
     train_eval_model.input_generator_train = @DefaultRecordInputGenerator()

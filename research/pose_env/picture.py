@@ -21,7 +21,7 @@ def draw(
         for start, end in zip(before[task], after[task], strict=True):
             table.plot(*np.transpose([start, end]), color="0.8", linewidth=1, zorder=0)
         table.scatter(*truth[task].T, 130, "gold", edgecolors="darkgoldenrod", label="target")
-        table.scatter(*before[task].T, 30, "tab:red", "x", label="before adapting")
+        table.scatter(*before[task].T, 30, "tab:red", marker="x", label="before adapting")
         table.scatter(*after[task].T, 18, "tab:blue", label="after adapting")
         table.set(xlim=(-1.05, 1.05), ylim=(-0.75, 0.75), aspect="equal", xlabel="x (m)")
         table.tick_params(labelsize=8, labelleft=task == 0)

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import importlib
 import inspect
 import logging
 import os
@@ -137,13 +138,13 @@ def _policy(args: argparse.Namespace, env: Any) -> Any:
 def _policy_class(predictor: Any) -> Callable[..., Any]:
     """The policy that suits an export, by its features."""
     from tensor2robot import policies
-    from tensor2robot.meta_learning import policies as meta_policies
     from tensor2robot.policies.actions import is_action
     from tensor2robot.policies.cem import HIDDEN_STATE
 
     keys = [key.removeprefix("inference/features/") for key in predictor.feature_specs]
     is_critic = any(map(is_action, keys))
     if predictor.can_adapt:
+        meta_policies = importlib.import_module("tensor2robot.meta_learning.policies")
         return meta_policies.MAMLCEMPolicy if is_critic else meta_policies.MAMLRegressionPolicy
     if is_critic:
         is_recurrent = any(key.endswith(HIDDEN_STATE) for key in keys)

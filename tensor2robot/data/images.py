@@ -194,7 +194,9 @@ def encode_image(image: np.ndarray, data_format: str, jpeg_quality: int = 95) ->
 def jpeg_string(image: Image.Image, jpeg_quality: int = 90) -> bytes:
     """Encodes a Pillow image as JPEG."""
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=jpeg_quality)
+    # By default JPEG halves the colours' resolution. A policy trained on such records misplaces
+    # small objects in the raw frames that the robot sends.
+    image.save(buffer, "JPEG", quality=jpeg_quality, subsampling="4:4:4")
     return buffer.getvalue()
 
 

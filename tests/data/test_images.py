@@ -114,3 +114,10 @@ def test_arrays_become_image_strings():
     data = numpy_to_image_string(pixels().astype(float), "png")
     np.testing.assert_array_equal(Image.open(io.BytesIO(data)), pixels())
     assert Image.open(io.BytesIO(numpy_to_image_string(pixels()))).format == "JPEG"
+
+
+def test_a_written_jpeg_keeps_colour_edges_as_the_robot_sees_them():
+    image = np.zeros((16, 16, 3), np.uint8)
+    image[:, :7, 0] = image[:, 7:, 2] = 255
+    decoded = decoder(3)([numpy_to_image_string(image)]).numpy()[0]
+    assert np.abs(decoded - image.astype(int)).max() < 25  # Halved chroma is off by 70 or more.
