@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import TypeVar
 
 __all__ = [
     "CheckpointError",
@@ -16,6 +17,8 @@ __all__ = [
     "SpecError",
     "T2RError",
 ]
+
+_Choice = TypeVar("_Choice")
 
 
 class T2RError(Exception):
@@ -61,6 +64,14 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the known name closest to `name`, or "" if none is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def check_choice(where: str, value: _Choice, choices: Iterable[object]) -> _Choice:
+    """Returns `value` if it is one of `choices`."""
+    if value not in (known := list(choices)):
+        hint = did_you_mean(str(value), [name for name in known if isinstance(name, str)])
+        raise ConfigError(f"{where}: expected one of {known}, found {value!r}.{hint}")
+    return value
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,5 +1,40 @@
-"""Keras layers for robot policies."""
+"""Keras layers for robot policies, and the losses that go with them. None remembers a call."""
 
+from tensor2robot.layers.contrastive import (
+    compute_embedding_contrastive_loss,
+    triplet_semihard_loss,
+)
+from tensor2robot.layers.decoders import ActionDecoder, DiscreteDecoder, MSEDecoder
+from tensor2robot.layers.density_decoders import MAFDecoder, MDNDecoder
+from tensor2robot.layers.pose_head import PoseHead
+from tensor2robot.layers.resnet import ResNet
+from tensor2robot.layers.snail import (
+    AttentionBlock,
+    CausalConv,
+    CausallyMaskedSoftmax,
+    DenseBlock,
+    TCBlock,
+)
 from tensor2robot.layers.spatial_softmax import SpatialSoftmax
+from tensor2robot.layers.temporal import TemporalEmbedding
+from tensor2robot.layers.vision_tower import VisionTower
 
-__all__ = ["SpatialSoftmax"]
+__all__ = [
+    "ActionDecoder",
+    "AttentionBlock",
+    "CausalConv",
+    "CausallyMaskedSoftmax",
+    "DenseBlock",
+    "DiscreteDecoder",
+    "MAFDecoder",
+    "MDNDecoder",
+    "MSEDecoder",
+    "PoseHead",
+    "ResNet",
+    "SpatialSoftmax",
+    "TCBlock",
+    "TemporalEmbedding",
+    "VisionTower",
+    "compute_embedding_contrastive_loss",
+    "triplet_semihard_loss",
+]

@@ -7,6 +7,19 @@ import numpy as np
 import tensorflow as tf
 
 
+def pixel_positions(maps: tf.Tensor) -> tf.Tensor:
+    """The (x, y) of each pixel of [B, H, W, C] maps, row by row, from −1 to 1: [H · W, 2]."""
+    _, height, width, _ = maps.shape
+    grid = np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height))
+    return tf.constant(np.stack(grid, -1).reshape(-1, 2), maps.dtype)
+
+
+def attention_rows(maps: tf.Tensor) -> tf.Tensor:
+    """Each channel's softmax over its pixels: [B · C, H · W]."""
+    _, height, width, _ = maps.shape
+    return tf.nn.softmax(tf.reshape(tf.transpose(maps, [0, 3, 1, 2]), [-1, height * width]))
+
+
 class SpatialSoftmax(keras.layers.Layer):
     """The expected image position of each channel: Σ softmax(map)ᵢⱼ · (xⱼ, yᵢ).
 
@@ -20,11 +33,7 @@ class SpatialSoftmax(keras.layers.Layer):
     """
 
     def call(self, maps: tf.Tensor) -> tf.Tensor:
-        _, height, width, channels = maps.shape
-        grid = np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height))
-        positions = tf.constant(np.stack(grid, -1).reshape(-1, 2), maps.dtype)
-        rows = tf.reshape(tf.transpose(maps, [0, 3, 1, 2]), [-1, height * width])
-        return tf.reshape(tf.nn.softmax(rows) @ positions, [-1, 2 * channels])
+        return tf.reshape(attention_rows(maps) @ pixel_positions(maps), [-1, 2 * maps.shape[-1]])
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return input_shape[0], 2 * input_shape[-1]

@@ -1,0 +1,19 @@
+"""Normalisation layers by name."""
+
+from typing import Any
+
+import keras
+
+from tensor2robot.errors import check_choice
+
+_NORMALIZERS = {
+    None: lambda: keras.layers.Activation("linear"),
+    "layer": lambda: keras.layers.GroupNormalization(groups=1),
+    "channels": keras.layers.LayerNormalization,
+    "batch": keras.layers.BatchNormalization,
+}
+
+
+def create_normalizer(name: str | None) -> Any:
+    """Statistics are an example's for "layer", a position's for "channels", a batch's for "batch"."""
+    return _NORMALIZERS[check_choice("normalizer", name, _NORMALIZERS)]()
