@@ -6,6 +6,15 @@ EXPERIMENTS = {
     "pose_env": ("pose_env", "a camera policy corrects its calibration from 4 demonstrations"),
     "sinusoid": ("sinusoid", "few-shot regression with MAML, Meta-SGD and a ridge head"),
     "omniglot": ("omniglot", "5-way 1-shot classification of handwritten characters"),
+    "mil": ("vrgripper", "push the object that one demonstration showed, by meta-imitation"),
+    "daml": ("vrgripper", "the same from video alone, with a learned inner loss"),
+    "tec": ("vrgripper", "the same by task-embedded control"),
+    "wtl": ("vrgripper", "watch a demonstration, try, and learn what it did not show"),
+    "metaworld_ml1": ("metaworld", "Meta-World: find the hidden goal from one demonstration"),
+    "metaworld_ml10": ("metaworld", "Meta-World: new kinds of task from five demonstrations"),
+    "qtopt": ("qtopt", "grasp unseen objects from the camera, by Q-learning on a sparse reward"),
+    "grasp2vec": ("grasp2vec", "recognise and find objects, learned from grasps with no labels"),
+    "bcz": ("bcz", "follow instructions that combine a skill and an object"),
 }
 
 __all__ = ["EXPERIMENTS"]

@@ -1,14 +1,18 @@
 """The steps that experiments share."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import gin
+import numpy as np
+import tqdm
 from matplotlib.figure import Figure
 
-from tensor2robot.errors import ConfigError
+from tensor2robot.data import RecordWriter
+from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.export import export_model
 from tensor2robot.predictors import load_predictor
 from tensor2robot.training import train_eval_model
@@ -16,13 +20,36 @@ from tensor2robot.training import train_eval_model
 Metrics = dict[str, dict[str, Any]]
 
 _STREAMS = {"train": 0, "validation": 1, "test": 2}
+_SHARD_SIZE = 200
 
 
 def stream(subset: str) -> int:
     """A number to seed a subset's generated tasks with, so that no two subsets share any."""
-    if subset not in _STREAMS:
-        raise ConfigError(f"subset: expected one of {list(_STREAMS)}, found {subset!r}")
-    return _STREAMS[subset]
+    return _STREAMS[check_choice("subset", subset, _STREAMS)]
+
+
+def seed_of(seed: int, subset: str, *positions: int) -> int:
+    """The seed of one task or episode of a run."""
+    key = [seed, stream(subset), *positions]
+    return int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
+
+
+def progress(count: int, title: str) -> Iterable[int]:
+    """Counts from 0, with a bar if there is a terminal."""
+    return tqdm.trange(count, desc=title, disable=None)
+
+
+def collect(
+    folder: Path, specs: Any, count: int, make: Callable[[int], Iterable[Any]], name: str = "part"
+) -> Path:
+    """Writes the records of `make(0)` to `make(count − 1)` in shards, skipping those that exist."""
+    for shard in progress(math.ceil(count / _SHARD_SIZE), f"Collecting {folder.name}"):
+        if not (path := folder / f"{name}-{shard:05}.tfrecord").exists():
+            with RecordWriter(path, specs) as writer:
+                for number in range(count)[shard * _SHARD_SIZE :][:_SHARD_SIZE]:
+                    for record in make(number):
+                        writer.write(record)
+    return folder
 
 
 @contextlib.contextmanager

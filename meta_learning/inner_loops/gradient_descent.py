@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tensor2robot import _keras
-from tensor2robot.errors import ConfigError
+from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.meta_learning.condition import Condition, Weights
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.meta_learning.survey import Scope, Survey, in_scope
@@ -30,6 +30,8 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
       var_scope: A path prefix, or a list of them. Only variables under it adapt.
       learn_inner_lr: Whether each variable has its own α, which the outer step trains.
       clip_norm: If set, ∇L is scaled down to at most this global norm.
+      loss_output: If set, L is the mean of this output of the base model, such as a loss that it
+        learns. Nothing then reads the condition labels.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
         var_scope: Scope = None,
         learn_inner_lr: bool = False,
         clip_norm: float | None = None,
+        loss_output: str | None = None,
     ) -> None:
         if clip_norm is not None and clip_norm <= 0:
             raise ConfigError(f"clip_norm: expected None or a positive number, found {clip_norm}")
@@ -47,6 +50,7 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
         self.var_scope = var_scope
         self.learn_inner_lr = learn_inner_lr
         self.clip_norm = clip_norm
+        self.loss_output, self.uses_labels = loss_output, loss_output is None
 
     def select(self, survey: Survey) -> list[str]:
         return in_scope(survey.weights, self.var_scope, "The inner loop's var_scope")
@@ -82,7 +86,10 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
         return weights | {path: weights[path] - rate(path) * g for path, g in gradients.items()}
 
     def _loss(self, condition: Condition, weights: Weights, learned: Weights) -> tf.Tensor:
-        return condition.run(weights).loss
+        if self.loss_output is None:
+            return condition.run(weights).loss
+        outputs = condition.run(weights, with_loss=False).outputs
+        return tf.reduce_mean(outputs[check_choice("loss_output", self.loss_output, outputs)])
 
     def _rate_shape(self, weight: tf.Variable, num_steps: int) -> Sequence[int]:
         return ()

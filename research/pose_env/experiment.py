@@ -6,7 +6,6 @@ from typing import Any
 import gin
 import numpy as np
 import tensorflow as tf
-import tqdm
 
 from tensor2robot.data import RecordWriter
 from tensor2robot.meta_learning import TaskInputGenerator
@@ -25,9 +24,9 @@ _RECORD = {
 }
 
 
-def _demonstrate(env: PoseToyEnv, key: list[int], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The images and right answers of `count` episodes of the task that `key` names."""
-    env.reset_task(int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0]))
+def _demonstrate(env: PoseToyEnv, seed: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The images and right answers of `count` episodes of the task that `seed` names."""
+    env.reset_task(seed)
     images, poses = zip(
         *((env.reset()[0], env.get_demonstration()) for _ in range(count)), strict=True
     )
@@ -36,8 +35,8 @@ def _demonstrate(env: PoseToyEnv, key: list[int], count: int) -> tuple[np.ndarra
 
 def _collect(env: PoseToyEnv, path: Path, seed: int, tasks: int, per_task: int) -> None:
     with RecordWriter(path, _RECORD) as writer:
-        for task in tqdm.trange(tasks, desc="Collecting", unit="task", disable=None):
-            key = [seed, experiment.stream("train"), task]
+        for task in experiment.progress(tasks, "Collecting"):
+            key = experiment.seed_of(seed, "train", task)
             for image, pose in zip(*_demonstrate(env, key, per_task), strict=True):
                 writer.write({"state": image, "target_pose": pose, "reward": [0.0], "task": task})
 
@@ -65,7 +64,7 @@ def run_pose_env(
     experiment.train(model, TaskInputGenerator(records), out, seed)
     predictor = experiment.exported(model, out)
 
-    keys = [[seed, experiment.stream(subset), task] for task in range(num_test_tasks)]
+    keys = [experiment.seed_of(seed, subset, task) for task in range(num_test_tasks)]
     tasks = [_demonstrate(env, key, num_demos + num_trials) for key in keys]
     images, poses = (np.array(part) for part in zip(*tasks, strict=True))
 

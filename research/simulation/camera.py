@@ -14,14 +14,15 @@ _NO_NORMALS = {"normal": None} if "normal:" in (mujoco.mj_multiRay.__doc__ or ""
 
 @dataclasses.dataclass(frozen=True)
 class RayCamera:
-    """Looks at the origin and gives each pixel the flat colour of the geom that it sees.
+    """Gives each pixel the flat colour of the geom that it sees. A transparent geom is not seen.
 
     Attributes:
       yaw: Degrees around the vertical. At 0 the camera looks along +y, with +x to its right.
-      pitch: Degrees above the table.
-      distance: From the origin, in metres.
+      pitch: Degrees above the target; 90 looks straight down.
+      distance: From the target, in metres.
       field_of_view: In degrees, both across and down.
       size: The image's height and width.
+      target: The point at the image's centre.
     """
 
     yaw: float = 0.0
@@ -29,21 +30,20 @@ class RayCamera:
     distance: float = 2.4
     field_of_view: float = 45.0
     size: int = 64
+    target: tuple[float, ...] = (0.0, 0.0, 0.0)
 
     @functools.cached_property
     def _rays(self) -> tuple[np.ndarray, np.ndarray]:
         yaw, pitch = np.radians([self.yaw, self.pitch])
-        forward = np.array([-np.sin(yaw), np.cos(yaw), -np.tan(pitch)]) * np.cos(pitch)
         right = np.array([np.cos(yaw), np.sin(yaw), 0.0])
-        down = np.cross(forward, right)
-        centres = (2 * np.arange(self.size) + 1) / self.size - 1
-        offsets = centres * np.tan(np.radians(self.field_of_view) / 2)
-        rays = forward + offsets[None, :, None] * right + offsets[:, None, None] * down
-        rays /= np.linalg.norm(rays, axis=-1, keepdims=True)
-        return -self.distance * forward, rays.ravel()
+        ahead, up = np.array([-np.sin(yaw), np.cos(yaw), 0.0]), np.array([0.0, 0.0, 1.0])
+        forward = np.cos(pitch) * ahead - np.sin(pitch) * up
+        down = -np.sin(pitch) * ahead - np.cos(pitch) * up
+        rays = _pinhole(self.size, self.field_of_view) @ [right, down, forward]
+        return self.target - self.distance * forward, rays.ravel()
 
-    def render(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
-        """Returns a uint8 [size, size, 3] image."""
+    def segment(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+        """Returns the [size, size] ids of the geoms in view, with −1 for the sky."""
         origin, rays = self._rays
         count = self.size**2
         geoms, distances = np.empty(count, np.int32), np.empty(count)
@@ -51,5 +51,17 @@ class RayCamera:
             model, data, origin, rays, None, 1, -1, geoms, distances,
             nray=count, cutoff=_FAR, **_NO_NORMALS,
         )  # fmt: skip
-        palette = np.vstack([model.geom_rgba[:, :3], _SKY])  # A miss is geom -1: the last row.
-        return np.round(255 * palette).astype(np.uint8)[geoms].reshape(self.size, self.size, 3)
+        return geoms.reshape(self.size, self.size)
+
+    def render(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+        """Returns a uint8 [size, size, 3] image."""
+        palette = np.vstack([model.geom_rgba[:, :3], _SKY])
+        return np.round(255 * palette).astype(np.uint8)[self.segment(model, data)]
+
+
+@functools.cache
+def _pinhole(size: int, field_of_view: float) -> np.ndarray:
+    """Each pixel's unit ray as (right, down, forward)."""
+    offsets = ((2 * np.arange(size) + 1) / size - 1) * np.tan(np.radians(field_of_view) / 2)
+    rays = np.stack([*np.meshgrid(offsets, offsets), np.ones((size, size))], -1)
+    return rays / np.linalg.norm(rays, axis=-1, keepdims=True)

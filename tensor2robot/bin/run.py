@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     experiments = importlib.import_module("tensor2robot.research").EXPERIMENTS
     if args.name is None:
-        print("\n".join(f"{name:<12}{summary}" for name, (_, summary) in experiments.items()))
+        print("\n".join(f"{name:<16}{summary}" for name, (_, summary) in experiments.items()))
         return
     if args.name not in experiments:
         raise ConfigError(

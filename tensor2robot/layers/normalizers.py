@@ -15,5 +15,5 @@ _NORMALIZERS = {
 
 
 def create_normalizer(name: str | None) -> Any:
-    """Statistics are an example's for "layer", a position's for "channels", a batch's for "batch"."""
+    """Statistics are over an example ("layer"), one position ("channels") or a "batch"."""
     return _NORMALIZERS[check_choice("normalizer", name, _NORMALIZERS)]()

@@ -8,7 +8,7 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot.errors import ConfigError, SpecError
+from tensor2robot.errors import SpecError, check_choice
 from tensor2robot.models.abstract_model import Outputs, Params
 from tensor2robot.models.losses import mean_squared_error
 from tensor2robot.models.regression_model import RegressionModel
@@ -59,10 +59,7 @@ class GeneralRegressionModel(RegressionModel):
         self._labels = _usable(convert_to_tensorspecstruct(label_spec), "label_spec")
         self._sizes = {k: math.prod(s.shape) for k, s in self._labels.items() if k != CHUNK_MASK}
         super().__init__(action_size=sum(self._sizes.values()), **kwargs)
-        if normalization not in _NORMALIZATIONS:
-            raise ConfigError(
-                f"normalization: expected one of {list(_NORMALIZATIONS)}, found {normalization!r}"
-            )
+        check_choice("normalization", normalization, _NORMALIZATIONS)
         self._hidden_sizes, self._conv_filters = hidden_sizes, conv_filters
         self._activation, self._normalization = activation, _NORMALIZATIONS[normalization]
         self._dropout_rate, self._loss_function = dropout_rate, loss_function

@@ -18,12 +18,17 @@ _log = logging.getLogger("tensor2robot")
 def run_episode(
     env: Any,
     policy: Any,
-    seed: int | None,
-    explore_prob: float | None,
-    watch: Callable[[Any], None] | None,
+    seed: int | None = None,
+    explore_prob: float | None = None,
+    watch: Callable[[Any], None] | None = None,
+    options: dict[str, Any] | None = None,
 ) -> list[Transition]:
-    """Runs until the environment or the policy ends it. `watch` is shown every observation."""
-    observation, _ = _unpacked(env.reset() if seed is None else env.reset(seed=seed), "reset", 2)
+    """Runs until the environment or the policy ends it.
+
+    `seed` and `options` go to the environment's `reset`, and `watch` is shown every observation.
+    """
+    given = {k: v for k, v in {"seed": seed, "options": options}.items() if v is not None}
+    observation, _ = _unpacked(env.reset(**given), "reset", 2)
     observation = copy.deepcopy(observation)  # An environment may reuse its buffers.
     if hasattr(policy, "reset"):
         policy.reset()

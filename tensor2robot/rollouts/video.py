@@ -21,7 +21,7 @@ _log = logging.getLogger("tensor2robot")
 class Video:
     """Shows what the environment renders, or else the first picture in its observations."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any = None) -> None:
         self._env = env
         self._renders = getattr(env, "render_mode", None) == "rgb_array"
         self._step_ms = 1000 / (getattr(env, "metadata", {}).get("render_fps") or 10)

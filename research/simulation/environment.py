@@ -1,0 +1,85 @@
+"""What the tabletop's multi-step environments share."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tensor2robot.errors import ConfigError, SpecError
+from tensor2robot.research.simulation.camera import RayCamera
+from tensor2robot.research.simulation.scene import Scene
+
+Observation = dict[str, np.ndarray]
+
+
+def box(size: int, limit: float = 1.0) -> gymnasium.spaces.Box:
+    """The space of vectors within ±`limit`."""
+    return gymnasium.spaces.Box(-limit, limit, (size,), np.float32)
+
+
+def observation_space(image_size: int, **vector_sizes: int) -> gymnasium.spaces.Dict:
+    """The space of an `image` and some named vectors."""
+    image = gymnasium.spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)
+    vectors = {name: box(size, 10.0) for name, size in vector_sizes.items()}
+    return gymnasium.spaces.Dict({"image": image, **vectors})
+
+
+class TabletopEnv(gymnasium.Env, abc.ABC):
+    """A new `Scene` for each episode, and a reward of 1 for a success, which `info` tells too.
+
+    A seed given to `reset` fixes the episode, and leaves the task as it is.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
+    render_mode = "rgb_array"
+    _view: RayCamera
+    _horizon: int
+    _scene: Scene | None = None
+
+    @abc.abstractmethod
+    def _create_scene(self, options: dict[str, Any]) -> Scene:
+        """Draws an episode from `np_random`."""
+
+    @abc.abstractmethod
+    def _observe(self) -> Observation:
+        """What the policy is given."""
+
+    @abc.abstractmethod
+    def _act(self, action: np.ndarray) -> bool | None:
+        """Moves the tool. Returns whether the episode succeeded, or None if it goes on."""
+
+    @property
+    def scene(self) -> Scene:
+        """The present episode's world."""
+        if self._scene is None:
+            raise ConfigError(f"{type(self).__name__} has no episode yet. Call reset() first.")
+        return self._scene
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._scene, self._steps = self._create_scene(options or {}), 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        action, space = np.asarray(action, float), self.action_space
+        assert isinstance(space, gymnasium.spaces.Box)
+        if action.shape != space.shape or not np.isfinite(action).all():
+            raise SpecError(
+                f"{type(self).__name__}: expected a finite action of shape {space.shape}, "
+                f"found {action}"
+            )
+        verdict = self._act(np.clip(action, space.low, space.high))
+        self._steps += 1
+        is_over, success = verdict is not None, bool(verdict)
+        is_late = not is_over and self._steps >= self._horizon
+        return self._observe(), float(success), is_over, is_late, {"success": success}
+
+    def render(self) -> Any:
+        return self.scene.render(self._view)
+
+    def _resized_view(self, size: int) -> RayCamera:
+        return dataclasses.replace(self._view, size=size)

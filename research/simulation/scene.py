@@ -1,0 +1,73 @@
+"""One episode's world."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from tensor2robot.research.simulation.camera import RayCamera
+from tensor2robot.research.simulation.tabletop import tabletop
+from tensor2robot.research.simulation.things import Thing
+from tensor2robot.research.simulation.tools import Tool
+
+
+class Scene:
+    """A tool and some things on the table. Only contacts move the things.
+
+    Args:
+      tool: `PADDLE` or `GRIPPER`.
+      joints: Where the tool starts.
+      things: The objects.
+      poses: Each one's (x, y, yaw).
+      half_size: Of the table.
+      fixtures: More MJCF, such as a mat.
+    """
+
+    def __init__(
+        self,
+        tool: Tool,
+        joints: Sequence[float],
+        things: Sequence[Thing],
+        poses: Any,
+        half_size: tuple[float, float] = (0.32, 0.32),
+        fixtures: str = "",
+    ) -> None:
+        names = [f"thing{number}" for number in range(len(things))]
+        bodies = [t.mjcf(name, *pose) for t, name, pose in zip(things, names, poses, strict=True)]
+        self.model = tabletop(tool.body + "".join(bodies) + fixtures, half_size, tool.actuators)
+        self.data = mujoco.MjData(self.model)
+        self._bodies = np.array([self.model.body(name).id for name in names], int)
+        self.data.qpos[: self.model.nu] = self.data.ctrl[:] = joints
+        mujoco.mj_kinematics(self.model, self.data)
+
+    @property
+    def joints(self) -> np.ndarray:
+        """Where the tool is."""
+        return self.data.qpos[: self.model.nu].copy()
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The [things, 3] centres of the things' undersides."""
+        return self.data.xpos[self._bodies]
+
+    @property
+    def yaws(self) -> np.ndarray:
+        """How far each thing has turned around the vertical, in radians."""
+        rotations = self.data.xmat[self._bodies]
+        return np.arctan2(rotations[:, 3], rotations[:, 0])
+
+    def move(self, setpoints: Any, seconds: float) -> None:
+        """Drives the tool's joints towards `setpoints` for that long."""
+        self.data.ctrl[:] = setpoints
+        mujoco.mj_step(self.model, self.data, round(seconds / self.model.opt.timestep))
+        mujoco.mj_kinematics(self.model, self.data)
+
+    def render(self, camera: RayCamera) -> np.ndarray:
+        """What `camera` sees."""
+        return camera.render(self.model, self.data)
+
+    def mask(self, camera: RayCamera, thing: int) -> np.ndarray:
+        """Which of the camera's pixels show that thing."""
+        geoms = camera.segment(self.model, self.data)
+        return (geoms >= 0) & (self.model.geom_bodyid[geoms] == self._bodies[thing])

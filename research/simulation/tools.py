@@ -1,0 +1,59 @@
+"""What touches the things: tools on position servos, with no arm and no weight."""
+
+from typing import NamedTuple
+
+
+class Tool(NamedTuple):
+    """MJCF of a body, and of one servo for each of its joints, in the same order."""
+
+    body: str
+    actuators: str
+
+
+def _slide(name: str, axis: str, damping: float) -> str:
+    return f'<joint name="{name}" type="slide" axis="{axis}" damping="{damping}"/>'
+
+
+def _servo(name: str, gain: float, force: float) -> str:
+    """The joint's top speed is `force` divided by its damping."""
+    return f'<position joint="{name}" kp="{gain}" forcerange="{-force} {force}"/>'
+
+
+def _finger(name: str, side: int) -> str:
+    return f"""
+    <body gravcomp="1" pos="0 {side * 0.004} 0.025">{_slide(name, f"0 {side} 0", 40)}
+      <geom type="box" size="0.009 0.004 0.025" mass="0.1" rgba="0.1 0.1 0.1 1" condim="4"
+            friction="1 0.005"/>
+    </body>"""
+
+
+_PLANAR = _slide("x", "1 0 0", 50) + _slide("y", "0 1 0", 50)
+_PLANAR_SERVOS = _servo("x", 2000, 20) + _servo("y", 2000, 20)
+_PADDLE_PART = 'type="box" mass="0.1" rgba="0.05 0.05 0.05 1" contype="2"'
+
+# Joints x and y, at up to 0.4 m/s. Its lips keep a thing from sliding off.
+PADDLE = Tool(
+    f"""
+    <body gravcomp="1" pos="0 0 0.016">{_PLANAR}
+      <geom size="0.05 0.008 0.013" {_PADDLE_PART}/>
+      <geom size="0.016 0.005 0.013" pos="0.056 0.014 0" euler="0 0 55" {_PADDLE_PART}/>
+      <geom size="0.016 0.005 0.013" pos="-0.056 0.014 0" euler="0 0 -55" {_PADDLE_PART}/>
+    </body>""",
+    _PLANAR_SERVOS,
+)
+
+# Joints x, y, the height of the fingertips, yaw, and each finger's distance from the middle. At yaw
+# 0 the fingers close along y.
+GRIPPER = Tool(
+    f"""
+    <body gravcomp="1">{_PLANAR}{_slide("z", "0 0 1", 20)}
+      <joint name="yaw" axis="0 0 1" damping="0.2"/>
+      <inertial pos="0 0 0.05" mass="0.2" diaginertia="0.001 0.001 0.001"/>
+      {_finger("left", 1)}{_finger("right", -1)}
+    </body>""",
+    _PLANAR_SERVOS
+    + _servo("z", 800, 6)
+    + _servo("yaw", 6, 1.5)
+    + _servo("left", 1500, 8)
+    + _servo("right", 1500, 8),
+)

@@ -1,0 +1,101 @@
+"""Demonstrations, the policies that serve as controls, and GIFs of trials."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensor2robot.research import experiment
+from tensor2robot.rollouts import DemonstrationPolicy, Video, run_episode
+
+NUM_FILMED = 4
+
+
+class Played(NamedTuple):
+    """An episode's `Transition`s and, if it was filmed, the environment's renderings."""
+
+    steps: list[Any]
+    frames: list[np.ndarray]
+
+    @property
+    def success(self) -> bool:
+        return any(bool(step.debug.get("success")) for step in self.steps)
+
+
+def play(env: Any, policy: Any, seed: int, film: bool = False, **options: Any) -> Played:
+    """Runs the episode that `seed` and `options` give the environment's `reset`."""
+    frames: list[np.ndarray] = []
+    watch = (lambda _: frames.append(env.render())) if film else None
+    return Played(run_episode(env, policy, seed, watch=watch, options=options or None), frames)
+
+
+class NoisyExpert:
+    """Strays from `env.get_demonstration()`, which it notes as `label`, so that data shows recovery."""
+
+    def __init__(self, env: Any, noise: Any, seed: int) -> None:
+        self._env, self._noise, self._random = env, noise, np.random.default_rng([seed, 1])
+
+    def sample_action(self, observation: Any, explore_prob: Any = None) -> tuple[Any, Any]:
+        label = self._env.get_demonstration()
+        return label + self._noise * self._random.normal(size=label.shape), {"label": label}
+
+
+class Replay:
+    """Repeats an episode's actions whatever it sees, and then holds the last."""
+
+    def __init__(self, episode: Played) -> None:
+        actions = [step.action for step in episode.steps]
+        self._actions = itertools.chain(actions, itertools.repeat(actions[-1]))
+
+    def sample_action(self, observation: Any, explore_prob: Any = None) -> tuple[Any, Any]:
+        return next(self._actions), None
+
+
+def one_shot_trials(
+    env: Any, policy: Any, seed: int, subset: str, count: int
+) -> tuple[dict[str, list[bool]], list[dict[str, Played]]]:
+    """Tests `policy` on `count` tasks, each after one demonstration in another layout.
+
+    Returns each trial's result, beside those of the controls in the same layout, and the filmed
+    episodes. The wrong demonstration is the previous task's.
+    """
+    expert = DemonstrationPolicy(env)
+
+    def demonstrate(task: int, film: bool = False) -> Played:
+        env.reset_task(experiment.seed_of(seed, subset, task))
+        return play(env, expert, experiment.seed_of(seed, subset, task, 1), film)
+
+    results: dict[str, list[bool]] = {}
+    filmed, other = [], demonstrate(count - 1)
+    for task in experiment.progress(count, "Testing"):
+        film, layout = task < NUM_FILMED, experiment.seed_of(seed, subset, task, 2)
+        demo, trials = demonstrate(task, film), {}
+        for name, shown in {"success": demo, "success_wrong_demo": other}.items():
+            policy.adapt([shown.steps])
+            trials[name] = play(env, policy, layout, film and shown is demo)
+        trials["success_replay"] = play(env, Replay(demo), layout)
+        trials["success_expert"] = play(env, expert, layout)
+        for name, trial in trials.items():
+            results.setdefault(name, []).append(trial.success)
+        filmed += [{"demonstration": demo, "trial": trials["success"]}] * film
+        other = demo
+    return results, filmed
+
+
+def save_gif(path: Path, scenes: Iterable[dict[str, Played]]) -> None:
+    """Shows each scene's episodes side by side under their names. The verdict is the last one's."""
+    video = Video()
+    for scene in scenes:
+        episodes = list(scene.values())
+        for step in range(max(len(episode.frames) for episode in episodes)):
+            video.watch(_beside([e.frames[min(step, len(e.frames) - 1)] for e in episodes]))
+        last = episodes[-1]
+        reward = sum(step.reward for step in last.steps)
+        video.end_episode("  |  ".join(scene), {"reward": reward, "success": last.success})
+    path.write_bytes(video.encode() or b"")
+
+
+def _beside(images: Sequence[np.ndarray]) -> np.ndarray:
+    return np.hstack([np.pad(image, [(0, 0), (2, 2), (0, 0)]) for image in images])

@@ -1,0 +1,134 @@
+"""Push the object that the demonstration showed."""
+
+import itertools
+from typing import Any
+
+import gin
+import numpy as np
+
+from tensor2robot.errors import ConfigError
+from tensor2robot.research.simulation import PADDLE, RayCamera, Scene, Thing
+from tensor2robot.research.simulation.environment import TabletopEnv, box, observation_space
+from tensor2robot.research.simulation.tabletop import TABLE_COLOR
+from tensor2robot.research.simulation.things import Color, shapes_of, share_of
+
+_REACH = 0.25  # An action of 1 is this many metres.
+_START, _LINE, _LANE = -0.2, 0.15, 0.15
+_CONTRAST = 0.4  # The least distance between two colours of a scene.
+_GRID = list(itertools.product(np.linspace(0, 1, 5).tolist(), repeat=3))
+_FLAT = 'type="box" contype="0" conaffinity="0"'
+_STRIP = f'<geom {_FLAT} size="0.32 0.085 0.0005" pos="0 0.235 0" rgba="0.7 0.6 0.52 1"/>'
+_PANE = '<geom type="box" size="0.16 0.1 0.1" pos="{x} 0.22 0.05" rgba="0 0 0 0"/>'
+
+
+@gin.configurable
+class PushEnv(TabletopEnv):
+    """A paddle must push one of several objects, and no other, onto the strip at the table's back.
+
+    A task is the object: a shape and a colour. Every episode has new distractors, a new layout and
+    a new start. An action is where the paddle should go, (x, y) from −1 to 1; it gets 8 cm nearer
+    on each axis in a step, and has 12 steps.
+
+    Args:
+      subset: Whose objects to use. "train", "validation" and "test" share no shape, and no cell of
+        a 5 × 5 × 5 grid of colours.
+      num_objects: 2 to 4.
+      image_size: The camera's height and width.
+    """
+
+    _view = RayCamera(pitch=70, distance=0.95, field_of_view=36, size=128)
+    _horizon = 12
+
+    def __init__(self, subset: str = "train", num_objects: int = 3, image_size: int = 48) -> None:
+        if num_objects not in (2, 3, 4):
+            raise ConfigError(f"PushEnv.num_objects: expected 2, 3 or 4, found {num_objects}")
+        self.observation_space = observation_space(image_size, gripper_pose=2)
+        self.action_space = box(2)
+        self._camera = self._resized_view(image_size)
+        self._shapes, self._count = shapes_of(subset), num_objects
+        self._cells = np.array(_GRID)[share_of(_GRID, subset)]
+        self._object: Thing | None = None
+
+    def reset_task(self, seed: int | None = None) -> None:
+        """Draws the object to push."""
+        self._object = self._draw_thing(np.random.default_rng(seed), [])
+
+    def get_demonstration(self) -> np.ndarray:
+        """The scripted expert's action: get behind the object, then push."""
+        (x, y), (target_x, target_y, _) = self.scene.joints, self.scene.positions[self._choice()]
+        alignment = np.clip(1.5 - abs(target_x - x) / 0.03, 0, 1)
+        is_touching = y > target_y - 0.07
+        ahead = 0.2 if is_touching and abs(target_x - x) < 0.06 else _START + 0.4 * alignment
+        return np.clip(np.array([target_x, ahead], np.float32) / _REACH, -1, 1)
+
+    def _choice(self) -> int:
+        return self._targets[0]
+
+    def _draw_thing(self, random: np.random.Generator, others: list[Thing]) -> Thing:
+        taken: list[Color] = [TABLE_COLOR, *(thing.colors[0] for thing in others)]
+        distances = np.linalg.norm(self._cells[:, None] - np.array(taken), axis=-1)
+        cell = random.choice(self._cells[distances.min(1) >= _CONTRAST])
+        color = np.clip(cell + random.uniform(-0.05, 0.05, 3), 0, 1)
+        return Thing(str(random.choice(self._shapes)), (tuple(color),), random.uniform(0.04, 0.048))
+
+    def _draw_things(self, count: int) -> list[Thing]:
+        """The task's object, then distractors."""
+        if self._object is None:
+            self.reset_task(int(self.np_random.integers(2**63)))
+        assert self._object is not None
+        things = [self._object]
+        while len(things) < count:
+            things.append(self._draw_thing(self.np_random, things))
+        return things
+
+    def _create_scene(self, options: dict[str, Any]) -> Scene:
+        order = self.np_random.permutation(self._count)
+        things = self._draw_things(self._count)
+        self._targets = [int(np.argmin(order))]
+        return self._laid_out([things[index] for index in order])
+
+    def _laid_out(self, things: list[Thing], fixtures: str = "") -> Scene:
+        """From left to right, each in a lane of its own."""
+        random, count = self.np_random, len(things)
+        slack = np.sort(random.uniform(0, 0.48 - _LANE * (count - 1), count))
+        xs = slack + _LANE * np.arange(count) - 0.24
+        poses = np.c_[xs, random.uniform(-0.06, 0.05, count), random.uniform(-np.pi, np.pi, count)]
+        start = [random.uniform(-0.2, 0.2), _START]
+        return Scene(PADDLE, start, things, poses, fixtures=_STRIP + fixtures)
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        pose = (self.scene.joints / _REACH).astype(np.float32)
+        return {"image": self.scene.render(self._camera), "gripper_pose": pose}
+
+    def _act(self, action: np.ndarray) -> bool | None:
+        self.scene.move(_REACH * action, 0.2)
+        [across] = np.nonzero(self.scene.positions[:, 1] > _LINE)
+        return set(across) <= set(self._targets) if len(across) else None
+
+
+@gin.configurable
+class BlockedPushEnv(PushEnv):
+    """Has the object twice, once on each half, and an unseen pane that stops objects on one half.
+
+    The task also fixes which half that is. `reset(options={"demonstration": True})` gives a scene
+    of `PushEnv`, with one such object and no pane, so a demonstration cannot tell; an attempt does.
+    The expert knows the open half, unless `options={"informed": False}` has it take the nearer.
+    """
+
+    def reset_task(self, seed: int | None = None) -> None:
+        """Draws the object to push, and the half that is blocked."""
+        random = np.random.default_rng(seed)
+        self._object, self._open_half = self._draw_thing(random, []), int(random.integers(2))
+
+    def _create_scene(self, options: dict[str, Any]) -> Scene:
+        self._is_informed = options.get("informed", True)
+        if options.get("demonstration"):
+            return super()._create_scene(options)
+        target, *others = self._draw_things(3)
+        self._targets = [int(self.np_random.integers(2)) + half for half in (0, 2)]
+        things = [target if lane in self._targets else others.pop() for lane in range(4)]
+        return self._laid_out(things, _PANE.format(x=-0.16 if self._open_half else 0.16))
+
+    def _choice(self) -> int:
+        half = self._open_half if self._is_informed else int(self.scene.joints[0] > 0)
+        return self._targets[half % len(self._targets)]

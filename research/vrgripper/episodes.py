@@ -1,0 +1,126 @@
+"""Episodes of one length as samples: their specs, preprocessing and encoding."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.layers import PoseHead, VisionTower
+from tensor2robot.meta_learning import expand_batch_dims, merge_first_n_dims
+from tensor2robot.models import AbstractT2RModel
+from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
+from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
+
+_Step = TypeVar("_Step")
+
+
+def make_fixed_length(
+    input_list: Sequence[_Step], fixed_length: int, random: np.random.Generator | None = None
+) -> list[_Step]:
+    """Picks steps in order, with both ends: evenly, or one from each stretch if given `random`.
+
+    >>> make_fixed_length("abcdefg", 4), make_fixed_length("ab", 4)
+    (['a', 'c', 'e', 'g'], ['a', 'a', 'b', 'b'])
+    """
+    if not len(input_list):
+        raise DataError("make_fixed_length: expected an episode of 1 or more steps, found none")
+    places = np.linspace(0, 1, fixed_length)
+    if random is not None and fixed_length > 2:
+        inner = fixed_length - 2
+        places[1:-1] = (np.arange(inner) + random.random(inner)) / inner
+    return [input_list[round(place * (len(input_list) - 1))] for place in places]
+
+
+@gin.configurable
+class DefaultVRGripperPreprocessor(ImagePreprocessor):
+    """An `ImagePreprocessor` with the sizes of the papers' records. None: the model's own size."""
+
+    def __init__(
+        self,
+        src_img_res: Sequence[int] | None = (220, 300),
+        crop_size: Sequence[int] | None = (200, 280),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_size=src_img_res, crop_size=crop_size, **kwargs)
+
+
+@gin.configurable
+class VRGripperModel(AbstractT2RModel):
+    """The base of models whose sample is an episode of T steps.
+
+    A subclass may describe its own episodes in the two `_episode_*_specification` methods. The
+    feature `image` goes through a tower; every other feature is a [T, size] vector.
+
+    Args:
+      action_size: The length of an action.
+      gripper_pose_size: The length of the feature `gripper_pose`, which may hold any state.
+      episode_length: T.
+      image_size: After preprocessing. None: there is no image.
+      tower_cls: Makes the policy's `VisionTower`.
+      head_cls: Makes its `PoseHead`.
+    """
+
+    def __init__(
+        self,
+        action_size: int = 7,
+        gripper_pose_size: int = 14,
+        episode_length: int = 40,
+        image_size: Sequence[int] | None = (100, 100),
+        tower_cls: Callable[..., Any] = VisionTower,
+        head_cls: Callable[..., Any] = PoseHead,
+        **kwargs: Any,
+    ) -> None:
+        if episode_length < 2:
+            raise ConfigError(f"episode_length: expected 2 or more, found {episode_length}")
+        super().__init__(**kwargs)
+        self.action_size, self.episode_length = action_size, episode_length
+        self._pose_size, self._image_size = gripper_pose_size, image_size
+        self._tower_cls, self._head_cls = tower_cls, head_cls
+
+    def _episode_feature_specification(self, mode: str) -> TensorSpecStruct:
+        """One episode's features, each [T, ...]."""
+        specs = TensorSpecStruct(gripper_pose=self._steps(self._pose_size, "world_pose_gripper"))
+        if self._image_size:
+            shape = (self.episode_length, *self._image_size, 3)
+            specs.image = ExtendedTensorSpec(shape, tf.float32, name="image0", data_format="jpeg")
+        return specs
+
+    def _episode_label_specification(self, mode: str) -> TensorSpecStruct:
+        """One episode's labels, with `action` among them."""
+        return TensorSpecStruct(action=self._steps(self.action_size, "action_world"))
+
+    def get_feature_specification(self, mode: str) -> TensorSpecStruct:
+        return self._episode_feature_specification(mode)
+
+    def get_label_specification(self, mode: str) -> TensorSpecStruct:
+        return self._episode_label_specification(mode)
+
+    @property
+    def default_preprocessor_cls(self) -> Callable[..., AbstractPreprocessor]:
+        return DefaultVRGripperPreprocessor
+
+    def _steps(self, size: int, name: str) -> ExtendedTensorSpec:
+        return ExtendedTensorSpec((self.episode_length, size), tf.float32, name=name)
+
+    def _create_tower(self, name: str, tower_cls: Callable[..., Any]) -> dict[str, Any]:
+        has_image = "image" in self._episode_feature_specification("train")
+        return {name: tower_cls()} if has_image else {}
+
+    def _see(self, name: str, features: Any, mode: str, film: Any = None) -> list[tf.Tensor]:
+        """What that tower makes of each frame, [B, T, size], in a list that is empty with none."""
+        if name not in self.network:
+            return []
+        if film is not None:
+            film = merge_first_n_dims(self._at_each_step(film), 2)
+        frames = merge_first_n_dims(features["image"], 2)
+        seen = self.network[name](frames, film_params=film, training=mode == "train")
+        return [expand_batch_dims(seen, [tf.shape(features["image"])[0], self.episode_length])]
+
+    def _states(self, features: Any) -> list[tf.Tensor]:
+        return [features[key] for key in sorted(features) if key != "image"]
+
+    def _at_each_step(self, vectors: tf.Tensor) -> tf.Tensor:
+        return tf.tile(vectors[:, None], [1, self.episode_length, 1])

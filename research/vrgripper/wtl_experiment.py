@@ -1,0 +1,105 @@
+"""Watch-Try-Learn: train a trial policy, record its attempts, and train a retrial policy on them."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+
+from tensor2robot.checkpoints import default_init_from_checkpoint_fn
+from tensor2robot.data import DefaultRecordInputGenerator
+from tensor2robot.meta_learning import (
+    FixedLengthSequentialRegressionPolicy,
+    FixedLenMetaExamplePreprocessor,
+)
+from tensor2robot.research import experiment, trials
+from tensor2robot.research.vrgripper.environment import BlockedPushEnv
+from tensor2robot.research.vrgripper.experiment import as_sample, sample_specs
+from tensor2robot.research.vrgripper.wtl import VRGripperEnvVisionTrialModel
+from tensor2robot.rollouts import DemonstrationPolicy, summarize
+
+_DEMO, _TRIAL, _RETRIAL = 1, 2, 3  # The layouts of a task.
+
+
+@gin.configurable
+def run_wtl(
+    out: Path,
+    seed: int,
+    num_train_tasks: int = 3000,
+    noise: float = 0.15,
+    num_trials: int = 200,
+    subset: str = "test",
+) -> experiment.Metrics:
+    """Returns the success rates on `BlockedPushEnv` of a trial, and of a retrial in a new layout.
+
+    `success_second_attempt` is the trial policy's in that new layout, not told of the first.
+    """
+    first = _learn(out / "trial", None, seed, num_train_tasks, noise)
+    second = _learn(out / "retrial", first, seed, num_train_tasks, noise)
+    env, specs = BlockedPushEnv(subset), sample_specs(_model(None))
+    expert, results, filmed = DemonstrationPolicy(env), [], []
+    for task in experiment.progress(num_trials, "Testing"):
+        key = functools.partial(experiment.seed_of, seed, subset, task)
+        film = task < trials.NUM_FILMED
+        env.reset_task(key())
+        demo = trials.play(env, expert, key(_DEMO), film, demonstration=True)
+        first.adapt([as_sample(demo, specs)])
+        trial = trials.play(env, first, key(_TRIAL), film)
+        second.adapt([as_sample(demo, specs), as_sample(trial, specs)])
+        played = {
+            "success_trial": trial,
+            "success_retrial": trials.play(env, second, key(_RETRIAL), film),
+            "success_second_attempt": trials.play(env, first, key(_RETRIAL)),
+            "success_expert": trials.play(env, expert, key(_RETRIAL)),
+        }
+        results.append({name: episode.success for name, episode in played.items()})
+        tried = f"trial ({'success' if trial.success else 'failure'})"
+        scene = {"demonstration": demo, tried: trial, "retrial": played["success_retrial"]}
+        filmed += [scene] * film
+    trials.save_gif(out / "wtl.gif", filmed)
+    return {name: summarize(result[name] for result in results) for name in results[0]}
+
+
+def _model(trial_dir: Path | None) -> Any:
+    """The trial model or, given the folder of its run, the retrial model that starts from it."""
+    is_retrial = trial_dir is not None
+    records = functools.partial(
+        FixedLenMetaExamplePreprocessor, num_condition_samples_per_task=1 + is_retrial
+    )
+    start = functools.partial(
+        default_init_from_checkpoint_fn, checkpoint=trial_dir, allow_partial_restore=True
+    )
+    return VRGripperEnvVisionTrialModel(
+        retrial=is_retrial,
+        meta_preprocessor_cls=records,
+        init_from_checkpoint_fn=start if is_retrial else None,
+    )
+
+
+def _learn(folder: Path, first: Any, seed: int, num_tasks: int, noise: float) -> Any:
+    """Records MetaExamples, and returns the trial policy or, given that, the retrial policy."""
+    is_retrial = first is not None
+    model = _model(folder.parent / "trial" / "model" if is_retrial else None)
+    env, specs = BlockedPushEnv("train"), sample_specs(model)
+
+    def task(number: int) -> Iterator[dict[str, np.ndarray]]:
+        key = functools.partial(experiment.seed_of, seed, "train", number + is_retrial * num_tasks)
+        env.reset_task(key())
+        demo = trials.play(env, DemonstrationPolicy(env), key(_DEMO), demonstration=True)
+        episodes = {"condition_ep0": as_sample(demo, specs)}
+        if is_retrial:
+            first.adapt(list(episodes.values()))
+            episodes["condition_ep1"] = as_sample(trials.play(env, first, key(_TRIAL)), specs)
+        expert = trials.NoisyExpert(env, noise, key(_RETRIAL))
+        lesson = trials.play(env, expert, key(_RETRIAL), informed=is_retrial)
+        episodes["inference_ep0"] = as_sample(lesson, specs, np.random.default_rng(key(4)))
+        yield {f"{n}/{k}": value for n, sample in episodes.items() for k, value in sample.items()}
+
+    names = ["condition_ep0", *["condition_ep1"] * is_retrial, "inference_ep0"]
+    record = {f"{n}/{k}": s.replace(name=f"{n}/{s.name}") for n in names for k, s in specs.items()}
+    records = experiment.collect(folder / "tasks", record, num_tasks, task)
+    with gin.config_scope(folder.name):
+        experiment.train(model, DefaultRecordInputGenerator(records), folder, seed)
+    return FixedLengthSequentialRegressionPolicy(experiment.exported(model, folder))
