@@ -32,7 +32,7 @@ def play(env: Any, policy: Any, seed: int, film: bool = False, **options: Any) -
 
 
 class NoisyExpert:
-    """Strays from `env.get_demonstration()`, which it notes as `label`, so that data shows recovery."""
+    """Strays from the expert, whose action it notes as `label`, so that data shows recovery."""
 
     def __init__(self, env: Any, noise: Any, seed: int) -> None:
         self._env, self._noise, self._random = env, noise, np.random.default_rng([seed, 1])

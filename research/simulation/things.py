@@ -48,7 +48,7 @@ def shapes_of(subset: str) -> list[str]:
 
 
 def share_of(items: Sequence[object], subset: str) -> list[int]:
-    """The positions of a subset's fixed share of `items`: 70% to train on, and 15% of each other."""
+    """The positions of a subset's fixed share of `items`: 70%, 15% and 15% of them."""
     order, held_out = np.random.default_rng(0).permutation(len(items)), round(0.15 * len(items))
     test, validation, train = np.split(order, [held_out, 2 * held_out])
     shares = {"train": train, "validation": validation, "test": test}

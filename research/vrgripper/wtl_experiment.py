@@ -1,4 +1,4 @@
-"""Watch-Try-Learn: train a trial policy, record its attempts, and train a retrial policy on them."""
+"""Watch-Try-Learn: train a trial policy, record its attempts, then train a retrial policy."""
 
 import functools
 from collections.abc import Iterator

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
+from tensor2robot.layers.configurable import configurable_layer
 
 
 class ActionDecoder(keras.layers.Layer):
@@ -37,7 +37,7 @@ class ActionDecoder(keras.layers.Layer):
         raise NotImplementedError
 
 
-@gin.configurable
+@configurable_layer
 class MSEDecoder(ActionDecoder):
     """A linear action, fitted by squared error."""
 
@@ -51,7 +51,7 @@ class MSEDecoder(ActionDecoder):
         return tf.reduce_mean(tf.square(params - labels))
 
 
-@gin.configurable
+@configurable_layer
 class DiscreteDecoder(ActionDecoder):
     """Classifies each dimension into equal bins, and acts with the centre of the likeliest.
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
+from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.decoders import ActionDecoder
 
 _UNIT_SCALE = math.log(math.e - 1)  # Its softplus is 1.
@@ -21,7 +21,7 @@ def _tfp() -> Any:
     return importlib.import_module("tensorflow_probability")  # On first use: it takes seconds.
 
 
-@gin.configurable
+@configurable_layer
 class MDNDecoder(ActionDecoder):
     """A mixture of K diagonal Gaussians. It acts with the mean of the heaviest.
 
@@ -83,7 +83,7 @@ class MDNDecoder(ActionDecoder):
         return -tf.reduce_mean(self.distribution(params).log_prob(labels))
 
 
-@gin.configurable
+@configurable_layer
 class MAFDecoder(ActionDecoder):
     """A unit Gaussian with a linear mean, through masked autoregressive flows.
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import gin
 import keras
 import tensorflow as tf
 
+from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.normalizers import create_normalizer
 
 
-@gin.configurable
+@configurable_layer
 class PoseHead(keras.layers.Layer):
     """Appends a learned vector to [..., D] inputs, and applies dense layers with norm and ReLU.
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError, check_choice
+from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.film import film
 
 _BLOCKS = {
@@ -20,7 +20,7 @@ _BLOCKS = {
 }
 
 
-@gin.configurable
+@configurable_layer
 class ResNet(keras.layers.Layer):
     """Takes [B, H, W, C] images in [0, 1] and, optionally, a [B, E] `embedding` to modulate by.
 

@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import tensorflow as tf
 
 from tensor2robot.errors import SpecError, check_choice
+from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.pose_head import PoseHead
 
 _MODES = ("temporal_conv", "temporal_conv_avg_after", "mean")
 
 
-@gin.configurable
+@configurable_layer
 class TemporalEmbedding(keras.layers.Layer):
     """Reduces [B, T, D] to [B, output_size], by convolutions over time and then dense layers.
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError, SpecError, check_choice
+from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.film import film
 from tensor2robot.layers.normalizers import create_normalizer
 from tensor2robot.layers.spatial_softmax import SpatialSoftmax, attention_rows, pixel_positions
@@ -16,7 +16,7 @@ _READOUTS = ("points", "features", "maps")
 _TILT_GAIN = 8.0  # A softmax needs steep logits, which small weights then give.
 
 
-@gin.configurable
+@configurable_layer
 class VisionTower(keras.layers.Layer):
     """Blocks of convolution, norm, FiLM and ReLU, then a 1×1 convolution and a spatial softmax.
 
