@@ -7,13 +7,14 @@ JOBS ?= 2
 
 MAIN := .venv/.ready
 ESTIMATOR := .venv-estimator/.ready
+METAWORLD := .venv-metaworld/.ready
 ROBOT := .venv-robot/.ready
 PEERS := .venv-bench/.ready
 
 export T2R_DEFAULT_PYTHON := $(CURDIR)/.venv/bin/python
 export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
 
-.PHONY: setup demo test test-slow test-estimator lint bench
+.PHONY: setup demo test test-slow test-estimator test-metaworld lint bench
 
 setup: $(MAIN)
 
@@ -21,13 +22,16 @@ demo: $(MAIN)
 	.venv/bin/t2r run pose_env --out runs/pose_env
 
 test: $(MAIN)
-	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator"
+	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator and not metaworld"
 
 test-slow: $(MAIN) $(ROBOT)
-	.venv/bin/pytest -q -n $(JOBS) -m "slow and not estimator"
+	.venv/bin/pytest -q -n $(JOBS) -m "slow and not estimator and not metaworld"
 
 test-estimator: $(MAIN) $(ESTIMATOR)
 	.venv-estimator/bin/pytest -q -n $(JOBS) -m "estimator or both_engines"
+
+test-metaworld: $(METAWORLD)
+	.venv-metaworld/bin/pytest -q -n $(JOBS) -m metaworld tests/research
 
 lint: $(MAIN)
 	.venv/bin/ruff check .
@@ -42,13 +46,19 @@ EDITABLE := --config-settings editable_mode=compat -e
 
 $(MAIN): pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,test,dev]"
+	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,language,test,dev]"
 	touch $@
 
 # MuJoCo's oldest supported version is tested here, and its newest in .venv.
 $(ESTIMATOR): pyproject.toml
 	$(ESTIMATOR_PYTHON) -m venv .venv-estimator
 	.venv-estimator/bin/pip install -q $(EDITABLE) ".[estimator,test]" mujoco==3.3.0
+	touch $@
+
+# Meta-World pins an older MuJoCo, and needs Python 3.11 or newer.
+$(METAWORLD): pyproject.toml
+	$(PYTHON) -m venv .venv-metaworld
+	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,test]"
 	touch $@
 
 $(ROBOT): requirements-robot.txt

@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING
 from tensor2robot._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from tensor2robot.meta_learning.evaluation import FineTuningControl, evaluate_recorded_tasks
+    from tensor2robot.meta_learning.evaluation import (
+        FineTuner,
+        FineTuningControl,
+        evaluate_recorded_tasks,
+    )
     from tensor2robot.meta_learning.inner_loops.gradient_descent import (
         ANILInnerLoop,
         MAMLInnerLoopGradientDescent,
@@ -45,6 +49,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ANILInnerLoop",
     "FewShotInputGenerator",
+    "FineTuner",
     "FineTuningControl",
     "FixedLenMetaExamplePreprocessor",
     "FixedLengthSequentialRegressionPolicy",

@@ -92,6 +92,8 @@ class MAMLModel(AdaptiveT2RModel):
         if tasks_per_chunk is not None and tasks_per_chunk < 1:
             raise ConfigError(f"tasks_per_chunk: expected 1 or more, found {tasks_per_chunk}")
         super().__init__(preprocessor_cls, **kwargs)
+        if self.gradients_fn or base_model.gradients_fn:
+            raise ConfigError("MAMLModel computes its own gradients. Leave gradients_fn unset.")
         self.init_from_checkpoint_fn = (
             self.init_from_checkpoint_fn or base_model.init_from_checkpoint_fn
         )

@@ -65,9 +65,9 @@ def learner_scope(name: str) -> Iterator[None]:
         yield
 
 
-def train(model: Any, tasks: Any, folder: Path, seed: int) -> None:
+def train(model: Any, tasks: Any, folder: Path, seed: int, **settings: Any) -> None:
     """Trains, or resumes, in `folder`. The other settings come from gin."""
-    train_eval_model(model, input_generator_train=tasks, model_dir=folder / "model", seed=seed)
+    train_eval_model(model, tasks, model_dir=folder / "model", seed=seed, **settings)
 
 
 def exported(model: Any, folder: Path, name: str = "export") -> Any:

@@ -45,7 +45,8 @@ def tf_variable(variable: Any) -> tf.Variable:
 def references(variable: Any) -> set[Any]:
     """What a tape or a graph may list a variable as: itself, or under a strategy its copies."""
     variable = tf_variable(variable)
-    return {part.ref() for part in (variable, *getattr(variable, "values", ()))}
+    unwrapped = getattr(variable, "_variable", variable)  # Keras 2 wraps it for mixed precision.
+    return {part.ref() for part in (variable, unwrapped, *getattr(variable, "values", ()))}
 
 
 def create_variable(initializer: Any, shape: Sequence[int], dtype: tf.DType) -> Any:

@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import signal
 from pathlib import Path
 
 import gin
@@ -10,6 +11,7 @@ import tensor2robot  # noqa: F401  It quiets TensorFlow, so it must load first.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 
 
 def pytest_runtest_setup(item):

@@ -38,8 +38,7 @@ class Scene:
         self.model = tabletop(tool.body + "".join(bodies) + fixtures, half_size, tool.actuators)
         self.data = mujoco.MjData(self.model)
         self._bodies = np.array([self.model.body(name).id for name in names], int)
-        self.data.qpos[: self.model.nu] = self.data.ctrl[:] = joints
-        mujoco.mj_kinematics(self.model, self.data)
+        self.place(joints)
 
     @property
     def joints(self) -> np.ndarray:
@@ -61,6 +60,18 @@ class Scene:
         """Drives the tool's joints towards `setpoints` for that long."""
         self.data.ctrl[:] = setpoints
         mujoco.mj_step(self.model, self.data, round(seconds / self.model.opt.timestep))
+        mujoco.mj_kinematics(self.model, self.data)
+
+    def place(self, joints: Sequence[float]) -> None:
+        """Puts the tool there at once, touching nothing on the way."""
+        self.data.qpos[: self.model.nu] = self.data.ctrl[:] = joints
+        self.data.qvel[: self.model.nu] = 0
+        mujoco.mj_kinematics(self.model, self.data)
+
+    def put_away(self, thing: int) -> None:
+        """Takes a thing off the table, to where no camera looks."""
+        joint = self.data.joint(self.model.body_jntadr[self._bodies[thing]])
+        joint.qpos[:], joint.qvel[:] = (50 + thing, 0, 0, 1, 0, 0, 0), 0
         mujoco.mj_kinematics(self.model, self.data)
 
     def render(self, camera: RayCamera) -> np.ndarray:

@@ -78,12 +78,13 @@ class Thing:
 
     def _geom(self, part: tuple[float, ...], tone: int) -> str:
         x, y, *extent = (self.size * value for value in part[:4])
-        half = HEIGHT / 2 + 0.0005 * tone  # Where two parts overlap, the second is seen.
+        # Where two parts overlap, the second is seen. The first's margin keeps the thing level.
+        margin, middle = 0.0003 * (1 - tone), HEIGHT / 2
         kind, degrees = ("box", part[4]) if len(part) == 5 else ("cylinder", 0)
         size, rgb = (" ".join(map(str, v)) for v in (extent, self.colors[tone % len(self.colors)]))
         return (
-            f'<geom type="{kind}" size="{size} {half}" pos="{x} {y} {half}" '
-            f'euler="0 0 {degrees}" rgba="{rgb} 1" density="2000"/>'
+            f'<geom type="{kind}" size="{size} {middle - margin}" pos="{x} {y} {middle}" '
+            f'euler="0 0 {degrees}" rgba="{rgb} 1" density="2000" margin="{margin}"/>'
         )
 
 

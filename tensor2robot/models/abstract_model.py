@@ -21,7 +21,14 @@ from tensor2robot.models.forward import (
     widened,
     with_autograph,
 )
-from tensor2robot.models.results import Gradients, add_losses, as_mean, dense_gradients, scalars_of
+from tensor2robot.models.results import (
+    Gradients,
+    GradientsFn,
+    add_losses,
+    as_mean,
+    chosen_gradients,
+    scalars_of,
+)
 from tensor2robot.models.weights import ModelWeights
 from tensor2robot.preprocessors import AbstractPreprocessor, NoOpPreprocessor
 from tensor2robot.specs import EpisodeWindow, add_sequence_length_specs, make_constant_numpy
@@ -52,6 +59,7 @@ class AbstractT2RModel(abc.ABC):
       use_avg_model_params: Whether evaluation and export use a moving average of the weights.
       init_from_checkpoint_fn: Warm-starts a run that has no checkpoint yet.
       episode_window: How episodes become samples, in training and on the robot.
+      gradients_fn: Chooses each step's gradients, as PCGrad does. See `GradientsFn`.
     """
 
     def __init__(
@@ -61,11 +69,12 @@ class AbstractT2RModel(abc.ABC):
         use_avg_model_params: bool = False,
         init_from_checkpoint_fn: Callable[..., Any] | None = None,
         episode_window: EpisodeWindow | None = None,
+        gradients_fn: GradientsFn | None = None,
     ) -> None:
         self.create_optimizer_fn = create_optimizer_fn or optimizers.default_create_optimizer_fn
         self.use_avg_model_params = use_avg_model_params
         self.init_from_checkpoint_fn = init_from_checkpoint_fn
-        self.episode_window = episode_window
+        self.episode_window, self.gradients_fn = episode_window, gradients_fn
         self._preprocessor_cls = preprocessor_cls
         self._preprocessor: AbstractPreprocessor | None = None
         self._weights_by_graph: dict[tf.Graph | None, ModelWeights] = {}
@@ -223,13 +232,16 @@ class AbstractT2RModel(abc.ABC):
 
     def compute_gradients(self, features: Any, labels: Any) -> Gradients:
         """Returns the training loss and its gradients. Changes no variable."""
-        variables = [_keras.tf_variable(variable) for variable in self.trainable_variables]
+        variables = {p: _keras.tf_variable(v) for p, v in self.named_trainable_variables.items()}
         features, labels = self._pack(features, labels, "train")
-        with tf.GradientTape() as tape, randomness.fold_scope(randomness.replica_index()):
+        tape = tf.GradientTape(persistent=self.gradients_fn is not None)
+        with tape, randomness.fold_scope(randomness.replica_index()):
             forward = self._forward(features, labels, "train")
             loss = self._regularized(forward)
         self._weights.warn_of_strays(tape.watched_variables())
-        gradients = dense_gradients(tape, loss, variables)
+        gradients = chosen_gradients(
+            self.gradients_fn, tape, loss, forward.train_outputs, variables
+        )
         return Gradients(loss, gradients, self._moving_average_updates(forward.statistics))
 
     def compute_metrics(self, features: Any, labels: Any) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """What a model hands to a trainer: gradients, metrics and scalars."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
+
+ByPath = dict[str, tf.Tensor]
+# Takes a function from any loss of the pass to its gradients, the whole loss, and the train
+# outputs. Returns the gradients to apply.
+GradientsFn = Callable[[Callable[[tf.Tensor], ByPath], tf.Tensor, Any], ByPath]
 
 
 class Gradients(NamedTuple):
@@ -43,6 +48,23 @@ def dense_gradients(tape: tf.GradientTape, loss: tf.Tensor, sources: list[Any]) 
         tf.zeros(source.shape, source.dtype) if gradient is None else tf.convert_to_tensor(gradient)
         for source, gradient in zip(sources, gradients, strict=True)
     ]
+
+
+def chosen_gradients(
+    choose: GradientsFn | None,
+    tape: tf.GradientTape,
+    loss: tf.Tensor,
+    train_outputs: Any,
+    variables: Mapping[str, Any],
+) -> list[tf.Tensor]:
+    """The loss's gradients, or those that a model's `gradients_fn` puts in their place."""
+
+    def gradients_of(part: tf.Tensor) -> ByPath:
+        found = dense_gradients(tape, part, list(variables.values()))
+        return dict(zip(variables, found, strict=True))
+
+    chosen = choose(gradients_of, loss, train_outputs) if choose else gradients_of(loss)
+    return [chosen[path] for path in variables]
 
 
 def as_mean(value: Any, count: Any) -> Any:

@@ -41,7 +41,7 @@ def test_meta_gradient_matches_finite_differences(float64, name):
 def test_anil_equals_maml_on_the_head_and_runs_the_body_once():
     class Counted(keras.layers.Dense):
         def call(self, x):
-            sizes.append(len(x))
+            sizes.append(x.shape[0])
             return super().call(x)
 
     def network():
