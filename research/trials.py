@@ -54,7 +54,7 @@ class Replay:
 
 
 def one_shot_trials(
-    env: Any, policy: Any, seed: int, subset: str, count: int
+    env: Any, policy: Any, seed: int, subset: str, count: int, controls: bool = True
 ) -> tuple[dict[str, list[bool]], list[dict[str, Played]]]:
     """Tests `policy` on `count` tasks, each after one demonstration in another layout.
 
@@ -72,11 +72,13 @@ def one_shot_trials(
     for task in experiment.progress(count, "Testing"):
         film, layout = task < NUM_FILMED, experiment.seed_of(seed, subset, task, 2)
         demo, trials = demonstrate(task, film), {}
-        for name, shown in {"success": demo, "success_wrong_demo": other}.items():
-            policy.adapt([shown.steps])
-            trials[name] = play(env, policy, layout, film and shown is demo)
-        trials["success_replay"] = play(env, Replay(demo), layout)
-        trials["success_expert"] = play(env, expert, layout)
+        policy.adapt([demo.steps])
+        trials["success"] = play(env, policy, layout, film)
+        if controls:
+            policy.adapt([other.steps])
+            trials["success_wrong_demo"] = play(env, policy, layout)
+            trials["success_replay"] = play(env, Replay(demo), layout)
+            trials["success_expert"] = play(env, expert, layout)
         for name, trial in trials.items():
             results.setdefault(name, []).append(trial.success)
         filmed += [{"demonstration": demo, "trial": trials["success"]}] * film

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from tensor2robot import meta_learning
 from tensor2robot.layers import ActionDecoder, VisionTower, compute_embedding_contrastive_loss
 from tensor2robot.models import AdaptiveT2RModel
 from tensor2robot.preprocessors import AbstractPreprocessor
-from tensor2robot.research.vrgripper.episodes import VRGripperModel
+from tensor2robot.research.vrgripper.episodes import VRGripperModel, motion
 from tensor2robot.specs import TensorSpecStruct
 
 Outputs = dict[str, tf.Tensor]
@@ -30,6 +31,8 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
       ignore_embedding: A control: the policy is given zeros.
       use_film: Whether the embedding modulates the policy's tower too.
       embedding_tower_cls: Makes the tower that looks at the condition episodes.
+      embed_motion: Whether that tower's outputs lose their mean over the episode, and are scaled to
+        unit size. The embedding is then of what moved, and starts to learn far sooner.
       meta_preprocessor_cls: `MAMLPreprocessorV2` for a task generator, or
         `FixedLenMetaExamplePreprocessor` for MetaExample records.
     """
@@ -42,6 +45,7 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         ignore_embedding: bool = False,
         use_film: bool = False,
         embedding_tower_cls: Callable[..., Any] = VisionTower,
+        embed_motion: bool = False,
         meta_preprocessor_cls: Callable[..., Any] = meta_learning.MAMLPreprocessorV2,
         **kwargs: Any,
     ) -> None:
@@ -49,7 +53,7 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         self._decoder_cls, self._embed_size = action_decoder_cls, fc_embed_size
         self._embed_loss_weight, self._ignores = embed_loss_weight, ignore_embedding
         self._uses_film, self._embedding_tower_cls = use_film, embedding_tower_cls
-        self._meta_preprocessor_cls = meta_preprocessor_cls
+        self._embeds_motion, self._meta_preprocessor_cls = embed_motion, meta_preprocessor_cls
 
     @abc.abstractmethod
     def _embed_episodes(self, features: Any, mode: str) -> tf.Tensor:
@@ -115,6 +119,15 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         if mode != "infer" and self._embed_loss_weight:
             outputs["inference_embedding"] = self._embed_side(asked, mode)
         return outputs
+
+    def _watch(self, features: Any, mode: str) -> list[tf.Tensor]:
+        seen = self._see("embedding_tower", features, mode)
+        if not self._embeds_motion:
+            return seen
+        return [
+            tf.nn.l2_normalize(motion(x), [1, 2], 1e-8) * math.prod(x.shape[1:]) ** 0.5
+            for x in seen
+        ]
 
     def _embed_side(self, features: Any, mode: str) -> tf.Tensor:
         return meta_learning.multi_batch_apply(self._embed_episodes, 2, features, mode)

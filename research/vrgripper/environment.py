@@ -17,7 +17,7 @@ _START, _LINE, _LANE = -0.2, 0.15, 0.15
 _CONTRAST = 0.4  # The least distance between two colours of a scene.
 _GRID = list(itertools.product(np.linspace(0, 1, 5).tolist(), repeat=3))
 _FLAT = 'type="box" contype="0" conaffinity="0"'
-_STRIP = f'<geom {_FLAT} size="0.32 0.085 0.0005" pos="0 0.235 0" rgba="0.7 0.6 0.52 1"/>'
+_STRIP = f'<geom {_FLAT} size="0.45 0.15 0.0005" pos="0 0.3 0" rgba="0.7 0.6 0.52 1"/>'
 _PANE = '<geom type="box" size="0.16 0.1 0.1" pos="{x} 0.22 0.05" rgba="0 0 0 0"/>'
 
 
@@ -94,7 +94,7 @@ class PushEnv(TabletopEnv):
         xs = slack + _LANE * np.arange(count) - 0.24
         poses = np.c_[xs, random.uniform(-0.06, 0.05, count), random.uniform(-np.pi, np.pi, count)]
         start = [random.uniform(-0.2, 0.2), _START]
-        return Scene(PADDLE, start, things, poses, fixtures=_STRIP + fixtures)
+        return Scene(PADDLE, start, things, poses, (0.45, 0.45), _STRIP + fixtures)
 
     def _observe(self) -> dict[str, np.ndarray]:
         pose = (self.scene.joints / _REACH).astype(np.float32)

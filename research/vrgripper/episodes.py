@@ -34,6 +34,11 @@ def make_fixed_length(
     return [input_list[round(place * (len(input_list) - 1))] for place in places]
 
 
+def motion(steps: tf.Tensor) -> tf.Tensor:
+    """[B, T, D] values less their mean over time. Whatever stands still in a scene cancels."""
+    return steps - tf.reduce_mean(steps, 1, keepdims=True)
+
+
 @gin.configurable
 class DefaultVRGripperPreprocessor(ImagePreprocessor):
     """An `ImagePreprocessor` with the sizes of the papers' records. None: the model's own size."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensor2robot.layers import ActionDecoder, MDNDecoder, MSEDecoder, PoseHead
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
-from tensor2robot.research.vrgripper.episodes import VRGripperModel
+from tensor2robot.research.vrgripper.episodes import VRGripperModel, motion
 
 Outputs = dict[str, tf.Tensor]
 
@@ -26,6 +26,9 @@ class VRGripperRegressionModel(VRGripperModel):
       outer_loss_multiplier: Scales the loss, except in an inner loop.
       num_mixture_components: Above 1, the decoder is an `MDNDecoder`.
       action_decoder_cls: In place of that choice: makes the decoder, given the action's size.
+      two_head: Whether an inner loop has a decoder of its own, straight on the feature points.
+      adapt_on_motion: Whether an inner loop sees those points less their mean over the episode. Its
+        gradient then comes from what moved, and meta-training starts to learn far sooner.
     """
 
     def __init__(
@@ -36,31 +39,44 @@ class VRGripperRegressionModel(VRGripperModel):
         outer_loss_multiplier: float = 1.0,
         num_mixture_components: int = 1,
         action_decoder_cls: Callable[[int], ActionDecoder] | None = None,
+        two_head: bool = False,
+        adapt_on_motion: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._has_two_heads, self._adapts_on_motion = two_head, adapt_on_motion
         self._uses_pose, self._multiplier = use_gripper_input, outer_loss_multiplier
         self._mean, self._stddev = (np.asarray(v, np.float32) for v in (output_mean, output_stddev))
         self._decoder_cls = action_decoder_cls or decoder_of(num_mixture_components)
 
     def create_network(self) -> dict[str, Any]:
         policy = {"head": self._head_cls(), "decoder": self._decoder_cls(self.action_size)}
+        if self._has_two_heads:
+            policy["inner_decoder"] = self._decoder_cls(self.action_size)
         return self._create_tower("tower", self._tower_cls) | policy
 
     def inference_network_fn(
         self, features: Any, labels: Any, mode: str, config: Any = None, params: Any = None
     ) -> Outputs:
+        is_inner = bool((params or {}).get("is_inner_loop"))
         seen = self._see("tower", features, mode)
-        states = self._states(features) if self._uses_pose or not seen else []
-        return self._policy(seen, states, mode)
-
-    def _policy(self, seen: list[tf.Tensor], states: list[tf.Tensor], mode: str) -> Outputs:
-        hidden = self.network["head"](tf.concat(seen + states, -1), training=mode == "train")
-        decoder = self.network["decoder"]
-        params = decoder(hidden)
-        action = self._mean + self._stddev * decoder.action(params)
+        seen = [motion(x) for x in seen] if is_inner and self._adapts_on_motion else seen
+        states = self._poses(features, seen, is_inner) if self._uses_pose or not seen else []
+        if is_inner and self._has_two_heads:
+            decoded = self.network["inner_decoder"](tf.concat(seen or states, -1))
+        else:
+            hidden = self.network["head"](tf.concat(seen + states, -1), training=mode == "train")
+            decoded = self.network["decoder"](hidden)
+        action = self._mean + self._stddev * self._decoder(params).action(decoded)
         points = {"feature_points": seen[0]} if seen else {}
-        return {"inference_output": action, "dist_params": params, **points}
+        return {"inference_output": action, "dist_params": decoded, **points}
+
+    def _poses(self, features: Any, seen: list[tf.Tensor], is_inner: bool) -> list[tf.Tensor]:
+        return self._states(features)
+
+    def _decoder(self, params: Any) -> ActionDecoder:
+        is_inner = self._has_two_heads and (params or {}).get("is_inner_loop")
+        return self.network["inner_decoder" if is_inner else "decoder"]
 
     def model_train_fn(
         self,
@@ -72,7 +88,7 @@ class VRGripperRegressionModel(VRGripperModel):
         params: Any = None,
     ) -> tf.Tensor:
         targets = (labels.action - self._mean) / self._stddev
-        loss = self.network["decoder"].loss(inference_outputs["dist_params"], targets)
+        loss = self._decoder(params).loss(inference_outputs["dist_params"], targets)
         return loss if (params or {}).get("is_inner_loop") else self._multiplier * loss
 
 
@@ -128,14 +144,15 @@ class VRGripperDomainAdaptiveModel(VRGripperRegressionModel):
     def inference_network_fn(
         self, features: Any, labels: Any, mode: str, config: Any = None, params: Any = None
     ) -> Outputs:
-        learned, [points] = self.network["learned_loss"], self._see("tower", features, mode)
-        states = self._states(features) if self._uses_pose else []
-        if states and (params or {}).get("is_inner_loop"):
-            unknown = [tf.zeros_like(state) for state in states]
-            states = [learned["pose"](points)] if self._predicts_pose else unknown
-        outputs = self._policy([points], states, mode)
+        outputs = super().inference_network_fn(features, labels, mode, config, params)
+        learned, points = self.network["learned_loss"], outputs["feature_points"]
         signs = tf.concat([learned["head"](points), points, outputs["inference_output"]], -1)
         return outputs | {"learned_loss": tf.reduce_sum(learned["convs"](signs) ** 2, [1, 2])}
+
+    def _poses(self, features: Any, seen: list[tf.Tensor], is_inner: bool) -> list[tf.Tensor]:
+        if is_inner and self._predicts_pose:
+            return [self.network["learned_loss"]["pose"](seen[0])]
+        return [tf.zeros_like(pose) if is_inner else pose for pose in self._states(features)]
 
 
 @gin.configurable

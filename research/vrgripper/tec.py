@@ -46,7 +46,7 @@ class VRGripperEnvTecModel(VRGripperEmbeddingModel):
         return super().create_network() | {"embedding": TemporalEmbedding(self._embed_size), **end}
 
     def _embed_episodes(self, features: Any, mode: str) -> tf.Tensor:
-        steps = self._see("embedding_tower", features, mode) or self._states(features)
+        steps = self._watch(features, mode) or self._states(features)
         return tf.nn.l2_normalize(self.network["embedding"](tf.concat(steps, -1)), -1)
 
     def _embed_task(self, episodes: tf.Tensor, features: Any, labels: Any, mode: str) -> tf.Tensor:

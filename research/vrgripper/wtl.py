@@ -40,7 +40,7 @@ class VRGripperEnvVisionTrialModel(VRGripperEmbeddingModel):
         return super().create_network() | {n: TemporalEmbedding(self._embed_size) for n in names}
 
     def _steps_of(self, features: Any, mode: str) -> list[tf.Tensor]:
-        return [*self._see("embedding_tower", features, mode), *self._states(features)]
+        return [*self._watch(features, mode), *self._states(features)]
 
     def _embed_episodes(self, features: Any, mode: str) -> tf.Tensor:
         steps = tf.concat(self._steps_of(features, mode), -1)

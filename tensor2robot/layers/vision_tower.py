@@ -1,5 +1,7 @@
 """Images to a short vector."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +15,12 @@ from tensor2robot.layers.normalizers import create_normalizer
 from tensor2robot.layers.spatial_softmax import SpatialSoftmax, attention_rows, pixel_positions
 
 _READOUTS = ("points", "features", "maps")
-_TILT_GAIN = 8.0  # A softmax needs steep logits, which small weights then give.
+_ACTIVATIONS = {"relu": tf.nn.relu, "sin": tf.sin}
 
 
 @configurable_layer
 class VisionTower(keras.layers.Layer):
-    """Blocks of convolution, norm, FiLM and ReLU, then a 1×1 convolution and a spatial softmax.
+    """Blocks of convolution, norm, FiLM and activation, then a 1×1 convolution and a spatial softmax.
 
     It takes [B, H, W, C] images in [0, 1] and, optionally, [B, `film_size`] FiLM parameters: every
     block's γ, then every block's β. The defaults are those of Finn et al. (2017).
@@ -31,10 +33,13 @@ class VisionTower(keras.layers.Layer):
       normalizer: One name, or one for each block: "layer" (over all of an example), "channels" (at
         each pixel), "batch" or None.
       normalize_maps: Whether a norm and a ReLU follow the last convolution too.
-      tilt_maps: Whether each map gains a learned slope, so that it can prefer a side of the image.
+      tilt_gain: Above 0, each map gains a learned slope of about this size, so that it can prefer a
+        side of the image.
       readout: "points": where each map attends, [B, 2 · maps]. "features": what it attends to, as
         a mean of the last block, [B, maps · channels]. "maps": the maps themselves.
       weight_regularization: The L2 penalty on kernels.
+      activation: One name, or one for each block: "relu" or "sin". A first block of sines gives
+        Fourier features, whose dot product is greatest between like colours from the start.
     """
 
     def __init__(
@@ -45,9 +50,10 @@ class VisionTower(keras.layers.Layer):
         num_output_maps: int = 32,
         normalizer: str | Sequence[str | None] | None = "layer",
         normalize_maps: bool = True,
-        tilt_maps: bool = False,
+        tilt_gain: float = 0.0,
         readout: str = "points",
         weight_regularization: float = 1e-5,
+        activation: str | Sequence[str] = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -57,32 +63,32 @@ class VisionTower(keras.layers.Layer):
         norms = _for_each_block("normalizer", normalizer, strides)
         penalty = keras.regularizers.L2(weight_regularization) if weight_regularization else None
 
-        def conv(filters: int, size: int, stride: int, use_bias: bool) -> Any:
-            # Without a bias, a colour and a paler shade of it would look alike after a norm.
-            start = keras.initializers.RandomUniform(-0.5, 0.5)
-            options = {"use_bias": use_bias, "bias_initializer": start}
-            return keras.layers.Conv2D(filters, size, stride, kernel_regularizer=penalty, **options)
-
-        blocks = zip(channels, sizes, strides, norms, strict=True)
-        self.convs = [conv(*shape, norm in (None, "channels")) for *shape, norm in blocks]  # type: ignore[call-arg]
+        names = _for_each_block("activation", activation, strides)
+        self._activations = tuple(check_choice("activation", n, _ACTIVATIONS) for n in names)
+        conv = functools.partial(keras.layers.Conv2D, kernel_regularizer=penalty)
+        blocks = zip(channels, sizes, strides, norms, names, strict=True)
+        self.convs = [conv(*shape, **_starting_values(norm, name)) for *shape, norm, name in blocks]
         self.norms = [create_normalizer(norm) for norm in norms]
         self.maps = conv(num_output_maps, 1, 1, use_bias=False)
         self.maps_norm = create_normalizer(norms[-1]) if normalize_maps else None
-        self.tilt = keras.layers.Dense(num_output_maps, use_bias=False) if tilt_maps else None
+        self.tilt = keras.layers.Dense(num_output_maps, use_bias=False) if tilt_gain else None
         self.softmax = SpatialSoftmax() if readout == "points" else None
-        self.film_size = 2 * sum(channels)
+        self.film_size, self._tilt_gain = 2 * sum(channels), tilt_gain
 
     def call(self, images: tf.Tensor, film_params: Any = None, training: Any = None) -> tf.Tensor:
         x = 4 * images - 2
-        blocks = zip(self.convs, self.norms, self._split(film_params), strict=True)
-        for conv, norm, modulation in blocks:
+        blocks = zip(
+            self.convs, self.norms, self._split(film_params), self._activations, strict=True
+        )
+        for conv, norm, modulation, activation in blocks:
             x = norm(conv(x), training=training)
-            x = tf.nn.relu(film(x, *modulation) if modulation else x)
+            x = _ACTIVATIONS[activation](film(x, *modulation) if modulation else x)
         maps = self.maps(x)
         if self.maps_norm is not None:
             maps = tf.nn.relu(self.maps_norm(maps, training=training))
         if self.tilt is not None:
-            maps += tf.reshape(self.tilt(_TILT_GAIN * pixel_positions(maps)), maps.shape[1:])
+            slopes = self.tilt(self._tilt_gain * pixel_positions(maps))
+            maps += tf.reshape(slopes, maps.shape[1:])
         if self.softmax is not None:
             return self.softmax(maps)
         return maps if self.readout == "maps" else _attended(maps, x)
@@ -98,6 +104,15 @@ class VisionTower(keras.layers.Layer):
             )
         parts = tf.split(film_params, [conv.filters for conv in self.convs] * 2, -1)
         return list(zip(parts[: len(self.convs)], parts[len(self.convs) :], strict=True))
+
+
+def _starting_values(normalizer: str | None, activation: str) -> dict[str, Any]:
+    uniform = keras.initializers.RandomUniform
+    if activation == "sin":
+        frequencies = keras.initializers.VarianceScaling(3.0)
+        return {"kernel_initializer": frequencies, "bias_initializer": uniform(-math.pi, math.pi)}
+    # Without a bias, a colour and a paler shade of it would look alike after a norm at each pixel.
+    return {"use_bias": normalizer in (None, "channels"), "bias_initializer": uniform(-0.5, 0.5)}
 
 
 def _attended(maps: tf.Tensor, features: tf.Tensor) -> tf.Tensor:
