@@ -56,6 +56,12 @@ class Scene:
         rotations = self.data.xmat[self._bodies]
         return np.arctan2(rotations[:, 3], rotations[:, 0])
 
+    @property
+    def lifted(self) -> int | None:
+        """The thing that is highest, if it is well clear of the table."""
+        highest = int(self.positions[:, 2].argmax())
+        return highest if self.positions[highest, 2] > 0.07 else None
+
     def move(self, setpoints: Any, seconds: float) -> None:
         """Drives the tool's joints towards `setpoints` for that long."""
         self.data.ctrl[:] = setpoints

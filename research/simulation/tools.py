@@ -1,6 +1,9 @@
 """What touches the things: tools on position servos, with no arm and no weight."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+OPEN = 0.04  # Each finger's distance from the middle.
+FLOOR = 0.003  # The lowest that fingertips should go.
 
 
 class Tool(NamedTuple):
@@ -57,3 +60,10 @@ GRIPPER = Tool(
     + _servo("left", 1500, 8)
     + _servo("right", 1500, 8),
 )
+
+
+def close_and_lift(scene: Any) -> None:
+    """Closes a scene's `GRIPPER` where it is, and raises it to 12 cm."""
+    x, y, z, yaw, *_ = scene.joints
+    scene.move([x, y, z, yaw, 0, 0], 0.2)
+    scene.move([x, y, 0.12, yaw, 0, 0], 0.45)

@@ -1,5 +1,6 @@
 """Keras layers for robot policies, and the losses that go with them. None remembers a call."""
 
+from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.contrastive import (
     compute_embedding_contrastive_loss,
     triplet_semihard_loss,
@@ -36,5 +37,6 @@ __all__ = [
     "TemporalEmbedding",
     "VisionTower",
     "compute_embedding_contrastive_loss",
+    "configurable_layer",
     "triplet_semihard_loss",
 ]

@@ -1,0 +1,7 @@
+"""Imitation on Meta-World, from state. It needs the extra `metaworld`."""
+
+from tensor2robot.research.metaworld.environment import MetaWorldEnv
+from tensor2robot.research.metaworld.ml1 import run_metaworld_ml1
+from tensor2robot.research.metaworld.ml10 import run_metaworld_ml10
+
+__all__ = ["MetaWorldEnv", "run_metaworld_ml1", "run_metaworld_ml10"]

@@ -1,0 +1,73 @@
+"""Grasp any object, seen from the wrist."""
+
+from typing import Any
+
+import gin
+import numpy as np
+
+from tensor2robot.research.simulation import GRIPPER, RayCamera, Scene, Thing
+from tensor2robot.research.simulation.environment import TabletopEnv, box, observation_space
+from tensor2robot.research.simulation.things import COLORS, scatter, shapes_of
+from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
+
+# An action's parts, in the order in which `QTOptModel` joins them.
+ACTION_SIZES = {"close_gripper": 1, "vertical_rotation": 1, "world_vector": 3}
+_TOP, _REACH = 0.1, 0.2
+_STRIDE, _TURN = 0.05, np.pi / 4
+
+
+@gin.configurable
+class GraspEnv(TabletopEnv):
+    """A parallel gripper starts 10 cm above some objects, and has 6 steps to lift one.
+
+    An action is (close, turn, x, y, z), each from −1 to 1: up to 45° and 5 cm in the camera's
+    frame. If `close` is positive, the gripper then closes and lifts, and the episode ends. The only
+    reward is 1, for an object that is still in the air after that.
+
+    Args:
+      subset: Whose shapes to use: "train", "validation" or "test". Sizes and colours are random.
+      num_objects: On the table.
+      image_size: The wrist camera's height and width.
+    """
+
+    _view = RayCamera(pitch=35, distance=0.55, size=128, target=(0, 0, 0.05))
+    _horizon = 6
+
+    def __init__(self, subset: str = "train", num_objects: int = 2, image_size: int = 32) -> None:
+        self.observation_space = observation_space(image_size, height_to_bottom=1, time=1)
+        self.action_space = box(5)
+        self._shapes, self._count, self._size = shapes_of(subset), num_objects, image_size
+
+    def _create_scene(self, options: dict[str, Any]) -> Scene:
+        random, palette = self.np_random, np.array(list(COLORS.values()))
+
+        def thing() -> Thing:
+            colors = np.clip(random.choice(palette, 2) + random.uniform(-0.2, 0.2, (2, 3)), 0, 1)
+            shape, size = str(random.choice(self._shapes)), random.uniform(0.034, 0.042)
+            return Thing(shape, tuple(map(tuple, colors)), size)
+
+        things = [thing() for _ in range(self._count)]
+        poses = scatter(random, self._count, [0.07 * self._count**0.5] * 2, 0.1)
+        start = [*random.uniform(-0.03, 0.03, 2), _TOP, random.uniform(-np.pi, np.pi), OPEN, OPEN]
+        return Scene(GRIPPER, start, things, poses, (0.5, 0.5))
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        x, y, z, yaw, *_ = self.scene.joints
+        camera = RayCamera(np.degrees(yaw), 90, 0.1, 80, self._size, (x, y, z))
+        return {
+            "image": self.scene.render(camera),
+            "height_to_bottom": np.array([z / _STRIDE], np.float32),
+            "time": np.array([self._steps / self._horizon], np.float32),
+        }
+
+    def _act(self, action: np.ndarray) -> bool | None:
+        close, turn, right, ahead, up = action
+        *place, yaw, _, _ = self.scene.joints
+        cos, sin = np.cos(yaw), np.sin(yaw)
+        step = np.array([cos * right - sin * ahead, sin * right + cos * ahead, up])
+        place = np.clip(place + _STRIDE * step, [-_REACH, -_REACH, FLOOR], [_REACH, _REACH, _TOP])
+        self.scene.move([*place, yaw + _TURN * turn, OPEN, OPEN], 0.25)
+        if close <= 0:
+            return None
+        close_and_lift(self.scene)
+        return self.scene.lifted is not None
