@@ -39,6 +39,12 @@ def progress(count: int, title: str) -> Iterable[int]:
     return tqdm.trange(count, desc=title, disable=None)
 
 
+def record_specs(preprocessor: Any) -> dict[str, Any]:
+    """The features and labels of a training record, as one dict."""
+    features = preprocessor.get_in_feature_specification("train")
+    return {**features, **preprocessor.get_in_label_specification("train")}
+
+
 def collect(
     folder: Path, specs: Any, count: int, make: Callable[[int], Iterable[Any]], name: str = "part"
 ) -> Path:

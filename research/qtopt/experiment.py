@@ -74,10 +74,7 @@ def run_qtopt(
     behaviour: Callable[[int], Any] = _Exploration
     for number, count in enumerate(episodes_per_round):
         model = QTOptModel(action_sizes=ACTION_SIZES, init_from_checkpoint_fn=start)
-        specs = {
-            **model.preprocessor.get_in_feature_specification("train"),
-            **model.preprocessor.get_in_label_specification("train"),
-        }
+        specs = experiment.record_specs(model.preprocessor)
         rewards: list[bool] = []
         key = functools.partial(experiment.seed_of, seed, "train", number)
         episode = functools.partial(_transitions, env, behaviour, epsilon, noise, key, rewards)

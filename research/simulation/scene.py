@@ -84,7 +84,8 @@ class Scene:
         """What `camera` sees."""
         return camera.render(self.model, self.data)
 
-    def mask(self, camera: RayCamera, thing: int) -> np.ndarray:
-        """Which of the camera's pixels show that thing."""
-        geoms = camera.segment(self.model, self.data)
-        return (geoms >= 0) & (self.model.geom_bodyid[geoms] == self._bodies[thing])
+    def segment(self, camera: RayCamera) -> np.ndarray:
+        """Which thing each of the camera's pixels shows, or −1."""
+        owners = np.full(self.model.nbody, -1)
+        owners[self._bodies] = range(len(self._bodies))
+        return np.append(owners[self.model.geom_bodyid], -1)[camera.segment(self.model, self.data)]

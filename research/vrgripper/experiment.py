@@ -16,13 +16,6 @@ from tensor2robot.rollouts import summarize
 from tensor2robot.specs import ExtendedTensorSpec
 
 
-def sample_specs(model: Any) -> dict[str, Any]:
-    """The specs of one episode as it is recorded: its features and its labels."""
-    preprocessor = model.sample_preprocessor
-    features = preprocessor.get_in_feature_specification("train")
-    return {**features, **preprocessor.get_in_label_specification("train")}
-
-
 def as_sample(
     episode: trials.Played, specs: dict[str, Any], random: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
@@ -45,7 +38,7 @@ def collect_tasks(
     noise: float = 0.15,
 ) -> Path:
     """Records the noisy expert on training tasks."""
-    specs = sample_specs(model)
+    specs = experiment.record_specs(model.sample_preprocessor)
 
     def episodes(task: int) -> Iterator[dict[str, Any]]:
         env.reset_task(experiment.seed_of(seed, "train", task))

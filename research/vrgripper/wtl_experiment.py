@@ -16,7 +16,7 @@ from tensor2robot.meta_learning import (
 )
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.vrgripper.environment import BlockedPushEnv
-from tensor2robot.research.vrgripper.experiment import as_sample, sample_specs
+from tensor2robot.research.vrgripper.experiment import as_sample
 from tensor2robot.research.vrgripper.wtl import VRGripperEnvVisionTrialModel
 from tensor2robot.rollouts import DemonstrationPolicy, summarize
 
@@ -38,7 +38,7 @@ def run_wtl(
     """
     first = _learn(out / "trial", None, seed, num_train_tasks, noise)
     second = _learn(out / "retrial", first, seed, num_train_tasks, noise)
-    env, specs = BlockedPushEnv(subset), sample_specs(_model(None))
+    env, specs = BlockedPushEnv(subset), experiment.record_specs(_model(None).sample_preprocessor)
     expert, results, filmed = DemonstrationPolicy(env), [], []
     for task in experiment.progress(num_trials, "Testing"):
         key = functools.partial(experiment.seed_of, seed, subset, task)
@@ -82,7 +82,7 @@ def _learn(folder: Path, first: Any, seed: int, num_tasks: int, noise: float) ->
     """Records MetaExamples, and returns the trial policy or, given that, the retrial policy."""
     is_retrial = first is not None
     model = _model(folder.parent / "trial" / "model" if is_retrial else None)
-    env, specs = BlockedPushEnv("train"), sample_specs(model)
+    env, specs = BlockedPushEnv("train"), experiment.record_specs(model.sample_preprocessor)
 
     def task(number: int) -> Iterator[dict[str, np.ndarray]]:
         key = functools.partial(experiment.seed_of, seed, "train", number + is_retrial * num_tasks)

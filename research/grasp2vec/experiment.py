@@ -1,0 +1,77 @@
+"""Learn from unlabelled grasps, then recognise and find objects that training never saw."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import gin
+import numpy as np
+
+from tensor2robot.data import DefaultRecordInputGenerator
+from tensor2robot.research import experiment
+from tensor2robot.research.grasp2vec import scoring
+from tensor2robot.research.grasp2vec.grasps import Grasp, grasp_in_turn, kinds_of
+from tensor2robot.research.grasp2vec.model import Grasp2VecModel
+from tensor2robot.rollouts import summarize
+
+_OBJECTS, _GRASPS = 6, 3  # In a scene. The last grasp is among four.
+
+
+@gin.configurable
+def run_grasp2vec(
+    out: Path,
+    seed: int,
+    num_train_scenes: int = 3000,
+    num_trials: int = 400,
+    num_candidates: int = 20,
+    subset: str = "test",
+) -> experiment.Metrics:
+    """Returns retrieval and localisation rates: trained, untrained and by colour histograms.
+
+    Each trial is one grasp from a scene of its own, with 4 to 6 objects of `subset`. To tune
+    settings, use "validation".
+    """
+    model = Grasp2VecModel()
+    sizes = model.scene_size[0], model.goal_size[0]
+
+    def scene(part: str, number: int, objects: int, count: int) -> Iterator[Grasp]:
+        random = np.random.default_rng(experiment.seed_of(seed, part, number))
+        kinds = random.choice(kinds_of(part), objects, replace=False).tolist()
+        return grasp_in_turn(kinds, random, count, *sizes)
+
+    records = experiment.collect(
+        out / "grasps",
+        model.preprocessor.get_in_feature_specification("train"),
+        num_train_scenes,
+        lambda number: (grasp.images for grasp in scene("train", number, _OBJECTS, _GRASPS)),
+    )
+    tries = (scene(subset, number, _OBJECTS - number % _GRASPS, 1) for number in itertools.count())
+    grasps = list(itertools.islice(itertools.chain.from_iterable(tries), num_trials))
+    embedded = {}
+    for suffix, settings in {"": {}, "_untrained": {"max_train_steps": 0}}.items():
+        model, folder = Grasp2VecModel(), out / (suffix[1:] or "trained")
+        experiment.train(model, DefaultRecordInputGenerator(records), folder, seed, **settings)
+        embedded[suffix] = scoring.embed(experiment.exported(model, folder), grasps)
+    embedded["_color_histogram"] = scoring.embed_colors(grasps)
+    _draw(grasps, embedded[""].heatmaps, out)
+    results = {}
+    for suffix, found in embedded.items():
+        results[f"retrieval{suffix}"] = scoring.retrieved(found, grasps, num_candidates, seed)
+        results[f"localization{suffix}"] = scoring.localized(found, grasps)
+    return {metric: summarize(values) for metric, values in results.items()}
+
+
+def _draw(grasps: Sequence[Grasp], heatmaps: np.ndarray, out: Path) -> None:
+    columns = min(6, len(grasps))
+    figure = experiment.new_figure(1.6 * columns + 0.3, 4.9)
+    axes = figure.subplots(3, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for (goal, scene, heat), grasp, heatmap in zip(axes.T, grasps, heatmaps, strict=False):
+        goal.imshow(grasp.images["goal_image"])
+        scene.imshow(grasp.images["pregrasp_image"])
+        scene.plot(*scoring.peak_of(heatmap)[::-1], "k+", markersize=12)
+        heat.imshow(heatmap, "inferno")
+        heat.contour(grasp.mask, [0.5], colors="cyan", linewidths=0.8)
+    titles = ["unseen object", "scene, and peak", "heat map, and truth"]
+    for plot, title in zip(axes[:, 0], titles, strict=True):
+        plot.set_ylabel(title)
+    figure.savefig(out / "grasp2vec.png")

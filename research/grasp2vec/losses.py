@@ -1,0 +1,59 @@
+"""Losses that make a scene's embedding fall by the grasped object's: φ(pre) − φ(post) ≈ ψ(goal).
+
+Each takes three [B, size] embeddings and returns a scalar.
+"""
+
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tensor2robot.layers import triplet_semihard_loss
+from tensor2robot.models import weighted_mean
+
+
+@gin.configurable
+def NPairsLoss(
+    pregrasp: tf.Tensor,
+    goal: tf.Tensor,
+    postgrasp: tf.Tensor,
+    non_negativity_constraint: bool = False,
+    scale: float = 1.0,
+    regularization: float = 0.0005,
+) -> tf.Tensor:
+    """The cross-entropy of picking each difference's own goal from the batch, and the reverse.
+
+    The logits are `scale` times the dot products. Each direction adds `regularization` times the
+    two mean squared norms. `non_negativity_constraint` passes the differences through a ReLU.
+    """
+    change = tf.nn.relu(pregrasp - postgrasp) if non_negativity_constraint else pregrasp - postgrasp
+    logits = scale * tf.matmul(change, goal, transpose_b=True)
+    own = tf.linalg.diag_part(logits)
+    entropy = sum(tf.reduce_mean(tf.reduce_logsumexp(logits, axis) - own) for axis in (0, 1))
+    return entropy + 2 * regularization * tf.reduce_mean(tf.reduce_sum(change**2 + goal**2, -1))
+
+
+@gin.configurable
+def TripletLoss(
+    pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, margin: float = 3.0
+) -> tf.Tensor:
+    """`triplet_semihard_loss` over the normalised differences and goals."""
+    embeddings = tf.nn.l2_normalize(tf.concat([pregrasp - postgrasp, goal], 0), -1)
+    return triplet_semihard_loss(tf.tile(tf.range(tf.shape(goal)[0]), [2]), embeddings, margin)
+
+
+@gin.configurable
+def L2ArithmeticLoss(
+    pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, mask: Any = None
+) -> tf.Tensor:
+    """The mean of ‖pre − goal − post‖², over the examples where `mask` is 1."""
+    return weighted_mean(tf.reduce_sum(tf.square(pregrasp - goal - postgrasp), -1), mask)
+
+
+@gin.configurable
+def CosineArithmeticLoss(
+    pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, mask: Any = None
+) -> tf.Tensor:
+    """The mean of 1 − cos(pre − post, goal), over the examples where `mask` is 1."""
+    change, goal = (tf.nn.l2_normalize(x, -1) for x in (pregrasp - postgrasp, goal))
+    return weighted_mean(1 - tf.reduce_sum(change * goal, -1), mask)

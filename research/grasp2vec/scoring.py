@@ -1,0 +1,80 @@
+"""Retrieval and localisation, for a Grasp2Vec export and for colour histograms."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensor2robot.research.grasp2vec.grasps import Grasp
+
+_SLACK = 2  # Pixels.
+_LEVELS = 4
+
+
+class Embedded(NamedTuple):
+    """For N grasps: how each scene changed and its goal, [N, size], and [N, H, W] heat maps."""
+
+    changes: np.ndarray
+    goals: np.ndarray
+    heatmaps: np.ndarray
+
+
+def embed(predictor: Any, grasps: Sequence[Grasp]) -> Embedded:
+    """What an export makes of them, with heat maps as large as the images."""
+    outputs = [predictor.predict(grasp.images) for grasp in grasps]
+    pre, post, goal, maps = (
+        np.array([output[key] for output in outputs])
+        for key in ("pre_vector", "post_vector", "goal_vector", "heatmap")
+    )
+    # With an image one pixel more than a multiple of the stride, corner cells are on corner pixels.
+    cells = np.arange(maps.shape[1])
+    pixels = np.linspace(0, cells[-1], len(grasps[0].mask))
+    weights = np.exp(-2 * np.square(pixels[:, None] - cells))
+    weights /= weights.sum(1, keepdims=True)
+    return Embedded(pre - post, goal, weights @ maps @ weights.T)
+
+
+def embed_colors(grasps: Sequence[Grasp]) -> Embedded:
+    """The control: histograms of colour, and of colour around each place. Backgrounds are left out."""
+    found = []
+    for grasp in grasps:
+        pre, post, goal = (_one_hot(image) for image in grasp.images.values())
+        in_scene = pre.any((0, 1)) & (pre.mean((0, 1)) < 0.5)
+        wanted = goal.sum((0, 1)) * in_scene
+        size = len(pre)
+        window = np.abs(np.arange(size)[:, None] - np.arange(size)) <= size // 10
+        nearby = np.einsum("ah,hwc,bw->abc", window, pre * 1.0, window, optimize=True)
+        heatmap = np.sqrt(nearby) @ np.sqrt(wanted)
+        found.append((np.maximum(pre.sum((0, 1)) - post.sum((0, 1)), 0), wanted, heatmap))
+    return Embedded(*map(np.array, zip(*found, strict=True)))
+
+
+def _one_hot(image: np.ndarray) -> np.ndarray:
+    bins = (image // (256 // _LEVELS)) @ _LEVELS ** np.arange(3)
+    return bins[..., None] == np.arange(_LEVELS**3)
+
+
+def retrieved(
+    embedded: Embedded, grasps: Sequence[Grasp], num_candidates: int, seed: int
+) -> list[bool]:
+    """Whether each change is nearest its own goal image, by cosine, among other objects' too."""
+    random, kinds = np.random.default_rng(seed), np.array([grasp.kind for grasp in grasps])
+    goals = embedded.goals / (np.linalg.norm(embedded.goals, axis=1, keepdims=True) + 1e-12)
+    results = []
+    for number, scores in enumerate(embedded.changes @ goals.T):
+        others = random.permutation(np.setdiff1d(kinds, kinds[number]))[: num_candidates - 1]
+        rivals = [random.choice(np.flatnonzero(kinds == kind)) for kind in others]
+        results.append(bool(np.all(scores[number] > scores[rivals])))
+    return results
+
+
+def peak_of(heatmap: np.ndarray) -> tuple[int, int]:
+    """The (row, column) of its greatest value."""
+    return divmod(int(heatmap.argmax()), heatmap.shape[1])
+
+
+def localized(embedded: Embedded, grasps: Sequence[Grasp]) -> list[bool]:
+    """Whether each heat map peaks on its object, or within 2 pixels of it."""
+    pairs = zip(embedded.heatmaps, grasps, strict=True)
+    offsets = (np.argwhere(grasp.mask) - peak_of(heatmap) for heatmap, grasp in pairs)
+    return [bool(np.any(np.hypot(*offset.T) <= _SLACK)) for offset in offsets]
