@@ -1,4 +1,5 @@
 import importlib.metadata
+import importlib.util
 import os
 import signal
 from pathlib import Path
@@ -18,6 +19,8 @@ def pytest_runtest_setup(item):
     has_estimator = importlib.metadata.version("tensorflow").startswith("2.15.")
     if item.get_closest_marker("estimator") and not has_estimator:
         pytest.skip("needs TensorFlow 2.15: run `make test-estimator`")
+    if item.get_closest_marker("metaworld") and not importlib.util.find_spec("metaworld"):
+        pytest.skip("needs Meta-World: run `make test-metaworld`")
 
 
 @pytest.fixture(autouse=True)

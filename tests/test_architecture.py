@@ -28,11 +28,12 @@ LAYERS = [
     "meta_learning",
     "research",
 ]
+SYSTEMS = sorted(path.parent.name for path in (ROOT / "research").glob("*/__init__.py"))
 PUBLIC = [
     "",
     *(f".{name}" for name in LAYERS if name not in ("bin", "utils")),
     *(f".utils.{name}" for name in ("image", "tensorspec_utils", "tfdata", "train_eval")),
-    *(f".research.{name}" for name in ("omniglot", "pose_env", "simulation", "sinusoid")),
+    *(f".research.{name}" for name in SYSTEMS),
     ".errors",
     ".randomness",
 ]

@@ -39,7 +39,7 @@ class Task(NamedTuple):
 
 
 def tasks_of(subset: str) -> list[Task]:
-    """Of the 24 tasks, "validation" and "test" each hold one of every skill. "train" has the rest."""
+    """Of 24 tasks, "validation" and "test" each have one of every skill, and "train" the rest."""
     pairs = itertools.product(enumerate(SKILLS), enumerate(COLORS))
     owner = {0: "test", 3: "validation"}
     check_choice("subset", subset, ("train", *owner.values()))
@@ -50,10 +50,10 @@ def tasks_of(subset: str) -> list[Task]:
 class InstructionEnv(TabletopEnv):
     """Three objects of different colours, a mat, and a gripper that has 20 steps to do a `task`.
 
-    An action is (x, y, z, close): where the fingertips should go, in metres, and whether the fingers
-    should close. A step goes at most 5 cm on each axis. The episode ends when any object is high in
-    the air, or lies released at the left, at the right or on the mat; it succeeds if that is the
-    task. An observation does not tell the task.
+    An action is (x, y, z, close): where the fingertips should go, in metres, and whether to close.
+    A step goes at most 5 cm on each axis. The episode ends when any object is high in the air, or
+    lies released at the left, at the right or on the mat; it succeeds if that is the task. An
+    observation does not tell the task.
 
     Args:
       subset: Whose shapes and, for `reset_task`, tasks to use: "train", "validation" or "test".

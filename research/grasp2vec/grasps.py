@@ -16,7 +16,7 @@ _PARKED = (1.0, 0.0, 0.1, 0.0, OPEN, OPEN)
 
 
 class Grasp(NamedTuple):
-    """The model's three images and, for scoring alone, what was grasped and which pixels show it."""
+    """The model's three images and, for scoring alone, what was grasped and its pixels."""
 
     images: dict[str, np.ndarray]
     kind: int
@@ -31,7 +31,7 @@ def kinds_of(subset: str) -> list[int]:
 def grasp_in_turn(
     kinds: Sequence[int], random: np.random.Generator, count: int, scene_size: int, goal_size: int
 ) -> Iterator[Grasp]:
-    """Scatters those objects, tries to grasp `count` of them, and yields the tries that held one."""
+    """Scatters those objects, tries to grasp `count` of them, and yields each success."""
     things = [Thing(*_KINDS[kind], random.uniform(0.037, 0.043)) for kind in kinds]
     poses = scatter(random, len(things), (0.12, 0.12), 0.085)
     scene = Scene(GRIPPER, _PARKED, things, poses, (0.5, 0.5))
@@ -48,7 +48,7 @@ def grasp_in_turn(
         close_and_lift(scene)
         x, y, z, *_ = scene.joints
         turn = random.uniform(0, 360)
-        shown = scene.render(RayCamera(turn, -90, z - 0.005, 46, goal_size, (x, y, z)))
+        shown = scene.render(RayCamera(turn, -90, z - 0.005, 56, goal_size, (x, y, z)))
         if (held := scene.lifted) is not None:
             scene.put_away(held)
         scene.place(_PARKED)

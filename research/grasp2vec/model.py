@@ -26,9 +26,9 @@ _PAPER_TOWER = functools.partial(ResNet, resnet_size=50, block_sizes=(3, 4, 6))
 
 @gin.configurable
 class Grasp2VecPreprocessor(ImagePreprocessor):
-    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, so that they subtract.
+    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable.
 
-    With `shuffle_channels`, training also reorders the colour channels of an example's three images.
+    With `shuffle_channels`, training also reorders the colour channels in each example.
     """
 
     def __init__(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensor2robot.errors import ConfigError
 from tensor2robot.research.grasp2vec.grasps import Grasp
 
 _SLACK = 2  # Pixels.
@@ -35,7 +36,7 @@ def embed(predictor: Any, grasps: Sequence[Grasp]) -> Embedded:
 
 
 def embed_colors(grasps: Sequence[Grasp]) -> Embedded:
-    """The control: histograms of colour, and of colour around each place. Backgrounds are left out."""
+    """The control: colour histograms, of whole objects and around each place in the scene."""
     found = []
     for grasp in grasps:
         pre, post, goal = (_one_hot(image) for image in grasp.images.values())
@@ -59,6 +60,11 @@ def retrieved(
 ) -> list[bool]:
     """Whether each change is nearest its own goal image, by cosine, among other objects' too."""
     random, kinds = np.random.default_rng(seed), np.array([grasp.kind for grasp in grasps])
+    if len(set(kinds)) < num_candidates:
+        raise ConfigError(
+            f"Retrieval needs {num_candidates} different objects, but the trials grasped only "
+            f"{len(set(kinds))}. Raise num_trials, or lower num_candidates."
+        )
     goals = embedded.goals / (np.linalg.norm(embedded.goals, axis=1, keepdims=True) + 1e-12)
     results = []
     for number, scores in enumerate(embedded.changes @ goals.T):

@@ -52,7 +52,7 @@ class MetaWorldEnv(gymnasium.Env):
         pose = box(10 if goals else 19, np.inf)
         self.observation_space = gymnasium.spaces.Dict(gripper_pose=pose)
         self.action_space = box(4)
-        # Its public way to a layout is a pickled task, which cannot keep a goal and move the object.
+        # Its public way to a layout is a fixed task, which cannot keep a goal and move the object.
         self._env._set_task_called, self._env._partially_observable = True, False
         self._env.seeded_rand_vec, self._env._freeze_rand_vec = True, bool(goals)
 
@@ -93,7 +93,7 @@ class MetaWorldEnv(gymnasium.Env):
         return {"gripper_pose": np.concatenate(parts).astype(np.float32)}
 
     def render(self) -> Any:
-        """A diagram, which needs no GL: the goal as a ring, the object in red, the hand in white."""
+        """A diagram that needs no GL: the goal as a ring, the object in red, the hand in white."""
         image = Image.new("RGB", (180, 180), (40, 44, 52))
         draw = ImageDraw.Draw(image)
         for part, radius, fill in ((_GOAL, 11, None), (_OBJECT, 6, "red"), (_HAND, 4, "white")):

@@ -146,7 +146,7 @@ def _fine_tuners(
 
 
 class _Trials:
-    """The demonstrations and layouts of some kinds of task, which are the same for every learner."""
+    """The demonstrations and layouts of some kinds of task, the same for every learner."""
 
     def __init__(self, kinds: list[str], seed: int, subset: str, demos: int, per_draw: int) -> None:
         self._envs = {kind: MetaWorldEnv(kind) for kind in kinds}

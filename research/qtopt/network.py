@@ -73,7 +73,7 @@ class GraspingNetwork(keras.layers.Layer):
         return _through(self.image, 4 * images - 2, training)
 
     def score(self, maps: tf.Tensor, vectors: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """The [B, A] logits of [B, A, size] vectors: each an action, and any state but the image."""
+        """The [B, A] logits of [B, A, size] vectors: an action, and any state but the image."""
         count, size = vectors.shape[1:]
         added = _through(self.action, tf.reshape(vectors, [-1, size]), training)
         x = maps[:, None] + tf.reshape(added, [-1, count, 1, 1, maps.shape[-1]])

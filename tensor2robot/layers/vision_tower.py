@@ -20,7 +20,7 @@ _ACTIVATIONS = {"relu": tf.nn.relu, "sin": tf.sin}
 
 @configurable_layer
 class VisionTower(keras.layers.Layer):
-    """Blocks of convolution, norm, FiLM and activation, then a 1×1 convolution and a spatial softmax.
+    """Blocks of convolution, norm, FiLM and ReLU, then a 1×1 convolution and a spatial softmax.
 
     It takes [B, H, W, C] images in [0, 1] and, optionally, [B, `film_size`] FiLM parameters: every
     block's γ, then every block's β. The defaults are those of Finn et al. (2017).

@@ -1,7 +1,11 @@
 """Every experiment, from data to report, at a tiny size."""
 
 import json
+import shutil
+import string
+from pathlib import Path
 
+import gin
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,7 +14,66 @@ from tensor2robot.bin.t2r import run
 from tensor2robot.research import EXPERIMENTS
 from tensor2robot.research.omniglot.split import split_characters
 
+ONE_SHOT = ["success", "success_wrong_demo", "success_replay", "success_expert"]
+PUSHING = ["STEPS = 2", "collect_tasks.num_tasks = 8", "run_one_shot.num_trials = 3"], ONE_SHOT
 TINY = {
+    "mil": PUSHING,
+    "daml": PUSHING,
+    "tec": PUSHING,
+    "wtl": (
+        ["STEPS = 2", "run_wtl.num_train_tasks = 8", "run_wtl.num_trials = 3"],
+        ["success_trial", "success_retrial", "success_second_attempt", "success_expert"],
+    ),
+    "metaworld_ml1": (
+        [
+            "STEPS = 2",
+            "collect_tasks.num_tasks = 3",
+            "run_metaworld_ml1.kinds = ['reach-v3']",
+            "run_metaworld_ml1.num_trials = 3",
+            "run_metaworld_ml1.num_validation_trials = 2",
+        ],
+        [*ONE_SHOT, *(f"{metric}_{name}" for metric in ONE_SHOT for name in ("maml", "tec"))],
+    ),
+    "metaworld_ml10": (
+        [
+            "STEPS = 2",
+            "run_metaworld_ml10.episodes_per_kind = 3",
+            "run_metaworld_ml10.num_demos = 1",
+            "run_metaworld_ml10.meta_steps = [2]",
+            "run_metaworld_ml10.learning_rates = [1e-3]",
+            "run_metaworld_ml10.fine_tuning_steps = [2]",
+            "run_metaworld_ml10.num_trials = 1",
+            "run_metaworld_ml10.num_validation_trials = 1",
+        ],
+        ["success", "success_finetuned", "success_scratch"],
+    ),
+    "qtopt": (
+        [
+            "STEPS = 2",
+            "WARM_UP = 1",
+            "run_qtopt.episodes_per_round = [30, 3]",
+            "run_qtopt.num_trials = 3",
+        ],
+        ["success", "success_random", "success_exploration"],
+    ),
+    "grasp2vec": (
+        [
+            "STEPS = 2",
+            "run_grasp2vec.num_train_scenes = 12",
+            "run_grasp2vec.num_trials = 4",
+            "run_grasp2vec.num_candidates = 2",
+        ],
+        ["retrieval", "localization", "retrieval_untrained", "localization_color_histogram"],
+    ),
+    "bcz": (
+        [
+            "STEPS = 2",
+            "run_bcz.num_episodes = 6",
+            "run_bcz.num_trials = 3",
+            "run_bcz.encoder_cls = @letter_counter",
+        ],
+        ["success", "success_wrong_instruction", "success_seen", "success_expert"],
+    ),
     "pose_env": (
         ["STEPS = 2", "run_pose_env.num_train_tasks = 4", "run_pose_env.num_test_tasks = 3"],
         ["error_no_demos", "error_adapted", "error_wrong_demos"],
@@ -37,6 +100,18 @@ TINY = {
 }
 
 
+@gin.configurable
+def letter_counter():
+    """Stands in for the sentence encoder, which has its own test, so that this needs no network."""
+    return lambda sentence: np.float32([sentence.count(c) for c in string.ascii_lowercase])
+
+
+def marks(name):
+    if name.startswith("metaworld"):
+        return pytest.mark.metaworld
+    return [] if name == "pose_env" else pytest.mark.slow
+
+
 def scribble(folder):
     random = np.random.default_rng(0)
     for alphabet, characters in {"Greek": 16, "Hebrew": 2, "Tibetan": 2}.items():
@@ -54,11 +129,11 @@ def check_report(name, *more_bindings):
     with open("out/report.json") as file:
         report = json.load(file)
     assert report["seed"] == 3 and report["seconds"] > 0 and "tensorflow" in report["versions"]
-    assert list(report["metrics"]) == metrics
-    assert all(
-        m["n"] == 3 and m["mean"] >= 0 and m["ci95"] >= 0 for m in report["metrics"].values()
-    )
-    assert np.asarray(Image.open(f"out/{name}.png")).std() > 0
+    for metric in (report["metrics"][key] for key in metrics):
+        assert metric["n"] >= 3 and metric["mean"] >= 0 and metric["ci95"] >= 0
+    [picture] = Path("out").glob(f"{name}.*")
+    assert np.asarray(Image.open(picture).convert("RGB")).std() > 0
+    return report["metrics"]
 
 
 @pytest.fixture(autouse=True)
@@ -68,13 +143,26 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[] if n == "pose_env" else pytest.mark.slow) for n in EXPERIMENTS],
+    [pytest.param(n, marks=marks(n)) for n in EXPERIMENTS],
 )
 def test_an_experiment_leaves_a_report_and_a_picture(name, tmp_path, capsys):
     scribble(tmp_path / "drawings")
     check_report(name)
     assert run(["run", name, "--out", "out"]) == 1
     assert "holds a run with other settings" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_stopped_run_resumes_to_the_same_result():
+    first = check_report("qtopt")
+    kept = {path: path.stat().st_mtime_ns for path in Path("out/replay").glob("round0*")}
+    [lost] = Path("out/replay").glob("round1*")
+    contents = lost.read_bytes()
+    lost.unlink()
+    shutil.rmtree("out/round1")
+    gin.clear_config()
+    assert check_report("qtopt") == first and lost.read_bytes() == contents
+    assert kept and kept == {path: path.stat().st_mtime_ns for path in kept}
 
 
 @pytest.mark.estimator

@@ -13,6 +13,7 @@ import tensor2robot as t2r
 from tensor2robot import meta_learning, models, research, testing
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.research import omniglot, pose_env
+from tests.research import small
 from tests.toys import Reach
 
 
@@ -57,6 +58,7 @@ BUILT_INS = {
     "PoseEnvRegressionModelMAML": lambda: pose_env.PoseEnvRegressionModelMAML(
         pose_env.PoseEnvRegressionModel(**SMALL)
     ),
+    **small.MODELS,
 }
 QUICK = {
     "ClassificationModel",
