@@ -1,4 +1,4 @@
-"""The examples of the README and of the pages on models and meta-learning."""
+"""The examples of the README and of the pages on models, meta-learning and layers."""
 
 import shlex
 from pathlib import Path
@@ -17,8 +17,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", ["models.md", "meta-learning.md"])
-def test_the_first_example_learns(page):
+@pytest.mark.parametrize("page", ["models.md", "meta-learning.md", "layers.md"])
+def test_the_first_example_holds(page):
     example = code_blocks(page, "python")[0]
     assert "\nassert " in example
     exec(example, {"__name__": "example"})

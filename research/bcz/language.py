@@ -10,7 +10,6 @@ import numpy as np
 from tensor2robot.errors import ConfigError, import_extra
 
 _FILES = ("onnx/model.onnx", "tokenizer.json")
-_MAX_TOKENS = 256
 
 
 @gin.configurable
@@ -29,15 +28,15 @@ class SentenceEncoder:
         )
         network, vocabulary = _find(os.fspath(model))
         self._session = runtime.InferenceSession(network, providers=["CPUExecutionProvider"])
-        self._tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(_MAX_TOKENS)
+        tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
+        self._tokenizer = getattr(tokenizer, "compile", lambda: tokenizer)()  # From version 1.0.
 
     def __call__(self, sentences: str | Sequence[str]) -> np.ndarray:
         """Each sentence's mean token, of unit length: [size] for one, and [N, size] for a list."""
         if not isinstance(sentences, str):
             return np.array([self(sentence) for sentence in sentences])
-        ids = np.array([self._tokenizer.encode(sentences).ids], np.int64)
+        tokens = self._tokenizer.encode(sentences)
+        ids = np.array(tokens.ids, np.int64)[None, np.flatnonzero(tokens.attention_mask)]
         known = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
         inputs = {wanted.name: known[wanted.name] for wanted in self._session.get_inputs()}
         mean = self._session.run(None, inputs)[0][0].mean(0)

@@ -64,7 +64,7 @@ class QTOptModel(GraspingCritic):
         lagged = [self._network_cls(), self._network_cls()]
         for network in lagged:
             network.trainable = False
-        return super().create_network() | {"lagged": lagged, "lag": _Counter()}
+        return super().create_network() | {"lagged": lagged, "lag": StepCounter()}
 
     def q_func(self, features: Any, mode: str, params: Any = None) -> Outputs:
         if mode != "infer":
@@ -112,7 +112,7 @@ class QTOptModel(GraspingCritic):
         return rounded(action), logit
 
 
-class _Counter(keras.layers.Layer):
+class StepCounter(keras.layers.Layer):
     def __init__(self) -> None:
         super().__init__()
         self.count = self.add_weight(name="count", shape=(), initializer="zeros", trainable=False)

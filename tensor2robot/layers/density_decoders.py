@@ -104,7 +104,7 @@ class MAFDecoder(ActionDecoder):
         **kwargs: Any,
     ) -> None:
         super().__init__(output_size, output_size, **kwargs)
-        self.flows = [_MaskedNetwork(output_size, hidden_layers) for _ in range(num_flows)]
+        self.flows = [MaskedNetwork(output_size, hidden_layers) for _ in range(num_flows)]
 
     def build(self, input_shape: Any) -> None:
         for flow in self.flows:
@@ -128,7 +128,7 @@ class MAFDecoder(ActionDecoder):
         return -tf.reduce_mean(self.distribution(params).log_prob(labels))
 
 
-class _MaskedNetwork(keras.layers.Layer):
+class MaskedNetwork(keras.layers.Layer):
     """Gives each dimension a shift and a log scale that depend on earlier dimensions only."""
 
     def __init__(self, size: int, hidden_layers: Sequence[int]) -> None:

@@ -63,7 +63,7 @@ class ResNet(keras.layers.Layer):
         self.pool = keras.layers.MaxPooling2D(3, 2, "same")
         self.stages = [
             [
-                _Block(parts, num_filters << stage, None if n else stride, resnet_size >= 50)
+                ResidualBlock(parts, num_filters << stage, None if n else stride, resnet_size >= 50)
                 for n in range(size)
             ]
             for stage, (size, stride) in enumerate(zip(sizes, block_strides, strict=False))
@@ -98,7 +98,7 @@ class _Parts:
         return keras.layers.BatchNormalization(momentum=self._momentum, epsilon=1e-5)
 
 
-class _Block(keras.layers.Layer):
+class ResidualBlock(keras.layers.Layer):
     """A stage's first block has a `stride`, and projects its shortcut."""
 
     def __init__(

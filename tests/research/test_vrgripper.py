@@ -14,8 +14,8 @@ def episodes(model, count):
         model._episode_feature_specification("infer"),
         model._episode_label_specification("infer"),
     )
-    arrays = [t2r.specs.make_random_numpy(spec, batch_size=count, seed=0) for spec in specs]
-    return tf.nest.map_structure(tf.constant, arrays)
+    arrays = [t2r.specs.make_random_numpy(spec, batch_size=3, seed=0) for spec in specs]
+    return tf.nest.map_structure(lambda x: tf.constant(x[:count]), arrays)
 
 
 def test_the_domain_adaptive_model_adapts_on_video_and_nothing_else():
