@@ -58,7 +58,7 @@ class _Perturbed(_Random):
 def run_qtopt(
     out: Path,
     seed: int,
-    episodes_per_round: Sequence[int] = (4000, 2000, 2000, 2000),
+    episodes_per_round: Sequence[int] = (4000, 2000, 2000, 2000, 4000, 2000),
     epsilon: float = 0.1,
     noise: float = 0.15,
     num_trials: int = 200,

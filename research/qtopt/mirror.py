@@ -6,7 +6,7 @@ import gin
 import tensorflow as tf
 
 from tensor2robot import randomness
-from tensor2robot.preprocessors import ImagePreprocessor
+from tensor2robot.preprocessors import ImagePreprocessor, flip_examples
 
 
 @gin.configurable
@@ -19,10 +19,7 @@ class MirroringPreprocessor(ImagePreprocessor):
             flips = tf.random.stateless_uniform([size, 2], randomness.next_seed()) < 0.5
             for key in ("state/image", "next_state/image"):
                 for flip, axis in zip(tf.unstack(flips, axis=1), (2, 1), strict=True):
-                    image = features[key]
-                    features[key] = tf.where(
-                        flip[:, None, None, None], tf.reverse(image, [axis]), image
-                    )
+                    features[key] = flip_examples(features[key], flip, axis)
             signs = tf.where(flips, -1.0, 1.0)
             features["action/world_vector"] *= tf.pad(signs, [[0, 0], [0, 1]], constant_values=1)
             features["action/vertical_rotation"] *= tf.reduce_prod(signs, 1, keepdims=True)

@@ -112,7 +112,7 @@ class BlockedPushEnv(PushEnv):
 
     The task also fixes which half that is. `reset(options={"demonstration": True})` gives a scene
     of `PushEnv`, with one such object and no pane, so a demonstration cannot tell; an attempt does.
-    The expert knows the open half, unless `options={"informed": False}` has it take the nearer.
+    The expert knows the open half, unless `options={"informed": False}` has it take the left one.
     """
 
     def reset_task(self, seed: int | None = None) -> None:
@@ -130,5 +130,5 @@ class BlockedPushEnv(PushEnv):
         return self._laid_out(things, _PANE.format(x=-0.16 if self._open_half else 0.16))
 
     def _choice(self) -> int:
-        half = self._open_half if self._is_informed else int(self.scene.joints[0] > 0)
+        half = self._open_half if self._is_informed else 0
         return self._targets[half % len(self._targets)]

@@ -27,7 +27,7 @@ _DEMO, _TRIAL, _RETRIAL = 1, 2, 3  # The layouts of a task.
 def run_wtl(
     out: Path,
     seed: int,
-    num_train_tasks: int = 3000,
+    num_train_tasks: int = 2500,
     noise: float = 0.15,
     num_trials: int = 200,
     subset: str = "test",

@@ -9,6 +9,7 @@ from tensor2robot.preprocessors.image_transformations import (
     CenterCropImages,
     CustomCropImages,
     RandomCropImages,
+    flip_examples,
     mixup,
 )
 from tensor2robot.preprocessors.normalizing_preprocessor import NormalizingPreprocessor
@@ -31,5 +32,6 @@ __all__ = [
     "RandomCropImages",
     "SpecTransformationPreprocessor",
     "TPUPreprocessorWrapper",
+    "flip_examples",
     "mixup",
 ]

@@ -91,8 +91,17 @@ def ApplyRandomFlips(
         return ApplyRandomFlips([images], left_right, up_down)[0]
     for axis in [-2] * left_right + [-3] * up_down:
         flip = _uniform(images[0], 0.0, 1.0) < 0.5
-        images = [tf.where(_per_example(flip, x), tf.reverse(x, [axis]), x) for x in images]
+        images = [flip_examples(x, flip, axis) for x in images]
     return list(images)
+
+
+def flip_examples(batch: tf.Tensor, flips: tf.Tensor, axis: int) -> tf.Tensor:
+    """Reverses `axis` of those examples whose entry in the [B] booleans `flips` is true."""
+    axis %= len(batch.shape)
+    places = tf.range(batch.shape[axis] or tf.shape(batch)[axis])
+    order = tf.where(flips[:, None], places[::-1], places)
+    # One gather is several times quicker than choosing between the batch and its reverse.
+    return tf.ensure_shape(tf.gather(batch, order, axis=axis, batch_dims=1), batch.shape)
 
 
 @gin.configurable
