@@ -10,7 +10,7 @@ import numpy as np
 from tensor2robot.data import DefaultRecordInputGenerator
 from tensor2robot.research import experiment
 from tensor2robot.research.grasp2vec import scoring
-from tensor2robot.research.grasp2vec.grasps import Grasp, grasp_in_turn, kinds_of
+from tensor2robot.research.grasp2vec.grasps import Grasp, draw_kinds, grasp_in_turn
 from tensor2robot.research.grasp2vec.model import Grasp2VecModel
 from tensor2robot.rollouts import summarize
 
@@ -36,8 +36,7 @@ def run_grasp2vec(
 
     def scene(part: str, number: int, objects: int, count: int) -> Iterator[Grasp]:
         random = np.random.default_rng(experiment.seed_of(seed, part, number))
-        kinds = random.choice(kinds_of(part), objects, replace=False).tolist()
-        return grasp_in_turn(kinds, random, count, *sizes)
+        return grasp_in_turn(draw_kinds(part, objects, random), random, count, *sizes)
 
     records = experiment.collect(
         out / "grasps",

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensor2robot.errors import check_choice
 from tensor2robot.research.simulation import GRIPPER, SHAPES, RayCamera, Scene, Thing
-from tensor2robot.research.simulation.things import COLORS, scatter, share_of
+from tensor2robot.research.simulation.things import COLORS, scatter
 from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
 
-_PALETTE = list(COLORS.values())[:5]
-_KINDS = list(itertools.product(SHAPES, itertools.permutations(_PALETTE, 2)))
+_PALETTE = [*COLORS.values(), (0.1, 0.85, 0.85)]
+_KINDS = list(itertools.product(_PALETTE, SHAPES))
+_HELD_OUT = {0: "test", 5: "test", 10: "test", 3: "validation", 8: "validation", 13: "validation"}
 _PARKED = (1.0, 0.0, 0.1, 0.0, OPEN, OPEN)
 
 
@@ -24,15 +26,25 @@ class Grasp(NamedTuple):
 
 
 def kinds_of(subset: str) -> list[int]:
-    """A subset's share of the 320 objects: 16 shapes in each ordered pair of 5 colours."""
-    return share_of(_KINDS, subset)
+    """Of 16 shapes in 7 colours, "validation" and "test" each have 3 other shapes in each colour."""
+    check_choice("subset", subset, ("train", "validation", "test"))
+    places = (sum(divmod(kind, len(SHAPES))) % len(SHAPES) for kind in range(len(_KINDS)))
+    return [kind for kind, place in enumerate(places) if _HELD_OUT.get(place, "train") == subset]
+
+
+def draw_kinds(subset: str, count: int, random: np.random.Generator) -> list[int]:
+    """The objects of a scene. Each shares its colour with at least one other."""
+    by_color = np.reshape(kinds_of(subset), (len(_PALETTE), -1))
+    rows = random.permuted(random.permutation(by_color), axis=1)
+    return [*rows[: count // 2, :2].ravel().tolist(), *rows[0, 2 : 2 + count % 2].tolist()]
 
 
 def grasp_in_turn(
     kinds: Sequence[int], random: np.random.Generator, count: int, scene_size: int, goal_size: int
 ) -> Iterator[Grasp]:
     """Scatters those objects, tries to grasp `count` of them, and yields each success."""
-    things = [Thing(*_KINDS[kind], random.uniform(0.037, 0.043)) for kind in kinds]
+    looks = (_KINDS[kind] for kind in kinds)
+    things = [Thing(shape, (color,), random.uniform(0.037, 0.043)) for color, shape in looks]
     poses = scatter(random, len(things), (0.12, 0.12), 0.085)
     scene = Scene(GRIPPER, _PARKED, things, poses, (0.5, 0.5))
     overhead = RayCamera(pitch=90, distance=1.0, field_of_view=18.5, size=scene_size)

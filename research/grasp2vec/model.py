@@ -7,7 +7,6 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot import randomness
 from tensor2robot.layers import ResNet
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
@@ -26,30 +25,13 @@ _PAPER_TOWER = functools.partial(ResNet, resnet_size=50, block_sizes=(3, 4, 6))
 
 @gin.configurable
 class Grasp2VecPreprocessor(ImagePreprocessor):
-    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable.
-
-    With `shuffle_channels`, training also reorders the colour channels in each example.
-    """
+    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable."""
 
     def __init__(
-        self,
-        input_size: Any = (512, 640),
-        crop_size: Any = (472, 472),
-        shuffle_channels: bool = False,
-        **kwargs: Any,
+        self, input_size: Any = (512, 640), crop_size: Any = (472, 472), **kwargs: Any
     ) -> None:
         flips = {"flip_left_right": True, "flip_up_down": True}
         super().__init__(input_size=input_size, crop_size=crop_size, **(flips | kwargs))
-        self._shuffles = shuffle_channels
-
-    def _preprocess_fn(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
-        features, labels = super()._preprocess_fn(features, labels, mode)
-        if self._shuffles and mode == "train":
-            size = tf.shape(features["goal_image"])[0]
-            order = tf.argsort(tf.random.stateless_uniform([size, 3], randomness.next_seed()))
-            for key in _RECORD_KEYS:
-                features[key] = tf.einsum("bhwc,bdc->bhwd", features[key], tf.one_hot(order, 3))
-        return features, labels
 
 
 @gin.configurable
@@ -64,6 +46,8 @@ class Grasp2VecModel(AbstractT2RModel):
       goal_size: Of the image of what was grasped.
       embedding_loss_fn: Takes the three vectors: pre, goal and post.
       tower_cls: Makes each of the two `ResNet`s. None: ResNet-50 up to its third stage.
+      sparsity_weight: Of a loss on the scene's mean activation. Differences of scenes leave the
+        background's embedding free; this takes it to zero, so that heat maps peak on objects.
     """
 
     def __init__(
@@ -72,9 +56,11 @@ class Grasp2VecModel(AbstractT2RModel):
         goal_size: Sequence[int] = (472, 472),
         embedding_loss_fn: Callable[..., tf.Tensor] = NPairsLoss,
         tower_cls: Callable[[], Any] | None = None,
+        sparsity_weight: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._sparsity_weight = sparsity_weight
         self.scene_size, self.goal_size = scene_size, goal_size
         self._loss_fn, self._tower_cls = embedding_loss_fn, tower_cls or _PAPER_TOWER
 
@@ -111,4 +97,5 @@ class Grasp2VecModel(AbstractT2RModel):
     def model_train_fn(
         self, features: Any, labels: Any, inference_outputs: Outputs, *args: Any, **kwargs: Any
     ) -> tf.Tensor:
-        return self._loss_fn(*(inference_outputs[f"{n}_vector"] for n in ("pre", "goal", "post")))
+        pre, goal, post = (inference_outputs[f"{name}_vector"] for name in ("pre", "goal", "post"))
+        return self._loss_fn(pre, goal, post) + self._sparsity_weight * tf.reduce_mean(pre)

@@ -113,6 +113,9 @@ class ResidualBlock(keras.layers.Layer):
         self.projection = parts.conv(shapes[-1][0], 1, stride) if stride else None
         self.film = keras.layers.Dense(2 * filters, kernel_initializer="zeros")
 
+    def build(self, input_shape: Any) -> None:
+        """Parts build as they are first called, and `film` may never be."""
+
     def call(self, inputs: tf.Tensor, embedding: Any = None, training: Any = None) -> tf.Tensor:
         x = tf.nn.relu(self.norms[0](inputs, training=training))
         shortcut = inputs if self.projection is None else self.projection(x)
