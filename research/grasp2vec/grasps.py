@@ -26,7 +26,7 @@ class Grasp(NamedTuple):
 
 
 def kinds_of(subset: str) -> list[int]:
-    """Of 16 shapes in 7 colours, "validation" and "test" each have 3 other shapes in each colour."""
+    """Of 16 shapes in 7 colours, "validation" and "test" each have their own 3 in each colour."""
     check_choice("subset", subset, ("train", "validation", "test"))
     places = (sum(divmod(kind, len(SHAPES))) % len(SHAPES) for kind in range(len(_KINDS)))
     return [kind for kind, place in enumerate(places) if _HELD_OUT.get(place, "train") == subset]

@@ -55,6 +55,7 @@ class MetaWorldEnv(gymnasium.Env):
         # Its public way to a layout is a fixed task, which cannot keep a goal and move the object.
         self._env._set_task_called, self._env._partially_observable = True, False
         self._env.seeded_rand_vec, self._env._freeze_rand_vec = True, bool(goals)
+        del self._env.sawyer_observation_space  # The cached one clips the goal to zero.
 
     def reset_task(self, seed: int | None = None) -> None:
         """Picks one of the goals."""
