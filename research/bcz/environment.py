@@ -65,7 +65,7 @@ class InstructionEnv(TabletopEnv):
 
     def __init__(self, subset: str = "train", image_size: int = 49) -> None:
         self.observation_space = observation_space(image_size, xyz=3, sensed_close=1)
-        low, high = np.float32([[-0.22, -0.22, FLOOR, 0], [0.22, 0.22, _HIGH, 1]])
+        low, high = np.array([[-0.22, -0.22, FLOOR, 0], [0.22, 0.22, _HIGH, 1]], np.float32)
         self.action_space = gymnasium.spaces.Box(low, high)
         self._camera, self._shapes = self._resized_view(image_size), shapes_of(subset)
         self._tasks = tasks_of(subset)
@@ -91,12 +91,12 @@ class InstructionEnv(TabletopEnv):
             )
         is_low = hand[2] < 0.02
         height = np.interp(miss, [0.025, 0.045] if is_low else [0.015, 0.035], [FLOOR, _CARRY])
-        place = hand[:2] if is_low and miss > 0.045 else thing[:2]
-        return self._towards([*place, height], is_low and miss < 0.025)
+        x, y, _ = hand if is_low and miss > 0.045 else thing
+        return self._towards([x, y, height], is_low and miss < 0.025)
 
     def _towards(self, place: list[float], close: bool) -> np.ndarray:
         hand = self.scene.joints[:3]
-        return np.float32([*(hand + np.clip(place - hand, -_STRIDE, _STRIDE)), close])
+        return np.array([*(hand + np.clip(place - hand, -_STRIDE, _STRIDE)), close], np.float32)
 
     def _closure(self) -> float:
         return 1 - self.scene.joints[4:].mean() / OPEN
@@ -116,8 +116,8 @@ class InstructionEnv(TabletopEnv):
     def _observe(self) -> dict[str, np.ndarray]:
         return {
             "image": self.scene.render(self._camera),
-            "xyz": np.float32(self.scene.joints[:3]),
-            "sensed_close": np.float32([self._closure()]),
+            "xyz": self.scene.joints[:3].astype(np.float32),
+            "sensed_close": np.array([self._closure()], np.float32),
         }
 
     def _act(self, action: np.ndarray) -> bool | None:

@@ -96,7 +96,7 @@ def _collect(
             yield _features(embedding, step.obs) | {
                 "future/xyz_residual": future[:, :3] - step.obs["xyz"],
                 "future/target_close": future[:, 3:],
-                "future/stop_token": np.float32(times >= len(labels))[:, None],
+                "future/stop_token": (times[:, None] >= len(labels)).astype(np.float32),
             }
 
     return experiment.collect(folder, specs, count, steps)

@@ -8,6 +8,7 @@ from tensor2robot.research.grasp2vec.losses import (
     TripletLoss,
 )
 from tensor2robot.research.grasp2vec.model import Grasp2VecModel, Grasp2VecPreprocessor
+from tensor2robot.research.grasp2vec.tower import PlainTower
 
 __all__ = [
     "CosineArithmeticLoss",
@@ -15,6 +16,7 @@ __all__ = [
     "Grasp2VecPreprocessor",
     "L2ArithmeticLoss",
     "NPairsLoss",
+    "PlainTower",
     "TripletLoss",
     "run_grasp2vec",
 ]

@@ -30,7 +30,7 @@ class Grasp2VecPreprocessor(ImagePreprocessor):
     def __init__(
         self, input_size: Any = (512, 640), crop_size: Any = (472, 472), **kwargs: Any
     ) -> None:
-        flips = {"flip_left_right": True, "flip_up_down": True}
+        flips: dict[str, Any] = {"flip_left_right": True, "flip_up_down": True}
         super().__init__(input_size=input_size, crop_size=crop_size, **(flips | kwargs))
 
 
@@ -45,7 +45,7 @@ class Grasp2VecModel(AbstractT2RModel):
       scene_size: The (height, width) of the images before and after a grasp.
       goal_size: Of the image of what was grasped.
       embedding_loss_fn: Takes the three vectors: pre, goal and post.
-      tower_cls: Makes each of the two `ResNet`s. None: ResNet-50 up to its third stage.
+      tower_cls: Makes each of the two towers. None: ResNet-50 up to its third stage.
       sparsity_weight: Of a loss on the scene's mean activation. Differences of scenes leave the
         background's embedding free; this takes it to zero, so that heat maps peak on objects.
     """

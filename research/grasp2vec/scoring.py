@@ -30,7 +30,7 @@ def embed(predictor: Any, grasps: Sequence[Grasp]) -> Embedded:
     # With an image one pixel more than a multiple of the stride, corner cells are on corner pixels.
     cells = np.arange(maps.shape[1])
     pixels = np.linspace(0, cells[-1], len(grasps[0].mask))
-    weights = np.exp(-2 * np.square(pixels[:, None] - cells))
+    weights = np.exp(-np.square(pixels[:, None] - cells) / 2)  # Smooths over about a cell.
     weights /= weights.sum(1, keepdims=True)
     return Embedded(pre - post, goal, weights @ maps @ weights.T)
 
