@@ -40,11 +40,10 @@ _log = logging.getLogger("tensor2robot")
 def run_metaworld_ml10(
     out: Path,
     seed: int,
-    learners: Sequence[str] = ("maml",),
+    learners: Mapping[str, Sequence[int]] = gin.REQUIRED,
     episodes_per_kind: int = 40,
     noise: float = 0.2,
     num_demos: int = 5,
-    meta_steps: Sequence[int] = (5, 20, 80),
     learning_rates: Sequence[float] = (3e-4, 3e-3),
     fine_tuning_steps: Sequence[int] = (30, 300, 1500),
     num_trials: int = 40,
@@ -59,11 +58,10 @@ def run_metaworld_ml10(
     Args:
       out: The run's folder.
       seed: Of everything.
-      learners: Each is the gin scope of a `MAMLModel`'s settings.
+      learners: The gin scope of each `MAMLModel`'s settings, and the inner steps that it may take.
       episodes_per_kind: To train on.
       noise: Added to the expert's actions in those, though not to their labels.
       num_demos: Of a new kind.
-      meta_steps: The numbers of inner steps that a learner may take.
       learning_rates: That Adam may take in the controls.
       fine_tuning_steps: Likewise.
       num_trials: Of each test kind.
@@ -78,8 +76,8 @@ def run_metaworld_ml10(
     candidates = {
         "success": {
             f"{name}, {steps} steps": adapt
-            for name in learners
-            for steps, adapt in _meta_learn(name, records, out / name, seed, meta_steps)
+            for name, counts in learners.items()
+            for steps, adapt in _meta_learn(name, records, out / name, seed, counts)
         },
         "success_finetuned": _fine_tuners(records, out / "pretrained", seed, grid),
         "success_scratch": _fine_tuners(records, out / "scratch", seed, grid, max_train_steps=0),
