@@ -20,17 +20,26 @@ def NPairsLoss(
     non_negativity_constraint: bool = False,
     scale: float = 1.0,
     regularization: float = 0.0005,
+    cosine_scale: float | None = None,
 ) -> tf.Tensor:
     """The cross-entropy of picking each difference's own goal from the batch, and the reverse.
 
     The logits are `scale` times the dot products. Each direction adds `regularization` times the
     two mean squared norms. `non_negativity_constraint` passes the differences through a ReLU.
+    `cosine_scale` adds the same cross-entropy of that multiple of the cosines: retrieval ranks by
+    cosine, and heat maps by dot product.
     """
     change = tf.nn.relu(pregrasp - postgrasp) if non_negativity_constraint else pregrasp - postgrasp
-    logits = scale * tf.matmul(change, goal, transpose_b=True)
+    loss = _matching_loss(change, goal, scale)
+    if cosine_scale is not None:
+        loss += _matching_loss(*(tf.nn.l2_normalize(x, -1) for x in (change, goal)), cosine_scale)
+    return loss + 2 * regularization * tf.reduce_mean(tf.reduce_sum(change**2 + goal**2, -1))
+
+
+def _matching_loss(rows: tf.Tensor, columns: tf.Tensor, scale: float) -> tf.Tensor:
+    logits = scale * tf.matmul(rows, columns, transpose_b=True)
     own = tf.linalg.diag_part(logits)
-    entropy = sum(tf.reduce_mean(tf.reduce_logsumexp(logits, axis) - own) for axis in (0, 1))
-    return entropy + 2 * regularization * tf.reduce_mean(tf.reduce_sum(change**2 + goal**2, -1))
+    return sum(tf.reduce_mean(tf.reduce_logsumexp(logits, axis) - own) for axis in (0, 1))
 
 
 @gin.configurable

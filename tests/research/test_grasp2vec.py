@@ -21,6 +21,13 @@ def test_the_n_pairs_loss_matches_its_formula(is_clipped):
     np.testing.assert_allclose(grasp2vec.NPairsLoss(PRE, GOAL, POST, is_clipped), expected, 1e-5)
 
 
+def test_a_cosine_scale_adds_the_n_pairs_loss_of_unit_vectors():
+    change, goal = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (PRE - POST, GOAL))
+    added = grasp2vec.NPairsLoss(change, goal, 0 * POST, scale=7.0, regularization=0.0)
+    found = grasp2vec.NPairsLoss(PRE, GOAL, POST, cosine_scale=7.0)
+    np.testing.assert_allclose(found, grasp2vec.NPairsLoss(PRE, GOAL, POST) + added, 1e-5)
+
+
 def test_the_arithmetic_losses_count_only_the_masked_examples():
     mask, change, goal = np.float32([1, 0, 0, 1]), (PRE - POST)[[0, 3]], GOAL[[0, 3]]
     squares = np.square(change - goal).sum(1).mean()
