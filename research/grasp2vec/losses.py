@@ -32,7 +32,8 @@ def NPairsLoss(
     change = tf.nn.relu(pregrasp - postgrasp) if non_negativity_constraint else pregrasp - postgrasp
     loss = _matching_loss(change, goal, scale)
     if cosine_scale is not None:
-        loss += _matching_loss(*(tf.nn.l2_normalize(x, -1) for x in (change, goal)), cosine_scale)
+        rows, columns = tf.nn.l2_normalize(change, -1), tf.nn.l2_normalize(goal, -1)
+        loss += _matching_loss(rows, columns, cosine_scale)
     return loss + 2 * regularization * tf.reduce_mean(tf.reduce_sum(change**2 + goal**2, -1))
 
 
