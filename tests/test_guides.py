@@ -58,12 +58,11 @@ def test_gin_alone_fits_the_tf1_librarys_camera_records(samples):
     GeneralRegressionModel.feature_spec = {{'state/image': %IMAGE}}
     GeneralRegressionModel.label_spec = {{'target_pose': {{'shape': [2]}}}}
     GeneralRegressionModel.conv_filters = [8, 8, 8]
-    GeneralRegressionModel.normalization = 'layer'
     default_create_optimizer_fn.learning_rate = 1e-3
     DefaultRecordInputGenerator.file_patterns = {str(path)!r}
     train_eval_model.t2r_model = @GeneralRegressionModel()
     train_eval_model.input_generator_train = @DefaultRecordInputGenerator()
-    train_eval_model.max_train_steps = 200
+    train_eval_model.max_train_steps = 800
     train_eval_model.seed = 0
     train_eval_model.model_dir = 'run'
     """

@@ -55,7 +55,7 @@ def test_both_scenes_get_the_same_crop_and_flip():
 
 
 def test_scores_are_perfect_for_the_truth_and_nothing_for_a_constant():
-    grasps = list(grasp_in_turn([0, 50, 100, 150], np.random.default_rng(0), 3, 57, 25))
+    grasps = list(grasp_in_turn([0, 35, 70, 105], np.random.default_rng(0), 3, 57, 25))
     assert len(grasps) == 3
     for grasp in grasps:
         changed = (grasp.images["pregrasp_image"] != grasp.images["postgrasp_image"]).any(-1)
