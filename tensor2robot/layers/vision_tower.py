@@ -97,7 +97,7 @@ class VisionTower(keras.layers.Layer):
         """Each block's (γ, β), or None."""
         if film_params is None:
             return [None] * len(self.convs)
-        if film_params.shape[1:] != [self.film_size]:
+        if list(film_params.shape[1:]) != [self.film_size]:
             raise SpecError(
                 f"VisionTower: expected FiLM parameters of shape [batch, {self.film_size}], "
                 f"found {film_params.shape}"
