@@ -10,8 +10,6 @@ import tensorflow as tf
 from tensor2robot import randomness
 from tensor2robot.models.compilation import has_accelerator
 
-_MAX_LANES = 4  # Each adds a copy of a task's graph, and so to the start-up time.
-
 Tensors = Mapping[str, tf.Tensor]
 TaskFunction = Callable[[Tensors], dict[str, tf.Tensor]]
 
@@ -83,9 +81,7 @@ def mean_over_tasks(
         for index in range(1, count):
             total = tf.nest.map_structure(tf.add, total, run(_at(tasks, index)))
     else:
-        traced = _traced(run, tasks, [])
-        lanes = 1 if has_accelerator() else min(os.cpu_count() or 1, _MAX_LANES)
-        total = _sum_side_by_side(traced, count, min(lanes, chunk or lanes))
+        total = _sum_side_by_side(_traced(run, tasks, []), count, chunk)
     return {key: value / tf.cast(count, value.dtype) for key, value in total.items()}
 
 
@@ -96,25 +92,43 @@ def _zeros(like: Tensors, from_axis: int) -> dict[str, tf.Tensor]:
 def _sum(term: Callable[[Any], Any], count: Any, zeros: Any) -> dict[str, tf.Tensor]:
     return tf.while_loop(
         lambda index, _: index < count,
-        lambda index, total: (index + 1, _add([total, term(index)])),
+        lambda index, total: (index + 1, tf.nest.map_structure(tf.add, total, term(index))),
         (0, zeros),
         parallel_iterations=1,
     )[1]
 
 
-def _add(terms: list[Any]) -> dict[str, tf.Tensor]:
-    return tf.nest.map_structure(lambda *parts: functools.reduce(tf.add, parts), *terms)
+def _sum_side_by_side(traced: Any, count: Any, chunk: int | None) -> dict[str, tf.Tensor]:
+    """Deals the tasks out to a loop for each core, since the turns of one loop never overlap."""
+    zeros = functools.partial(_zeros, traced.structured_outputs, 0)
+    cores = _usable_cores()
+    lanes = min(cores, chunk or cores, count if isinstance(count, int) else cores)
+    if lanes == 1:
+        return _sum(traced, count, zeros())
+
+    @tf.function(autograph=False)
+    def lane_total(lane: tf.Tensor) -> dict[str, tf.Tensor]:
+        return _sum(lambda turn: traced(turn * lanes + lane), -((lane - count) // lanes), zeros())
+
+    function = lane_total.get_concrete_function(tf.TensorSpec([], tf.int32))
+    function.add_to_graph()
+    # Of TensorFlow's maps, only this one keeps its ops from splitting their work over busy cores.
+    totals = tf.raw_ops.MapDefun(
+        arguments=[tf.range(lanes)],
+        captured_inputs=function.captured_inputs,
+        output_types=[output.dtype for output in function.outputs],
+        output_shapes=[output.shape for output in function.outputs],
+        f=function,
+        max_intra_op_parallelism=cores // lanes,
+    )
+    sums = [tf.reduce_sum(total, 0) for total in totals]
+    return tf.nest.pack_sequence_as(function.structured_outputs, sums)
 
 
-def _sum_side_by_side(traced: Any, count: Any, lanes: int) -> dict[str, tf.Tensor]:
-    """Deals the tasks out to several loops, since the turns of one loop never overlap."""
-    lanes = min(lanes, count) if isinstance(count, int) else lanes
-    zeros = _zeros(traced.structured_outputs, 0)
-
-    def lane_total(lane: int) -> dict[str, tf.Tensor]:
-        return _sum(lambda turn: traced(turn * lanes + lane), -((lane - count) // lanes), zeros)
-
-    return _add([lane_total(lane) for lane in range(lanes)])
+def _usable_cores() -> int:
+    if has_accelerator() or tf.__internal__.get_enclosing_xla_context() is not None:
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _sum_chunks(traced: Any, count: Any, chunk: int) -> dict[str, tf.Tensor]:
