@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot import randomness
+from tensor2robot._mapping import map_side_by_side
 from tensor2robot.models.compilation import has_accelerator
 
 Tensors = Mapping[str, tf.Tensor]
@@ -106,23 +107,11 @@ def _sum_side_by_side(traced: Any, count: Any, chunk: int | None) -> dict[str, t
     if lanes == 1:
         return _sum(traced, count, zeros())
 
-    @tf.function(autograph=False)
     def lane_total(lane: tf.Tensor) -> dict[str, tf.Tensor]:
         return _sum(lambda turn: traced(turn * lanes + lane), -((lane - count) // lanes), zeros())
 
-    function = lane_total.get_concrete_function(tf.TensorSpec([], tf.int32))
-    function.add_to_graph()
-    # Of TensorFlow's maps, only this one keeps its ops from splitting their work over busy cores.
-    totals = tf.raw_ops.MapDefun(
-        arguments=[tf.range(lanes)],
-        captured_inputs=function.captured_inputs,
-        output_types=[output.dtype for output in function.outputs],
-        output_shapes=[output.shape for output in function.outputs],
-        f=function,
-        max_intra_op_parallelism=cores // lanes,
-    )
-    sums = [tf.reduce_sum(total, 0) for total in totals]
-    return tf.nest.pack_sequence_as(function.structured_outputs, sums)
+    totals = map_side_by_side(lane_total, tf.range(lanes), cores // lanes)
+    return {key: tf.reduce_sum(total, 0) for key, total in totals.items()}
 
 
 def _usable_cores() -> int:

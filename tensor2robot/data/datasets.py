@@ -9,7 +9,7 @@ from tensor2robot.data.reader import create_reader, present_specs
 from tensor2robot.data.schema import Schema
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import join_specs, split_groups
-from tensor2robot.data.streams import plain
+from tensor2robot.data.streams import map_batches, plain
 from tensor2robot.errors import ConfigError
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
 
@@ -61,5 +61,4 @@ def read_dataset(
         return features if label_spec is None else (features, labels)
 
     batches = reader.samples().batch(check_batch_size(batch_size))
-    dataset = batches.map(finish, tf.data.AUTOTUNE, deterministic=True)
-    return ExplainedDataset(dataset, reader.first_fault)
+    return ExplainedDataset(map_batches(batches, finish), reader.first_fault)

@@ -5,13 +5,13 @@ and EXIF orientation is not applied. Nothing is ever resized or moved to another
 """
 
 import io
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
+from tensor2robot._mapping import map_side_by_side
 from tensor2robot.data.image_headers import JPEG_MAGIC, PNG_MAGIC, all_usual_jpegs, read_headers
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.errors import DataError
@@ -20,8 +20,7 @@ from tensor2robot.specs.images import check_image_spec, scale_image
 from tensor2robot.specs.tensor_spec import describe
 
 _PILLOW_LUMA = (19595, 38470, 7471)  # In 65,536ths.
-# Up to this size, a turn of a graph's loop costs a fair share of what decoding does.
-_SMALL_PIXELS, _BLOCK = 128 * 128, 8
+_SMALL_PIXELS = 128 * 128  # Up to here, reading every header costs a fair share of decoding.
 
 
 def decode_images(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
@@ -35,43 +34,49 @@ def decode_images(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
     shape = spec.shape[-3:]
     dtype = tf.uint16 if spec.dtype == tf.uint16 else tf.uint8
     flat = tf.reshape(strings, [-1])
-    filled = tf.where(tf.not_equal(flat, b""))
-    blank = [size or 0 for size in shape]
-    decoded = tf.cond(
-        tf.size(filled) > 0,
-        lambda: _decode_all(tf.gather_nd(flat, filled), spec, dtype),
-        lambda: tf.zeros([0, *blank], dtype),
-    )
-    size = tf.shape(decoded, tf.int64)[1:]
-    images = tf.cond(
-        tf.equal(tf.size(filled), tf.size(flat)),
-        lambda: decoded,
-        lambda: tf.scatter_nd(filled, decoded, tf.concat([tf.shape(flat, tf.int64), size], 0)),
-    )
-    images = tf.reshape(images, tf.concat([tf.shape(strings, tf.int64), size], 0))
+    if _may_be_usual_jpeg(spec):
+        is_usual = all_usual_jpegs(flat, *shape[:2]) & (tf.size(flat) > 0)
+        images = tf.cond(
+            is_usual, lambda: _decode_each(flat, 3, dtype), lambda: _decode_any(flat, spec, dtype)
+        )
+    else:
+        images = _decode_any(flat, spec, dtype)
+    images = tf.reshape(images, tf.concat([tf.shape(strings), tf.shape(images)[1:]], 0))
     images.set_shape(strings.shape.concatenate(shape))
     return scale_image(images, spec.dtype) if spec.dtype.is_floating else images
 
 
-def _decode_all(strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType) -> tf.Tensor:
+def _may_be_usual_jpeg(spec: ExtendedTensorSpec) -> bool:
     height, width, channels = spec.shape[-3:]
-    pixels = height * width if height and width else math.inf
-    if str(spec.data_format).lower() != "png" and dtype == tf.uint8 and pixels <= _SMALL_PIXELS:
-        is_usual = all_usual_jpegs(strings, height, width) & (
-            pixels <= DataLimits().max_image_pixels
-        )
-        checked, is_grey = tf.cond(
-            is_usual, lambda: (strings, False), lambda: _check(strings, spec, dtype)
-        )
-    else:
-        checked, is_grey = _check(strings, spec, dtype)
+    is_jpeg = str(spec.data_format).lower() != "png" and spec.dtype != tf.uint16
+    most = min(_SMALL_PIXELS, DataLimits().max_image_pixels)
+    return bool(is_jpeg and channels == 3 and height and width and height * width <= most)
 
-    def decode(channels: int) -> tf.Tensor:
-        return _decode_each(checked, channels, dtype, _BLOCK if pixels <= _SMALL_PIXELS else 1)
 
-    if channels == 3:
-        return decode(3)
-    return tf.cond(is_grey, lambda: decode(1), lambda: _to_grey(decode(3)))
+def _decode_any(strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType) -> tf.Tensor:
+    filled = tf.where(tf.not_equal(strings, b""))
+    decoded = tf.cond(
+        tf.size(filled) > 0,
+        lambda: _decode_filled(tf.gather_nd(strings, filled), spec, dtype),
+        lambda: tf.zeros([0, *(size or 0 for size in spec.shape[-3:])], dtype),
+    )
+    shape = tf.concat([tf.shape(strings, tf.int64), tf.shape(decoded, tf.int64)[1:]], 0)
+    return tf.cond(
+        tf.equal(tf.size(filled), tf.size(strings)),
+        lambda: decoded,
+        lambda: tf.scatter_nd(filled, decoded, shape),
+    )
+
+
+def _decode_filled(strings: tf.Tensor, spec: ExtendedTensorSpec, dtype: tf.DType) -> tf.Tensor:
+    checked, is_grey = _check(strings, spec, dtype)
+    if spec.shape[-1] == 3:
+        return _decode_each(checked, 3, dtype)
+    return tf.cond(
+        is_grey,
+        lambda: _decode_each(checked, 1, dtype),
+        lambda: _to_grey(_decode_each(checked, 3, dtype)),
+    )
 
 
 def _check(
@@ -96,26 +101,14 @@ def _check(
         return tf.identity(strings), tf.reduce_all(headers.is_grey)
 
 
-def _decode_each(strings: tf.Tensor, channels: int, dtype: tf.DType, block: int) -> tf.Tensor:
-    """Decodes `block` images in each turn of a loop. Repeats of the last fill the last block."""
-
+def _decode_each(strings: tf.Tensor, channels: int, dtype: tf.DType) -> tf.Tensor:
     def decode(string: tf.Tensor) -> tf.Tensor:
         if dtype == tf.uint16:
             return tf.io.decode_png(string, channels, tf.uint16)
         # This op reads PNG too. Its default method is up to 41 levels away from Pillow.
         return tf.io.decode_jpeg(string, channels, dct_method="INTEGER_ACCURATE")
 
-    @tf.autograph.experimental.do_not_convert
-    def decode_block(row: tf.Tensor) -> tf.Tensor:
-        return tf.stack([decode(string) for string in tf.unstack(row, block)])
-
-    count = tf.size(strings)
-    indices = tf.minimum(tf.range(count + -count % block), count - 1)
-    rows = tf.reshape(tf.gather(strings, indices), [-1, block])
-    signature = tf.TensorSpec([block, None, None, channels], dtype)
-    blocks = tf.map_fn(decode_block, rows, fn_output_signature=signature, parallel_iterations=1)
-    _, _, height, width, _ = tf.unstack(tf.shape(blocks), 5)
-    return tf.reshape(blocks, [-1, height, width, channels])[:count]
+    return map_side_by_side(decode, strings)
 
 
 def _to_grey(images: tf.Tensor) -> tf.Tensor:

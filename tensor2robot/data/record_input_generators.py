@@ -79,7 +79,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
             return split_groups({key: value for part in parts for key, value in part.items()})
 
         batches = samples.batch(request.batch_size, request.drop_remainder)
-        return batches.map(finish, tf.data.AUTOTUNE, deterministic=True)
+        return streams.map_batches(batches, finish)
 
     def fit_batches(self) -> tf.data.Dataset:
         return ExplainedDataset(self.create_dataset("eval"), self._first_fault)

@@ -78,6 +78,13 @@ def records(
     return shuffle(rows, len(files), seed, epoch).interleave(read, min(_OPEN_FILES, len(files)))
 
 
+def map_batches(batches: tf.data.Dataset, finish: Callable[..., Any]) -> tf.data.Dataset:
+    """Parses and decodes in order. Batches and images fill the cores, so no op splits up."""
+    options = tf.data.Options()
+    options.threading.max_intra_op_parallelism = 1
+    return batches.map(finish, tf.data.AUTOTUNE, deterministic=True).with_options(options)
+
+
 def mix(
     datasets: Sequence[tf.data.Dataset], weights: Sequence[float], seed: int
 ) -> tf.data.Dataset:
