@@ -349,8 +349,9 @@ class AbstractT2RModel(abc.ABC):
 
         def run(convert: Callable[[Any], Any]) -> Forward:
             infer, train = convert(self.inference_network_fn), convert(self.model_train_fn)
-            batch_norm = BatchStatistics(batch_norm_layers, statistics, trains_on_cpu)
-            with pure_layers(self._weights, values or {}, batch_norm, hooks or {}) as layer_losses:
+            batch_norm = BatchStatistics(batch_norm_layers, statistics)
+            pure = pure_layers(self._weights, values or {}, batch_norm, hooks or {}, trains_on_cpu)
+            with pure as layer_losses:
                 done = Forward(outputs or {}, batch_norm.recorded, layer_losses)
                 if outputs is None:
                     result = infer(*own_copies(features, labels), mode, None, dict(params or {}))

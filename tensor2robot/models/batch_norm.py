@@ -6,8 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.models import row_norms
-
 
 class BatchStatistics:
     """Chooses the statistics that each batch-norm call of one pass uses, and records them.
@@ -16,7 +14,6 @@ class BatchStatistics:
       layers: The paths of the layers that leave their moving averages aside. None: those that are
         trainable and called with `training=True`, as in Keras.
       given: What those layers use, as another pass recorded it. None: the batch's own statistics.
-      prefers_rows: Whether to compute as `row_norms` does.
 
     Attributes:
       recorded: `<layer>/<call>/mean` and `.../variance` for each call of those layers.
@@ -26,9 +23,7 @@ class BatchStatistics:
         self,
         layers: Collection[str] | None = None,
         given: Mapping[str, tf.Tensor] | None = None,
-        prefers_rows: bool = False,
     ) -> None:
-        self.prefers_rows = prefers_rows
         self._layers = layers
         self._given = given
         self._calls: collections.Counter[str] = collections.Counter()
@@ -40,48 +35,36 @@ class BatchStatistics:
         """Does the work of `layer.call`."""
         x = inputs if inputs.dtype == tf.float64 else tf.cast(inputs, tf.float32)
         axes = [axis % x.shape.rank for axis in tf.nest.flatten(layer.axis)]
-        as_rows = self.prefers_rows and mask is None and axes == [x.shape.rank - 1]
-        layout: Any = _Rows(x) if as_rows else _Broadcast(x, axes, mask)
+        channels = _Channels(x, axes, mask)
 
         is_live = layer.trainable and (training if self._layers is None else path in self._layers)
         key = f"{path}/{self._calls[path]}"
         self._calls[path] += 1
         if is_live and self._given is None:
-            mean = layout.average(layout.x)
-            centered = layout.shift(layout.x, -mean)
-            variance = layout.average(centered * centered)
+            mean = channels.average(x)
+            centered = channels.shift(x, -mean)
+            variance = channels.average(centered * centered)
         else:
             # A call that the recording pass did not make has only the averages to go by.
             given = self._given if is_live and self._given else {}
             mean = tf.cast(given.get(f"{key}/mean", layer.moving_mean), x.dtype)
             variance = tf.cast(given.get(f"{key}/variance", layer.moving_variance), x.dtype)
-            centered = layout.shift(layout.x, -mean)
+            centered = channels.shift(x, -mean)
         if is_live:
             self.recorded[f"{key}/mean"] = tf.reshape(mean, layer.moving_mean.shape)
             self.recorded[f"{key}/variance"] = tf.reshape(variance, layer.moving_mean.shape)
             variance = self.recorded[f"{key}/variance"]
         gain = tf.math.rsqrt(variance + layer.epsilon)
-        y = layout.scale(centered, gain * tf.cast(layer.gamma, x.dtype) if layer.scale else gain)
-        y = layout.shift(y, tf.cast(layer.beta, x.dtype)) if layer.center else y
-        return tf.cast(row_norms.shaped_like(y, x) if as_rows else y, inputs.dtype)
+        y = channels.scale(centered, gain * tf.cast(layer.gamma, x.dtype) if layer.scale else gain)
+        y = channels.shift(y, tf.cast(layer.beta, x.dtype)) if layer.center else y
+        return tf.cast(y, inputs.dtype)
 
 
-class _Rows:
-    """Per-channel arithmetic on channels-last activations, in the form that trains fastest."""
-
-    average = staticmethod(row_norms.column_means)
-    scale = staticmethod(row_norms.scale_columns)
-    shift = staticmethod(tf.nn.bias_add)
-
-    def __init__(self, x: tf.Tensor) -> None:
-        self.x = row_norms.as_rows(x)
-
-
-class _Broadcast:
+class _Channels:
     """Per-channel arithmetic for any axes, with or without a Keras mask."""
 
     def __init__(self, x: tf.Tensor, axes: Sequence[int], mask: Any) -> None:
-        self.x, self._mask = x, mask
+        self._mask = mask
         self._others = [axis for axis in range(x.shape.rank) if axis not in axes]
         self._shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
 

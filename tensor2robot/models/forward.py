@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tensor2robot import _keras, randomness
 from tensor2robot.errors import ConfigError
-from tensor2robot.models import row_norms
+from tensor2robot.models import layer_norm
 from tensor2robot.models.batch_norm import BatchStatistics
 from tensor2robot.models.weights import ModelWeights
 from tensor2robot.specs.structure import map_with_paths
@@ -46,6 +46,7 @@ def pure_layers(
     values: Mapping[str, tf.Tensor],
     statistics: BatchStatistics,
     hooks: Mapping[str, LayerHook],
+    trains_on_cpu: bool,
 ) -> Iterator[list[tf.Tensor]]:
     """Inside, layers read `values` and keep no state. Yields the list that `add_loss` fills."""
     losses: list[tf.Tensor] = []
@@ -60,8 +61,8 @@ def pure_layers(
         if isinstance(layer, keras.layers.BatchNormalization):
             _check_batch_norm(path, layer)
             call = functools.partial(statistics.normalize, path, layer)
-        elif statistics.prefers_rows and row_norms.is_row_layer_norm(layer):
-            call = functools.partial(row_norms.layer_norm, layer, call)
+        elif trains_on_cpu and layer_norm.is_plain(layer):
+            call = functools.partial(layer_norm.normalize, layer, call)
         if path in hooks:
             call = functools.partial(hooks[path], call)
         if isinstance(call, functools.partial):
