@@ -8,15 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from tensor2robot import data  # isort: skip  It quiets TensorFlow, so it loads first.
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from tensor2robot import data
 from tensor2robot.data.images import encode_image
 from tensor2robot.specs import ExtendedTensorSpec
 
-_BATCH, _SHARDS, _ROUNDS = 64, 4, 3
+_BATCH, _SHARDS, _ROUNDS = 64, 4, 9
 _PLAIN_SHUFFLE = 1000
 
 

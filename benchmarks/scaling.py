@@ -1,6 +1,7 @@
 """Our outer step's time at ten times the tasks, and at ten times the inner steps."""
 
 import dataclasses
+import statistics
 
 from benchmarks.meta import measure
 from benchmarks.meta.workloads import WORKLOADS
@@ -15,6 +16,9 @@ def run(quick: bool = False) -> dict[str, dict[str, float]]:
             f"{10 * tasks} tasks, 1 step (ms)": dataclasses.replace(work, tasks=10 * tasks),
             f"{tasks} tasks, 10 steps (ms)": dataclasses.replace(work, inner_steps=10),
         }
-        seconds = 0.1 if quick else 3.0
-        results[f"{name}_scaling"] = {k: measure("t2r", w, seconds)["ms"] for k, w in sizes.items()}
+        seconds, rounds = (0.1, 1) if quick else (3.0, 3)
+        times = [
+            {k: measure("t2r", w, seconds)["ms"] for k, w in sizes.items()} for _ in range(rounds)
+        ]
+        results[f"{name}_scaling"] = {k: statistics.median(t[k] for t in times) for k in sizes}
     return results

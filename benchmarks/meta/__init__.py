@@ -1,11 +1,13 @@
 """One whole second-order outer step, in milliseconds, beside JAX, PyTorch and plain TensorFlow.
 
-Each implementation runs alone in a process of its own. No figure is reported unless its
-meta-gradient agrees with ours.
+Each implementation runs alone in a process of its own. They take turns for several rounds, so that
+a busy minute does not fall on one alone, and the median is reported. No figure is reported unless
+its meta-gradient agrees with ours.
 """
 
 import dataclasses
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ import numpy as np
 
 from benchmarks.meta.workloads import WORKLOADS, Workload
 
+_ROUNDS = 3
 _MODULES = {
     "t2r": "tensorflow_side",
     "tf": "tensorflow_side",
@@ -53,12 +56,17 @@ def run(quick: bool = False, peers: str = "") -> dict[str, dict[str, float]]:
     results: dict[str, dict[str, float]] = {}
     for workload, work in WORKLOADS.items():
         work = dataclasses.replace(work, tasks=2) if quick else work
-        figures = {}
+        names = _CONVOLUTIONAL if work.is_convolutional else _DENSE
+        seconds, figures = 0.1 if quick else 4.0, {}
         with tempfile.TemporaryDirectory() as folder:
-            for name in _CONVOLUTIONAL if work.is_convolutional else _DENSE:
+            for name in names:
                 gradient = Path(folder, f"{name}.npz")
-                figures[name] = measure(name, work, 0.1 if quick else 5.0, peers, gradient)
+                figures[name] = [measure(name, work, seconds, peers, gradient)]
                 _check_agreement(name, Path(folder, "t2r.npz"), gradient)
+        for name in () if quick else names * (_ROUNDS - 1):
+            figures[name].append(measure(name, work, seconds, peers))
         for suffix, key in (("", "ms"), ("_compile_s", "compile_s"), ("_peak_mb", "peak_mb")):
-            results[workload + suffix] = {name: found[key] for name, found in figures.items()}
+            results[workload + suffix] = {
+                name: statistics.median(found[key] for found in figures[name]) for name in names
+            }
     return results
