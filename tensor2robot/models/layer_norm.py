@@ -1,6 +1,6 @@
 """Layer norm in a form whose derivatives are cheap on a CPU: over rows, centred only once.
 
-MAML differentiates it twice, and a convolutional step takes a sixth less time than with Keras's own.
+MAML differentiates it twice. A convolutional step takes a sixth less time than with Keras's form.
 """
 
 from typing import Any
