@@ -1,7 +1,6 @@
 """Reading JPEG records: against plain `tf.data`, against decoding alone, and at scale."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from benchmarks.memory import peak_mb
 from tensor2robot.data.images import encode_image
 from tensor2robot.specs import ExtendedTensorSpec
 
@@ -126,12 +126,7 @@ def _one_epoch(folder: Path, count: int) -> None:
     start = time.perf_counter()
     for _ in _ours(folder, 64, 64).take(count // _BATCH):
         pass
-    seconds, status = time.perf_counter() - start, Path("/proc/self/status")
-    if status.exists():  # Linux's `ru_maxrss` starts at the parent's.
-        peak = int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(json.dumps([seconds, peak]))
+    print(json.dumps([time.perf_counter() - start, peak_mb()]))
 
 
 def _scaling(folder: Path, count: int) -> dict[str, float]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import tensor2robot as t2r
+from benchmarks.memory import resident_mb
 
 _DEMONSTRATIONS, _BLOCK = 4, 50
 
@@ -111,11 +112,6 @@ def _speed(export: str, folder: str, repeats: int) -> dict[str, dict[str, float]
     return results
 
 
-def _resident_mb() -> float:
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
 def _memory(export: str, cycles: int) -> dict[str, float]:
     features, labels, image = _task()
     predictor = t2r.load_predictor(export)
@@ -123,7 +119,7 @@ def _memory(export: str, cycles: int) -> dict[str, float]:
     def resident_after(count: int) -> float:
         for _ in range(count):
             predictor.adapt(features, labels).predict({"state": image})
-        return _resident_mb()
+        return resident_mb()
 
     start = resident_after(cycles // 20)
     return {"cycles": cycles, "resident MB": start, "growth MB": resident_after(cycles) - start}

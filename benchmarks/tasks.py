@@ -6,13 +6,13 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 import tensor2robot  # noqa: F401  It quiets TensorFlow, so it must load first.
+from benchmarks.memory import peak_mb
 
 Figures = dict[str, float]
 
@@ -80,14 +80,8 @@ def _measure(generator: Any, features: Any, labels: Any, count: int) -> Figures:
         "seconds to the first batch": first - start,
         "ms per batch": (time.perf_counter() - first) / count * 1000,
         "CPU ms per batch": (time.process_time() - first_cpu) / count * 1000,
-        "peak MB": _peak_megabytes(),
+        "peak MB": peak_mb(),
     }
-
-
-def _peak_megabytes() -> float:
-    # Unlike getrusage, this does not count what the parent process held when it started this one.
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def _write_episodes(folder: str, tasks: int, episodes: int) -> None:

@@ -13,6 +13,7 @@ import tensor2robot as t2r  # isort: skip  It quiets TensorFlow, so it loads fir
 import keras
 import tensorflow as tf
 
+from benchmarks.memory import resident_mb
 from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.models import RegressionModel
@@ -63,11 +64,6 @@ class _Waves(AbstractInputGenerator):
         return batches.repeat() if mode == "train" else batches.take(2)
 
 
-def _resident_mb() -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("VmRSS:")[1].split()[0]) / 1024
-
-
 class _Watch(Hook):
     def __init__(self) -> None:
         self.times: dict[int, float] = {}
@@ -77,7 +73,7 @@ class _Watch(Hook):
         self.times[step] = time.perf_counter()
 
     def after_evaluation(self, run: Run, checkpoint: Any, metrics: Any) -> None:
-        self.memory[checkpoint.step] = _resident_mb()
+        self.memory[checkpoint.step] = resident_mb()
 
 
 def _train(steps: int, **options: Any) -> tuple[_Watch, int]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import resource
 import statistics
 import sys
 import time
@@ -10,6 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+from benchmarks.memory import peak_mb
 
 INNER_RATE = 0.01
 OUTER_RATE = 1e-3
@@ -99,7 +100,7 @@ def serve(implementations: Mapping[str, Measure]) -> None:
     name, fields, seconds, out = sys.argv[1:]
     workload = Workload(**json.loads(fields))
     figures, gradient = implementations[name](workload, float(seconds))
-    figures["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    figures["peak_mb"] = peak_mb()
     if out:
         np.savez(out, **{key: np.asarray(value) for key, value in gradient().items()})
     print(json.dumps(figures))

@@ -1,0 +1,16 @@
+"""This process's memory, on Linux."""
+
+from pathlib import Path
+
+
+def _status_mb(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def resident_mb() -> float:
+    return _status_mb("VmRSS")
+
+
+def peak_mb() -> float:
+    """Unlike `getrusage`, this leaves out what the parent process held when it started this one."""
+    return _status_mb("VmHWM")
