@@ -46,7 +46,7 @@ EDITABLE := --config-settings editable_mode=compat -e
 
 $(MAIN): pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,language,test,dev]"
+	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,language,hdf5,zarr,rosbag,video,serve,onnx,pretrained,test,dev]"
 	touch $@
 
 # MuJoCo's oldest supported version is tested here, and its newest in .venv.

@@ -1,0 +1,43 @@
+from .abstract_input_generator import AbstractInputGenerator
+from .compression import create_compress_fn, create_decompress_fn
+from .datasets import infer_specs, read_dataset
+from .encoding import encode_example
+from .episode_writer import EpisodeWriter
+from .episodes import read_episodes
+from .generator_input_generator import GeneratorInputGenerator
+from .importers.class_folders import import_images
+from .importers.lerobot import import_lerobot
+from .limits import DataLimits
+from .parsing import create_parse_tf_example_fn
+from .record_input_generators import (
+    DefaultRecordInputGenerator,
+    FractionalRecordInputGenerator,
+    MultiEvalRecordInputGenerator,
+    WeightedRecordInputGenerator,
+)
+from .synthetic_input_generators import DefaultConstantInputGenerator, DefaultRandomInputGenerator
+from .writers import RecordWriter, TFRecordReplayWriter
+
+__all__ = [
+    "AbstractInputGenerator",
+    "DataLimits",
+    "DefaultConstantInputGenerator",
+    "DefaultRandomInputGenerator",
+    "DefaultRecordInputGenerator",
+    "EpisodeWriter",
+    "FractionalRecordInputGenerator",
+    "GeneratorInputGenerator",
+    "MultiEvalRecordInputGenerator",
+    "RecordWriter",
+    "TFRecordReplayWriter",
+    "WeightedRecordInputGenerator",
+    "create_compress_fn",
+    "create_decompress_fn",
+    "create_parse_tf_example_fn",
+    "encode_example",
+    "import_images",
+    "import_lerobot",
+    "infer_specs",
+    "read_dataset",
+    "read_episodes",
+]
