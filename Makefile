@@ -14,7 +14,7 @@ PEERS := .venv-bench/.ready
 export T2R_DEFAULT_PYTHON := $(CURDIR)/.venv/bin/python
 export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
 
-.PHONY: setup demo test test-slow test-estimator test-metaworld lint bench
+.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld lint bench
 
 setup: $(MAIN)
 
@@ -23,6 +23,11 @@ demo: $(MAIN)
 
 test: $(MAIN)
 	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator and not metaworld"
+
+# TensorFlow chooses its kernels by the CPU, so one machine would otherwise test one set.
+test-onednn: $(MAIN)
+	TF_ENABLE_ONEDNN_OPTS=1 .venv/bin/pytest -q -m "onednn and not estimator"
+	TF_ENABLE_ONEDNN_OPTS=0 .venv/bin/pytest -q -m "onednn and not estimator"
 
 test-slow: $(MAIN) $(ROBOT)
 	.venv/bin/pytest -q -n $(JOBS) -m "slow and not estimator and not metaworld"
