@@ -12,9 +12,10 @@ from tensor2robot.export.array_spec import made_up_batch
 from tensor2robot.export.litert_file import LiteRTFile
 from tensor2robot.export.litert_lowering import lower_gradient_ops
 from tensor2robot.export.litert_model import Arrays, LiteRTModel, native_stderr_hidden
-from tensor2robot.export.manifest import ACT, ADAPT, SERVING, STATE, Manifest
+from tensor2robot.export.manifest import ACT, ADAPT, SERVING, STATE, SYSTEM, Manifest
 from tensor2robot.export.saved_model import save_signatures
-from tensor2robot.export.signatures import Signature
+from tensor2robot.export.signatures import Signature, Tensors
+from tensor2robot.export.systems import solved, unknowns
 
 TOLERANCE = 1e-4
 
@@ -34,7 +35,7 @@ def convert(signatures: Mapping[str, Signature], manifest: Manifest) -> LiteRTFi
     name = ACT if manifest.adapts else SERVING
     chosen = {name: _for_one_sample(signatures[name])}
     if manifest.adapts:
-        chosen[ADAPT] = signatures[ADAPT]
+        chosen[ADAPT] = _without_solves(signatures[ADAPT])
         manifest = manifest.for_samples()  # The file has no `serving_default` to take whole tasks.
     try:
         model = _convert(chosen)
@@ -44,6 +45,7 @@ def convert(signatures: Mapping[str, Signature], manifest: Manifest) -> LiteRTFi
             raise ExportError(f"{ADAPT} {error}. {_ADAPT_ELSEWHERE}") from error
         raise ExportError(f"{name} {error}. {_REWRITE}") from error
     empty = _call(signatures[ADAPT], _samples(manifest, ADAPT, 0)) if manifest.adapts else {}
+    empty = {key: value for key, value in empty.items() if not key.startswith(SYSTEM)}
     _verify(LiteRTModel(model, name), name, signatures, manifest, _state(empty))
     return LiteRTFile(model, manifest, empty)
 
@@ -59,6 +61,16 @@ def _for_one_sample(signature: Signature) -> Signature:
         for key, spec in signature.inputs.items()
     }
     return Signature(inputs, signature.function)
+
+
+def _without_solves(adapt: Signature) -> Signature:
+    """Leaves out the state that NumPy can solve for, so that the converter prunes the solve."""
+
+    def function(inputs: Tensors) -> Tensors:
+        outputs = adapt.function(inputs)
+        return {key: value for key, value in outputs.items() if key not in unknowns(outputs)}
+
+    return Signature(adapt.inputs, function)
 
 
 def _convert(signatures: Mapping[str, Signature]) -> bytes:
@@ -102,25 +114,33 @@ def _verify(
 
     def compare(what: str, found: Arrays, state: Arrays, advice: str) -> None:
         expected, again = (_call(signatures[name], batch | state) for _ in range(2))
-        for key, value in expected.items():
-            is_random = not np.array_equal(value, again[key])
-            if not is_random and (problem := _difference(value, found[key])):
-                raise ExportError(
-                    f"Converted to LiteRT, {what} gives another {key!r} than TensorFlow does: "
-                    f"{problem}. Nothing was written. {advice}"
-                )
+        steady = {k: v for k, v in expected.items() if np.array_equal(v, again[k])}
+        _check(what, steady, found, advice)
 
     try:
         advice = "LiteRT runs one sample at a time, so none may depend on the others in its batch."
         compare(name, model.run(batch, state), state, advice)
         for size in (1, 5) if manifest.adapts else ():
             samples = _samples(manifest, ADAPT, size)
-            found = model.run(batch, _state(model.adapt(samples)))
-            compare(ADAPT, found, _state(_call(signatures[ADAPT], samples)), _ADAPT_ELSEWHERE)
+            expected, found = _call(signatures[ADAPT], samples), model.adapt(samples)
+            # A solve magnifies rounding, so systems are compared before it, and one is solved.
+            systems = {key: value for key, value in expected.items() if key.startswith(SYSTEM)}
+            _check(ADAPT, systems, found, _ADAPT_ELSEWHERE)
+            found = model.run(batch, _state(solved(found | systems)))
+            compare(ADAPT, found, _state(expected), _ADAPT_ELSEWHERE)
     except ExportError:
         raise
     except T2RError as error:
         raise ExportError(f"The converted model does not run. {error} {_REWRITE}") from error
+
+
+def _check(what: str, expected: Arrays, found: Arrays, advice: str) -> None:
+    for key, value in expected.items():
+        if problem := _difference(value, found[key]):
+            raise ExportError(
+                f"Converted to LiteRT, {what} gives another {key!r} than TensorFlow does: "
+                f"{problem}. Nothing was written. {advice}"
+            )
 
 
 def _difference(expected: np.ndarray, found: np.ndarray) -> str | None:

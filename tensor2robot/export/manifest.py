@@ -14,6 +14,8 @@ FILENAME = "t2r_export.json"
 
 SERVING, TF_EXAMPLE, ADAPT, ACT = "serving_default", "tf_example", "adapt", "act"
 FEATURES, LABELS, STATE, REPORT = "features/", "labels/", "state/", "report/"
+# Beside the state entry `k`, `system/k/matrix` and `system/k/rhs` promise k = solve(matrix, rhs).
+SYSTEM = "system/"
 
 
 @dataclasses.dataclass(frozen=True)

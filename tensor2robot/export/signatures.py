@@ -21,6 +21,7 @@ from tensor2robot.export.manifest import (
     REPORT,
     SERVING,
     STATE,
+    SYSTEM,
     TF_EXAMPLE,
     Manifest,
 )
@@ -115,13 +116,14 @@ def tf_example_signature(model: Any) -> Signature | None:
 
 
 def adapt_signature(model: Any) -> Signature:
-    """One task's `features/...` and `labels/...` to its `state/...` and `report/...`."""
+    """One task's `features/...` and `labels/...` to `state/...`, `report/...` and `system/...`."""
 
     def adapt(inputs: Tensors) -> Tensors:
         labels = TensorSpecStruct(_under(LABELS, inputs)) if model.adapts_with_labels else None
         features = TensorSpecStruct(_under(FEATURES, inputs))
         state = model.adapt_fn(*model.sample_preprocessor.preprocess(features, labels, "infer"))
-        return {k if k.startswith(REPORT) else STATE + k: v for k, v in _flat(state).items()}
+        named = _flat(state).items()
+        return {k if k.startswith((REPORT, SYSTEM)) else STATE + k: v for k, v in named}
 
     return Signature(tensor_specs(manifest_of(model, 0).inputs(ADAPT)), adapt)
 

@@ -10,6 +10,7 @@ from tensor2robot.export import litert_file
 from tensor2robot.export.formats import LITERT
 from tensor2robot.export.litert_model import LiteRTModel
 from tensor2robot.export.manifest import ACT, ADAPT, FEATURES, SERVING, STATE, Manifest
+from tensor2robot.export.systems import solved
 from tensor2robot.predictors.checks import Arrays
 from tensor2robot.predictors.runtime import Runner, Runtime
 
@@ -48,4 +49,4 @@ class LiteRTRuntime(Runtime):
 
     def _adapt(self, samples: Arrays) -> Arrays:
         is_empty = not len(next(iter(samples.values())))  # LiteRT's kernels vary on empty tensors.
-        return dict(self._file.arrays) if is_empty else self._model.adapt(samples)
+        return dict(self._file.arrays) if is_empty else solved(self._model.adapt(samples))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensor2robot.errors import ExportError, SpecError
 from tensor2robot.export.assets import read_assets
 from tensor2robot.export.formats import SAVED_MODEL, write_export
-from tensor2robot.export.manifest import ACT, ADAPT, FEATURES, SERVING, Manifest
+from tensor2robot.export.manifest import ACT, ADAPT, FEATURES, SERVING, SYSTEM, Manifest
 from tensor2robot.export.saved_model import read_saved_model
 from tensor2robot.export.signatures import frozen_signature
 from tensor2robot.predictors.checks import Arrays
@@ -50,7 +50,10 @@ class SavedModelRuntime(Runtime):
                 raise (SpecError if is_input else ExportError)(
                     f"The model's {signature} failed on these inputs: {reason}"
                 ) from error
-            return {key: np.asarray(value.numpy()) for key, value in outputs.items()}
+            unused = SYSTEM if signature == ADAPT else ()
+            return {
+                k: np.asarray(v.numpy()) for k, v in outputs.items() if not k.startswith(unused)
+            }
 
         return run
 

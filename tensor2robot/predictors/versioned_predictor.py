@@ -73,6 +73,14 @@ class VersionedPredictor(AbstractPredictor):
                 "demonstrations and their units.",
                 adapted.report,
             )
+        count = len(next(iter(samples.values())))
+        if (used := adapted.report.get("samples_used", count)) < count:
+            _log.warning(
+                "The demonstrations were thinned from %d samples to %d, the most that this model "
+                "keeps.",
+                count,
+                used,
+            )
         return adapted
 
     def save(self, path: PathLike, format: str | None = None) -> str:

@@ -6,6 +6,7 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.meta_learning import ANILInnerLoop, MAMLInnerLoopGradientDescent, MAMLModel
+from tests.predictors.kernel_toy import KernelToy
 from tests.toys import Reach, normalized_mlp
 
 
@@ -51,3 +52,17 @@ def plain(tmp_path_factory):
     """Two SavedModels of a model that does not adapt."""
     folder = tmp_path_factory.mktemp("plain")
     return [t2r.export_model(Reach(), None, folder, global_step=step) for step in (1, 2)]
+
+
+@pytest.fixture(scope="package")
+def kernel(tmp_path_factory):
+    """A model whose state grows: its SavedModel, that converted, and its own LiteRT file."""
+    keras.utils.set_random_seed(0)
+    model, folder = KernelToy(), tmp_path_factory.mktemp("kernel")
+    saved = t2r.export_model(model, None, folder / "saved")
+    return types.SimpleNamespace(
+        model=model,
+        savedmodel=saved,
+        converted=t2r.load_predictor(saved).save(folder / "converted.tflite"),
+        litert=t2r.export_model(model, None, folder / "kernel.tflite"),
+    )
