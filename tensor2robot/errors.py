@@ -13,7 +13,9 @@ __all__ = [
     "ExportError",
     "MissingExtraError",
     "MissingKeyError",
+    "NoActionError",
     "NonFiniteError",
+    "RemoteError",
     "SpecError",
     "T2RError",
 ]
@@ -60,10 +62,19 @@ class MissingExtraError(T2RError, ImportError):
     """An optional dependency is not installed."""
 
 
+class RemoteError(T2RError, ConnectionError):
+    """A policy server cannot be reached, does not answer in time, or fails."""
+
+
+class NoActionError(T2RError, RuntimeError):
+    """A policy has no action to give, and was not told how to hold still."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the known name closest to `name`, or "" if none is close."""
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    by_lower_case = {str(choice).lower(): choice for choice in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
 def check_choice(where: str, value: _Choice, choices: Iterable[object]) -> _Choice:
