@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from tensor2robot import _keras
 from tensor2robot.errors import MissingKeyError, SpecError, did_you_mean
 
 
@@ -156,6 +155,3 @@ class TensorSpecStruct(dict[str, Any]):
 
     def __repr__(self) -> str:
         return f"TensorSpecStruct({super().__repr__()})"
-
-
-_keras.register_mapping(TensorSpecStruct)

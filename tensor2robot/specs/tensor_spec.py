@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot import _keras
 from tensor2robot.errors import SpecError
+from tensor2robot.specs.struct import TensorSpecStruct
+
+# Not beside the struct, which a robot imports without Keras.
+_keras.register_mapping(TensorSpecStruct)
 
 # The constructor's arguments after `shape` and `dtype`, with their normalised defaults.
 DEFAULTS: dict[str, Any] = {
