@@ -13,7 +13,7 @@ import tensorflow as tf
 from PIL import Image
 
 from benchmarks.memory import peak_mb
-from tensor2robot.data.images import encode_image
+from tensor2robot.data.pictures import encode_image
 from tensor2robot.specs import ExtendedTensorSpec
 
 _BATCH, _SHARDS, _ROUNDS = 64, 4, 9

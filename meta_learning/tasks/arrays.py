@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot.data.schema import name_of
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
 from tensor2robot.meta_learning.tasks.pools import Layout, MemoryPool, Pool
-from tensor2robot.meta_learning.tasks.split import name_of
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct, add_sequence_length_specs
 from tensor2robot.specs.tensor_spec import ExtendedTensorSpec, describe
 

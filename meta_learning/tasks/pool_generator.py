@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot.data.diagnosis import eagerly
+from tensor2robot.data.strays import some
 from tensor2robot.errors import ConfigError, DataError, T2RError
 from tensor2robot.meta_learning.tasks.abstract_generator import (
     AbstractTaskInputGenerator,
@@ -20,7 +21,6 @@ from tensor2robot.meta_learning.tasks.split import (
     Subsets,
     TaskSplit,
     check_needs_no_split,
-    some,
 )
 from tensor2robot.meta_learning.tasks.task_dataset import TaskDataset
 

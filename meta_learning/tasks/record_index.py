@@ -4,18 +4,20 @@ import contextlib
 import tempfile
 import threading
 import weakref
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
-import tensorflow as tf
 from tqdm import tqdm
 
-from tensor2robot.data.framing import RecordFile, open_binary, record_sizes, verified_records
+from tensor2robot.data.framing import (
+    FOOTER,
+    HEADER,
+    RecordFile,
+    checksum,
+    open_binary,
+    verified_records,
+)
 from tensor2robot.errors import DataError
-
-_HEADER, _FOOTER = 12, 4
-_BATCH_BYTES = 2**22
 
 
 class Place(NamedTuple):
@@ -25,7 +27,7 @@ class Place(NamedTuple):
     number: int
     offset: int
     size: int
-    checksum: int
+    checksum: bytes
 
     def __str__(self) -> str:
         return f"{self.file.path}, record {self.number}"
@@ -45,10 +47,10 @@ class RecordIndex:
         """Yields every record with its place. Raises at the first that is damaged."""
         for file in tqdm(files, "Indexing tasks", unit="file", delay=2, disable=None):
             position = 0
-            for number, record in enumerate(_records(file)):
-                offset = self._keep(record) if file.compression else position + _HEADER
-                position += _HEADER + len(record) + _FOOTER
-                yield Place(file, number, offset, len(record), zlib.crc32(record)), record
+            for number, record in enumerate(verified_records(file)):
+                offset = self._keep(record) if file.compression else position + HEADER
+                position += HEADER + len(record) + FOOTER
+                yield Place(file, number, offset, len(record), checksum(record)), record
 
     def _keep(self, record: bytes) -> int:
         try:
@@ -71,7 +73,7 @@ class RecordIndex:
             with self._open(place.file) as stream:
                 stream.seek(place.offset)
                 record = stream.read(place.size)
-            if zlib.crc32(record) != place.checksum:
+            if checksum(record) != place.checksum:
                 raise DataError(f"{place}: it has changed since it was indexed. Start again.")
             records.append(record)
         return records
@@ -84,15 +86,3 @@ class RecordIndex:
         else:
             with open_binary(file.path) as stream:
                 yield stream
-
-
-def _records(file: RecordFile) -> Iterator[bytes]:
-    size = max(1, _BATCH_BYTES // (max(record_sizes(file), default=0) + _HEADER))
-    batches = tf.data.TFRecordDataset(file.path, file.compression).batch(min(size, 4096))
-    try:
-        for batch in batches.as_numpy_iterator():
-            yield from batch
-    except tf.errors.OpError as error:
-        for _ in verified_records(file):  # Slower, but it raises with the record's number.
-            pass
-        raise DataError(f"Cannot read {file.path}: {error.message}") from error

@@ -5,15 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.data import windows
 from tensor2robot.data.reader import RecordReader, StepReader
-from tensor2robot.data.storage import Specs, split_groups
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError
-from tensor2robot.meta_learning.tasks.meta_specs import join_samples
 from tensor2robot.meta_learning.tasks.pools import Layout, Pool, Samples
 from tensor2robot.meta_learning.tasks.record_index import Place, RecordIndex
-from tensor2robot.specs import EpisodeWindow
 
 
 class RecordPool(Pool):
@@ -25,12 +21,9 @@ class RecordPool(Pool):
         index: RecordIndex,
         places: Sequence[Place],
         reader: RecordReader,
-        specs: Specs,
-        window: EpisodeWindow | None,
     ) -> None:
         super().__init__(layout)
         self._index, self._places, self._reader = index, places, reader
-        self._specs, self._window = specs, window
         self._read_failure: DataError | None = None
 
     def fetch(self, units: tf.Tensor, steps: tf.Tensor | None = None) -> Samples:
@@ -52,10 +45,8 @@ class RecordPool(Pool):
     def _steps(self, unit: tf.Tensor, steps: tf.Tensor) -> Samples:
         """Some samples of an episode, with images still encoded."""
         assert isinstance(self._reader, StepReader)
-        episode = self._reader.parse_episode(self._records(unit[None])[0])
-        samples = windows.episode_to_samples(episode, *split_groups(self._specs), self._window)
         drawn = {}
-        for key, values in join_samples(*samples).items():
+        for key, values in self._reader.parse_samples(self._records(unit[None])[0]).items():
             values = tf.gather(values, tf.maximum(steps, 0))
             is_real = tf.reshape(steps >= 0, [-1] + [1] * (len(values.shape) - 1))
             drawn[key] = tf.where(is_real, values, tf.zeros([], values.dtype))

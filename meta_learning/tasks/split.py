@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import gin
-import tensorflow as tf
 
 from tensor2robot import _files
+from tensor2robot.data.schema import name_of
+from tensor2robot.data.strays import some
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 
 SUBSETS = ("train", "validation", "test")
@@ -49,7 +50,15 @@ class TaskSplit:
         return [n for choice in self._choices.values() if isinstance(choice, list) for n in choice]
 
     def divide(self, names: Sequence[str]) -> Subsets:
-        """Returns the sorted task names of "train", "validation" and "test"."""
+        """Returns the sorted task names of "train", "validation" and "test".
+
+        Args:
+          names: All the tasks.
+
+        Raises:
+          ConfigError: If there are too few.
+          DataError: If the split names a task that is not among them.
+        """
         check_names(self._named, names, "TaskSplit")
         # A hash gives the same order on every machine, whatever the order of the files.
         free = sorted(set(names) - set(self._named), key=self._rank)
@@ -73,13 +82,21 @@ class TaskSplit:
         return hashlib.sha256(f"{self._seed}/{name}".encode()).digest()
 
     def divide_for_run(self, names: Sequence[str], model_dir: str, is_chief: bool) -> Subsets:
-        """Like `divide`, but a run keeps the subsets that it began with, even if its data grows."""
+        """Like `divide`, but a run keeps the subsets that it began with, even if its data grows.
+
+        Args:
+          names: All the tasks.
+          model_dir: The run's folder, which keeps the subsets.
+          is_chief: Whether this process is the one that writes them.
+
+        Raises:
+          ConfigError: If the run began with another split.
+        """
         path = os.path.join(model_dir, _FILE_NAME)
         settings = {**self._choices, "seed": self._seed}
-        if not tf.io.gfile.exists(path):
+        if not _files.exists(path):
             subsets = self.divide(names)
             if is_chief:
-                tf.io.gfile.makedirs(model_dir)
                 _files.write_json(path, {**subsets, "settings": settings}, _FORMAT_VERSION)
             return subsets
         subsets, saved = _read(path)
@@ -97,9 +114,16 @@ class TaskSplit:
 
 
 def load_task_split(model_dir: _files.PathLike) -> Subsets:
-    """Returns the task names of a run's "train", "validation" and "test" subsets."""
+    """Returns the task names of a run's "train", "validation" and "test" subsets.
+
+    Args:
+      model_dir: The run's folder.
+
+    Raises:
+      DataError: If the run saved no split.
+    """
     path = os.path.join(model_dir, _FILE_NAME)
-    if not tf.io.gfile.exists(path):
+    if not _files.exists(path):
         raise DataError(
             f"{os.fspath(model_dir)}: expected a {_FILE_NAME}, found none. A run saves one when "
             "its input generator has a split, such as @TaskSplit() with TaskSplit.test = 5."
@@ -110,7 +134,7 @@ def load_task_split(model_dir: _files.PathLike) -> Subsets:
 def check_needs_no_split(names: Sequence[str], model_dir: str, where: str) -> None:
     """Raises if drawing from all of `names` would mix tasks that the run has kept apart."""
     path = os.path.join(model_dir, _FILE_NAME)
-    subsets = _read(path)[0] if tf.io.gfile.exists(path) else {}
+    subsets = _read(path)[0] if _files.exists(path) else {}
     mixed = [subset for subset, members in subsets.items() if set(members) & set(names)]
     if len(mixed) > 1:
         raise ConfigError(
@@ -137,11 +161,6 @@ def _checked(subset: str, choice: Any) -> int | list[str] | None:
     )
 
 
-def name_of(value: Any) -> str:
-    """A task's name, from the text or the number that identifies it."""
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
 def check_names(wanted: Sequence[str], names: Sequence[str], where: str) -> None:
     """Raises unless the data has every wanted task."""
     if missing := sorted(set(wanted) - set(names)):
@@ -149,9 +168,3 @@ def check_names(wanted: Sequence[str], names: Sequence[str], where: str) -> None
             f"{where}: the data has no task {some(missing)}; it has {some(names)}."
             + did_you_mean(missing[0], names)
         )
-
-
-def some(names: Sequence[str]) -> str:
-    """Lists the first few names, for a message."""
-    rest = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + rest

@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.data import diagnosis, episodes
+from tensor2robot import _files
+from tensor2robot.data import rlds
+from tensor2robot.data.duplicates import Duplicates
 from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.reader import RecordReader, StepReader, create_reader, present_specs
-from tensor2robot.data.schema import NOT_AN_EXAMPLE, TASK, Schema, entries_of, to_message
-from tensor2robot.data.sources import Patterns, find_record_files
-from tensor2robot.data.storage import join_specs, known_size, list_shape
+from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
+from tensor2robot.data.reader import RecordReader, StepReader, create_reader
+from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
+from tensor2robot.data.sources import Patterns, find_record_files, identity
+from tensor2robot.data.storage import join_specs, list_size
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
 from tensor2robot.meta_learning.tasks.pools import Layout, Pool
 from tensor2robot.meta_learning.tasks.record_index import Place, RecordIndex
 from tensor2robot.meta_learning.tasks.record_pool import RecordPool
-from tensor2robot.meta_learning.tasks.split import check_names, name_of
+from tensor2robot.meta_learning.tasks.split import check_names
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
 from tensor2robot.specs.structure import flat_specs
 
@@ -33,6 +36,7 @@ _log = logging.getLogger("tensor2robot")
 class _Entry(NamedTuple):
     place: Place
     steps_by_key: Mapping[str, int] | None
+    has_last_step: bool
 
 
 class TaskDataset:
@@ -60,7 +64,14 @@ class TaskDataset:
         return self._schema.is_episodic
 
     def count(self, name: str) -> int:
-        """The number of a task's records."""
+        """Returns the number of a task's records.
+
+        Args:
+          name: The task.
+
+        Raises:
+          DataError: If there is no such task.
+        """
         return len(self._entries(name))
 
     def read(
@@ -73,6 +84,15 @@ class TaskDataset:
         """Yields each record of a task, in file order, as (features, labels) of NumPy arrays.
 
         An episode gives [steps, ...] arrays, and any other record [1, ...] arrays.
+
+        Args:
+          name: The task.
+          feature_spec: The specs of one sample.
+          label_spec: Likewise.
+          episode_window: The history and the action chunk of each step.
+
+        Raises:
+          DataError: If there is no such task, or a record does not match the specs.
         """
         specs = join_samples(flat_specs(feature_spec), flat_specs(label_spec))
         pool = self._pool([name_of(name)], specs, episode_window)
@@ -96,7 +116,7 @@ class TaskDataset:
         lengths = np.array([_length(entry, reader) for entry in entries]) if is_by_step else None
         layout = Layout(names, np.array([self.count(name) for name in names]), lengths)
         places = [entry.place for entry in entries]
-        return RecordPool(layout, self._index, places, reader, joined, window)
+        return RecordPool(layout, self._index, places, reader)
 
     def _entries(self, name: str) -> list[_Entry]:
         if name_of(name) not in self._tasks:
@@ -107,25 +127,26 @@ class TaskDataset:
     def _schema(self) -> Schema:
         # A file that two patterns match could put one record on both sides of a task.
         files = find_record_files(self._file_patterns)
-        return Schema(list({_identity(file.path): file for file in files}.values()))
+        return Schema(list({identity(file.path): file for file in files}.values()))
 
     @functools.cached_property
     def _tasks(self) -> dict[str, list[_Entry]]:
-        return diagnosis.eagerly(self._group)
-
-    def _group(self) -> dict[str, list[_Entry]]:
         schema, key, is_episodic = self._schema, self._task_key, self.is_episodic
         if key == TASK:
-            key = episodes.task_key(schema) or TASK
+            key = schema.task_key or TASK
         file_names = _file_names(schema.files) if key is None else {}
         tasks: dict[str, list[_Entry]] = {}
+        duplicates, last = Duplicates(schema, key), schema.find_declared(rlds.IS_LAST)
         for place, record in self._index.scan(schema.files):
             message = to_message(record)
             if message is None:
                 raise DataError(f"{place}: {NOT_AN_EXAMPLE}")
             name = file_names[place.file] if key is None else _name(message, key, schema, place)
             steps = _steps_by_key(message, schema) if is_episodic else None
-            tasks.setdefault(name, []).append(_Entry(place, steps))
+            tasks.setdefault(name, []).append(_Entry(place, steps, schema.has_flag(message, last)))
+            duplicates.add(message, name, str(place))
+        for problem in duplicates.problems():
+            _log.warning(problem)
         unnamed = tasks.pop("", [])
         if not tasks:
             raise DataError(
@@ -140,36 +161,23 @@ class TaskDataset:
         return tasks
 
 
-def _identity(path: str) -> str:
-    return path if "://" in path else os.path.realpath(path)
-
-
 def _file_names(files: Sequence[RecordFile]) -> dict[RecordFile, str]:
-    paths = [file.path if "://" in file.path else os.path.abspath(file.path) for file in files]
+    paths = [
+        file.path if _files.is_remote(file.path) else os.path.abspath(file.path) for file in files
+    ]
     folder = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071  commonpath mangles URLs.
     names = (_EXTENSION.sub("", path[len(folder) :].lstrip("/\\")) for path in paths)
     return dict(zip(files, names, strict=True))
 
 
 def _name(message: Any, key: str, schema: Schema, place: Place) -> str:
-    declared = schema.find_declared(key)
-    stored = declared.name if declared else key
-    context, lists = message.context.feature, message.feature_lists.feature_list
-    if stored in context:
-        values = entries_of(context[stored])[1]
-        if declared and schema.flat_steps:
-            values = values[: known_size(list_shape(declared))]
-    elif stored in lists:
-        values = entries_of(lists[stored].feature[0])[1] if lists[stored].feature else ()
-    else:
-        keys = sorted([*context, *lists])
+    if (name := schema.first_value(message, key)) is None:
+        keys = sorted([*message.context.feature, *message.feature_lists.feature_list])
         raise DataError(
             f"{place}: expected the key {key!r} to group by, found {keys}."
             f"{did_you_mean(key, keys)} To make each file one group, set the key to None."
         )
-    return ",".join(
-        name_of(int(v) if isinstance(v, float) and v.is_integer() else v) for v in values
-    )
+    return name
 
 
 def _steps_by_key(message: Any, schema: Schema) -> dict[str, int]:
@@ -179,7 +187,7 @@ def _steps_by_key(message: Any, schema: Schema) -> dict[str, int]:
         }
     context = message.context.feature
     return {
-        spec.name: len(entries_of(context[spec.name])[1]) // max(1, known_size(list_shape(spec)))
+        str(spec.name): len(entries_of(context[spec.name])[1]) // max(1, list_size(spec))
         for spec in schema.declared.values()
         if spec.is_sequence and spec.name in context
     }
@@ -188,8 +196,9 @@ def _steps_by_key(message: Any, schema: Schema) -> dict[str, int]:
 def _length(entry: _Entry, reader: RecordReader) -> int:
     """An episode's steps. Streams that the model does not read may have another length."""
     steps = entry.steps_by_key or {}
-    read = [steps.get(spec.name, 0) for spec in reader.stored.values() if spec.is_sequence]
+    read = [steps.get(str(spec.name), 0) for spec in reader.stored.values() if spec.is_sequence]
     length = max(read, default=0) or max(steps.values(), default=0)
-    if not length:
+    length -= entry.has_last_step and reader.last_step_flag is not None
+    if length < 1:
         raise DataError(f"{entry.place}: expected an episode with steps, found none")
     return length

@@ -1,4 +1,5 @@
 from .abstract_input_generator import AbstractInputGenerator
+from .arrays import RecordedEpisode, load_episodes
 from .compression import create_compress_fn, create_decompress_fn
 from .datasets import infer_specs, read_dataset
 from .encoding import encode_example
@@ -29,6 +30,7 @@ __all__ = [
     "GeneratorInputGenerator",
     "MultiEvalRecordInputGenerator",
     "RecordWriter",
+    "RecordedEpisode",
     "TFRecordReplayWriter",
     "WeightedRecordInputGenerator",
     "create_compress_fn",
@@ -38,6 +40,7 @@ __all__ = [
     "import_images",
     "import_lerobot",
     "infer_specs",
+    "load_episodes",
     "read_dataset",
     "read_episodes",
 ]

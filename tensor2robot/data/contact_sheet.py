@@ -9,9 +9,11 @@ from PIL import Image, ImageDraw
 
 from tensor2robot._files import PathLike
 from tensor2robot.data import rlds
-from tensor2robot.data.framing import peek_records, record_sizes
-from tensor2robot.data.images import decode_images, peek_image
-from tensor2robot.data.schema import Schema, entries_of, features_of, to_message
+from tensor2robot.data.framing import record_sizes, verified_records
+from tensor2robot.data.images import decode_images
+from tensor2robot.data.messages import entries_of, features_of, to_message
+from tensor2robot.data.pictures import peek_image
+from tensor2robot.data.schema import Schema
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.errors import DataError
 from tensor2robot.specs import ExtendedTensorSpec
@@ -30,7 +32,7 @@ def write_contact_sheet(path: Patterns, out: PathLike) -> None:
     for number, message in _spread(schema, _EPISODES if schema.is_episodic else _RECORDS):
         for key, _, features in sorted(features_of(message), key=lambda item: item[0]):
             lists = map(entries_of, features)
-            frames = [v for dtype, values in lists if dtype == tf.string for v in values]
+            frames = [v for dtype, values in lists if dtype == np.object_ for v in values]
             if not frames or not peek_image(frames[0]):
                 continue
             if schema.is_episodic:
@@ -58,7 +60,7 @@ def _spread(schema: Schema, count: int) -> list[tuple[int, Any]]:
     """Evenly spaced records, with their numbers in the whole data set."""
     sizes = itertools.chain.from_iterable(map(record_sizes, schema.files))
     wanted = _evenly(sum(1 for _ in itertools.islice(sizes, _SEARCHED)), count)
-    records = itertools.chain.from_iterable(map(peek_records, schema.files))
+    records = itertools.chain.from_iterable(map(verified_records, schema.files))
     numbered = enumerate(itertools.islice(records, wanted[-1] + 1))
     messages = [(number, to_message(record)) for number, record in numbered if number in wanted]
     return [(number, message) for number, message in messages if message is not None]

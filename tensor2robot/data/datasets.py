@@ -5,13 +5,14 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot.data.diagnosis import ExplainedDataset
-from tensor2robot.data.reader import create_reader, present_specs
-from tensor2robot.data.schema import Schema
+from tensor2robot.data.parsing import to_structs
+from tensor2robot.data.reader import create_reader
+from tensor2robot.data.schema import Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
-from tensor2robot.data.storage import join_specs, split_groups
+from tensor2robot.data.storage import join_specs
 from tensor2robot.data.streams import map_batches, plain
 from tensor2robot.errors import ConfigError
-from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
+from tensor2robot.specs import EpisodeWindow, TensorSpecStruct, specs_from_json
 
 
 def check_batch_size(batch_size: Any) -> int:
@@ -22,8 +23,16 @@ def check_batch_size(batch_size: Any) -> int:
 
 
 def infer_specs(path: Patterns) -> TensorSpecStruct:
-    """Returns specs for every key of a data set: from its sidecar, or from its first records."""
-    return TensorSpecStruct(Schema(find_record_files(path)).specs)
+    """Returns specs for every key of a data set: from its sidecar, or from its first records.
+
+    Args:
+      path: As for `read_dataset`.
+
+    Raises:
+      DataError: If there are no records, or two folders declare one key differently.
+    """
+    specs = Schema(find_record_files(path)).specs
+    return specs_from_json({key: spec.to_json() for key, spec in specs.items()})
 
 
 def read_dataset(
@@ -46,6 +55,10 @@ def read_dataset(
       episode_window: The history and the action chunk of each step.
       skip_bad_records: Reads everything once beforehand, logs how many records are bad, and leaves
         them out. Otherwise a bad record raises a `DataError` that names it.
+
+    Raises:
+      DataError: If the data is missing or damaged, or does not match the specs.
+      SpecError: If no record can hold a spec.
     """
     schema = Schema(find_record_files(path))
     if feature_spec is None:
@@ -57,7 +70,7 @@ def read_dataset(
 
     @plain
     def finish(batch: Any) -> Any:
-        features, labels = split_groups(reader.finish(batch))
+        features, labels = to_structs(reader.finish(batch))
         return features if label_spec is None else (features, labels)
 
     batches = reader.samples().batch(check_batch_size(batch_size))

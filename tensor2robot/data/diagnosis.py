@@ -43,8 +43,7 @@ def check_framing(files: Sequence[RecordFile]) -> None:
     for file in files:
         for size in record_sizes(file):
             records += 1
-            # A local plain file is walked by seeking; any other has to be read through.
-            cost += size if file.compression or "://" in file.path else 0
+            cost += size * file.is_streamed
             if records > _EARLY_RECORDS or cost > _EARLY_BYTES:
                 return
 

@@ -1,38 +1,69 @@
-"""NumPy values to Examples and SequenceExamples, as specs describe them."""
+"""NumPy values to the entries of records, as specs describe them."""
 
+import functools
+import logging
+import numbers
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tensor2robot.data.images import encode_image, image_mismatch
+from tensor2robot.data import pictures
+from tensor2robot.data.messages import FeatureList, SequenceExample, fill
 from tensor2robot.data.storage import (
-    LIST_NAMES,
+    FLOAT_PNG,
+    FLOATS,
+    STRINGS,
     Specs,
+    describe,
+    fits,
+    format_of,
+    is_floating,
+    is_image,
     is_raw,
     list_dtype,
     list_shape,
     named_specs,
     user_key,
 )
-from tensor2robot.errors import DataError, did_you_mean
-from tensor2robot.specs import ExtendedTensorSpec, is_encoded_image_spec
-from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.errors import ConfigError, DataError, did_you_mean
+from tensor2robot.specs import array_spec
+from tensor2robot.specs.array_spec import ArraySpec
+
+# A tenth of a millimetre, milliradian or millisecond. float32 is this exact below 2,048.
+MAX_ROUNDING = 1e-4
+_MIN_IMAGE_SIDE = 8
 
 
 def encode_example(specs: Any, values: Any, jpeg_quality: int = 95) -> Any:
-    """Returns one unbatched sample as an Example, or a SequenceExample if a spec is a sequence.
+    """Returns one unbatched sample as a `tf.train.Example`, or a `SequenceExample` for sequences.
 
     Args:
       specs: A structure of specs.
       values: Arrays, lists or strings under the same keys. A sequence has a leading time axis. An
         image is an array (floats in [0, 1] for a float spec), or bytes that are encoded already.
       jpeg_quality: For images whose `data_format` is "jpeg".
+
+    Raises:
+      DataError: If a value does not match its spec.
+      SpecError: If no record can hold a spec.
     """
-    named = named_specs(specs)
-    return to_example(named, to_arrays(named, flatten_values(values)), jpeg_quality)
+    import tensorflow as tf  # The rest of this file runs on a robot.
+
+    named, jpeg_quality = named_specs(specs), check_quality(jpeg_quality)
+    record = to_record(named, to_arrays(named, flatten_values(values)), jpeg_quality, "A sample")
+    is_sequence = any(spec.is_sequence for spec in named.values())
+    return (tf.train.SequenceExample if is_sequence else tf.train.Example).FromString(record)
+
+
+def check_quality(jpeg_quality: Any) -> int:
+    """Returns `jpeg_quality` if it is one."""
+    if not isinstance(jpeg_quality, numbers.Real) or jpeg_quality not in range(101):
+        raise ConfigError(
+            f"jpeg_quality: expected a whole number up to 100, such as 95, found {jpeg_quality!r}"
+        )
+    return int(float(jpeg_quality))
 
 
 def flatten_values(values: Any, prefix: str = "") -> dict[str, Any]:
@@ -43,21 +74,87 @@ def flatten_values(values: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in (values or {}).items():
         if isinstance(value, Mapping) or hasattr(value, "_asdict"):
-            flat |= flatten_values(value, f"{prefix}{key}/")
-        elif value is not None:
-            flat[f"{prefix}{key}"] = value
+            leaves = flatten_values(value, f"{prefix}{key}/")
+        else:
+            leaves = {} if value is None else {f"{prefix}{key}": value}
+        if twice := [path for path in leaves if path in flat]:
+            raise DataError(f"Two values have the path {twice[0]!r}. Rename one.")
+        flat |= leaves
     return flat
 
 
+def as_array(value: Any) -> np.ndarray:
+    """Returns numbers as an array, and text as an array of `bytes` objects."""
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    try:  # NumPy's own strings drop final zeros.
+        array = np.asarray(value, object if isinstance(first, str | bytes) else None)
+    except ValueError:
+        raise ValueError("expected an array, found rows of different lengths") from None
+    if array.dtype.kind not in "SUO":
+        return array
+    if all(isinstance(entry, str | bytes) for entry in array.flat):
+        strings = [v.encode() if isinstance(v, str) else bytes(v) for v in array.flat]
+        return np.array(strings, object).reshape(array.shape)
+    if (plain := np.array(array.tolist())).dtype.kind in "biuf":
+        return plain
+    kinds = sorted({type(entry).__name__ for entry in array.flat})
+    raise ValueError(f"expected an array of 64-bit numbers or of text, found {' and '.join(kinds)}")
+
+
+def infer_spec(key: str, value: Any, image_format: str = "jpeg") -> ArraySpec:
+    """The spec for a value that has none. Pictures are images, and floats are float32."""
+    if isinstance(value, bytes) and (image := pictures.peek_image(value)):
+        return ArraySpec(image.shape, image.dtype, key, data_format=image.data_format)
+    try:
+        array = as_array(value)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{key}: {error}") from error
+    spec = ArraySpec(array.shape, array.dtype, key)
+    is_picture = array.ndim >= 2 and array.shape[2:] in ((), (1,), (3,))
+    if is_picture and min(array.shape[:2]) >= _MIN_IMAGE_SIDE and spec.dtype in ("u1", "u2"):
+        data_format = image_format if spec.dtype == np.uint8 else "png"
+        return spec.replace(shape=(*array.shape, 1)[:3], data_format=data_format)
+    return spec.replace(dtype=FLOATS) if is_floating(spec) else spec
+
+
+def rounded_keys(specs: Specs, arrays: Mapping[str, np.ndarray]) -> list[str]:
+    """The keys whose numbers are stored as float32, and move by more than `MAX_ROUNDING`."""
+    keys = []
+    for key, array in arrays.items():
+        spec = specs[key]
+        is_narrow = list_dtype(spec) == FLOATS or (is_raw(spec) and spec.dtype == FLOATS)
+        if is_narrow and array.dtype != FLOATS and array.size:
+            finite = array[np.isfinite(array)].astype(np.float64)
+            with np.errstate(over="ignore"):
+                keys += [key] * bool(np.any(np.abs(finite.astype(FLOATS) - finite) > MAX_ROUNDING))
+    return keys
+
+
+@functools.lru_cache(256)
+def warn_of_rounding(where: str, key: str) -> None:
+    """Warns once for each place and key."""
+    logging.getLogger("tensor2robot").warning(
+        f"{where}: {user_key(key)!r} is stored as float32, which moves some of its values by more "
+        f"than {MAX_ROUNDING}. To keep them, give it a float64 spec with data_format='raw', or "
+        "record episodes into a new folder with exact_floats=True."
+    )
+
+
 def to_arrays(
-    specs: Specs, values: Mapping[str, Any], what: str = "The sample"
+    specs: Specs, values: Mapping[str, Any], what: str = "The sample", is_block: bool = False
 ) -> dict[str, np.ndarray]:
-    """Checks a sample against its specs, and returns copies in their dtypes, without extras."""
+    """Checks a sample against its specs, and returns copies of its values, without extras.
+
+    With `is_block`, each value has a first axis that its spec leaves out. Numbers keep their own
+    precision until `to_entries`.
+    """
     arrays, problems = {}, []
     for key, spec in specs.items():
         if key in values:
             try:
-                arrays[key] = _to_array(spec, values[key])
+                arrays[key] = _to_array(spec, values[key], is_block or spec.is_sequence)
             except (ValueError, TypeError) as error:
                 problems.append(f"{user_key(key)}: {error}")
         elif not spec.is_optional:
@@ -68,92 +165,110 @@ def to_arrays(
     return arrays
 
 
-def _is_text(value: Any) -> bool:
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "SUO" and all(isinstance(v, str | bytes) for v in value.flat)
-    return isinstance(value, str | bytes)
-
-
-def _to_array(spec: ExtendedTensorSpec, value: Any) -> np.ndarray:
-    value = value.numpy() if tf.is_tensor(value) else value
-    is_text, is_image = _is_text(value), is_encoded_image_spec(spec)
-    array = np.array(value, object) if is_text else np.asarray(value)  # "S" drops final zeros.
-    shape = list_shape(spec) if is_text and is_image else list(spec.shape)
+def _to_array(spec: ArraySpec, value: Any, has_steps: bool) -> np.ndarray:
+    array = as_array(value)
+    is_text = array.dtype == STRINGS
+    shape = list_shape(spec) if is_text and is_image(spec) else spec.shape
     if spec.varlen_default_value is not None:
-        shape[0] = None
-    shape = [None] * spec.is_sequence + shape
-    if shape[-1:] == [1] and array.ndim == len(shape) - 1:
+        shape = (None, *shape[1:])
+    shape = (None,) * has_steps + shape
+    if shape[-1:] == (1,) and array.ndim == len(shape) - 1:
         array = array[..., None]
-    if array.shape == (0,) and shape[:1] == [None]:
-        array = np.zeros([size or 0 for size in shape], spec.dtype.as_numpy_dtype)
-        is_text = spec.dtype == tf.string
-    found = f"{'string' if is_text else array.dtype.name}[{','.join(map(str, array.shape))}]"
-    expected = f"expected {describe(spec)}{' after the time axis' * spec.is_sequence}"
-    fits = tf.TensorShape(shape).is_compatible_with(array.shape)
-    if not fits or (is_text != (spec.dtype == tf.string) and not is_image):
+    if array.shape == (0,) and shape[:1] == (None,):
+        return np.zeros([size or 0 for size in shape], spec.dtype)
+    found = array_spec.describe(array.dtype, array.shape)
+    expected = f"expected {describe(spec)}{' after the time axis' * has_steps}"
+    is_kind = is_text == (spec.dtype == STRINGS) or is_image(spec) or not array.size
+    is_foreign = array.dtype.kind in "cmM" and array.dtype.kind != spec.dtype.kind
+    if not fits(shape, array.shape) or not is_kind or is_foreign:
         raise ValueError(f"{expected}, found {found}")
     if is_text:
-        strings = [v.encode() if isinstance(v, str) else bytes(v) for v in array.flat]
-        for string in strings if is_image else []:
-            if problem := image_mismatch(string, spec):
+        for string in array.flat if is_image(spec) else []:
+            if problem := pictures.image_mismatch(string, spec):
                 raise ValueError(problem)
-        return np.array(strings, object).reshape(array.shape)
-    if is_image and spec.dtype.is_floating:
+        return array
+    if is_image(spec) and is_floating(spec):
         if array.dtype == np.uint8:
-            return (array / 255).astype(spec.dtype.as_numpy_dtype)
+            return (array / 255).astype(np.float32)
         if array.size and not 0 <= array.min() <= array.max() <= 1:
             raise ValueError(f"{expected} in [0, 1], found {array.min()} to {array.max()}")
-    elif is_image and array.dtype.kind == "f":
+    elif is_image(spec) and array.dtype.kind == "f":
         raise ValueError(f"{expected}, found {found}")
+    if is_floating(spec) or array.dtype == spec.dtype:
+        return array.copy()
     with np.errstate(invalid="ignore"):
-        cast = array.astype(spec.dtype.as_numpy_dtype)
-    if not spec.dtype.is_floating and not np.array_equal(cast, array):
+        cast = array.astype(spec.dtype)
+    if not np.array_equal(cast, array):
         raise ValueError(
             f"{expected}, found {found} with values that {spec.dtype.name} cannot hold"
         )
     return cast
 
 
-def to_entries(spec: ExtendedTensorSpec, array: np.ndarray, jpeg_quality: int) -> list[Any]:
-    """The entries of the list that holds one checked tensor, or one step of a sequence."""
-    if is_encoded_image_spec(spec) and array.dtype != object:
-        if spec.dtype.is_floating:
-            array = np.rint(array.astype(np.float32) * 255).astype(np.uint8)
-        frames = array.reshape(-1, *array.shape[-3:])
-        return [encode_image(frame, str(spec.data_format), jpeg_quality) for frame in frames]
+def to_entries(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> list[list[Any]]:
+    """For each of some checked tensors [n, ...], the entries of the list that holds it."""
+    if is_image(spec) and steps.dtype != STRINGS:
+        pictures.check_encodable(steps, spec)
+        if is_floating(spec):
+            steps = np.rint(steps.astype(np.float32) * 255).astype(np.uint8)
+        encode = functools.partial(
+            pictures.encode_image, data_format=format_of(spec), jpeg_quality=jpeg_quality
+        )
+        return [[encode(frame) for frame in s.reshape(-1, *s.shape[-3:])] for s in steps]
+    if is_floating(spec) and steps.dtype != STRINGS:
+        with np.errstate(over="ignore"):
+            steps = steps.astype(spec.dtype)
+    if format_of(spec) == FLOAT_PNG:
+        return [[pictures.encode_image(np.ascontiguousarray(s).view("u1"), "png")] for s in steps]
     if is_raw(spec):
-        data = array.tobytes()
-        return [zlib.compress(data) if str(spec.data_format).lower() == "zlib" else data]
-    return list(array.astype(list_dtype(spec).as_numpy_dtype).ravel().tolist())
+        pack = zlib.compress if format_of(spec) == "zlib" else bytes
+        return [[pack(step.tobytes())] for step in steps]
+    rows = steps.reshape(len(steps), steps[:1].size).astype(list_dtype(spec))
+    return list(rows.tolist())
 
 
-def fill(feature: Any, spec: ExtendedTensorSpec, entries: list[Any]) -> None:
-    """Puts entries into an empty `tf.train.Feature`."""
-    values = getattr(feature, LIST_NAMES[list_dtype(spec)])
-    values.SetInParent()
-    values.value.extend(entries)
+def to_feature_list(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> bytes:
+    """Some checked steps as a serialised feature list. Such lists, joined, are one."""
+    feature_list, dtype = FeatureList(), list_dtype(spec)
+    for entries in to_entries(spec, steps, jpeg_quality):
+        fill(feature_list.feature.add(), dtype, entries)
+    return bytes(feature_list.SerializeToString())
 
 
-def to_example(specs: Specs, arrays: Mapping[str, np.ndarray], jpeg_quality: int) -> Any:
-    """Encodes what `to_arrays` returned."""
-    is_sequence = any(spec.is_sequence for spec in specs.values())
-    example = tf.train.SequenceExample() if is_sequence else tf.train.Example()
-    context = example.context if is_sequence else example.features
+def to_blank_steps(spec: ArraySpec, count: int) -> bytes:
+    """Like `to_feature_list`, for steps at which an optional key has no value."""
+    feature_list = FeatureList()
+    fill(feature_list.feature.add(), list_dtype(spec), [])
+    return bytes(feature_list.SerializeToString()) * count
+
+
+def by_record_key(specs: Specs, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """For each record key that has a value, the key of the array that is stored there."""
     written: dict[str, str] = {}
     for key, array in arrays.items():
-        spec = specs[key]
-        if (first := written.setdefault(spec.name, key)) != key:
-            if array.tobytes() != arrays[first].tobytes() and np.any(array != arrays[first]):
-                raise DataError(
-                    f"{first} and {key} share the record key {spec.name!r}, so they must be equal; "
-                    "found different values. Give one spec another name."
-                )
-        elif spec.is_sequence:
-            steps = example.feature_lists.feature_list[spec.name].feature
-            for index in range(len(array)):
-                fill(steps.add(), spec, to_entries(spec, array[index, ...], jpeg_quality))
+        first = written.setdefault(str(specs[key].name), key)
+        is_same = first == key or array.tobytes() == arrays[first].tobytes()
+        if not is_same and not np.array_equal(array, arrays[first]):
+            raise DataError(
+                f"{first} and {key} share the record key {specs[key].name!r}, so they must be "
+                "equal; found different values. Give one spec another name."
+            )
+    return written
+
+
+def to_record(
+    specs: Specs, arrays: Mapping[str, np.ndarray], jpeg_quality: int, where: str
+) -> bytes:
+    """Encodes what `to_arrays` returned."""
+    for key in rounded_keys(specs, arrays):
+        warn_of_rounding(where, key)
+    example = SequenceExample()
+    for name, key in by_record_key(specs, arrays).items():
+        spec, array = specs[key], arrays[key]
+        if spec.is_sequence:
+            steps = to_feature_list(spec, array, jpeg_quality)
+            example.feature_lists.feature_list[name].MergeFromString(steps)
         else:
-            fill(context.feature[spec.name], spec, to_entries(spec, array, jpeg_quality))
-    return example
+            (entries,) = to_entries(spec, array[None], jpeg_quality)
+            fill(example.context.feature[name], list_dtype(spec), entries)
+    return bytes(example.SerializeToString(deterministic=True))

@@ -1,30 +1,35 @@
-"""Recording episodes from a control loop."""
+"""Recording episodes from a control loop. It needs no TensorFlow."""
 
-import collections
 import concurrent.futures
 import logging
 import os
 import re
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
-from tensor2robot.data import encoding
-from tensor2robot.data.images import peek_image
-from tensor2robot.data.schema import SIDECAR, TASK, read_sidecar, write_sidecar
-from tensor2robot.data.storage import Specs, list_dtype, list_shape, named_specs
-from tensor2robot.data.writers import Shard
-from tensor2robot.errors import ConfigError, DataError
-from tensor2robot.specs import ExtendedTensorSpec, is_encoded_image_spec
-from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.data import encoding, sidecars
+from tensor2robot.data.episode_buffer import EpisodeBuffer
+from tensor2robot.data.schema import TASK
+from tensor2robot.data.storage import (
+    FLOATS,
+    STRINGS,
+    Specs,
+    describe,
+    is_floating,
+    is_image,
+    known_size,
+    named_specs,
+)
+from tensor2robot.data.writers import Shard, claim, writing
+from tensor2robot.errors import DataError, check_choice
+from tensor2robot.specs.array_spec import ArraySpec
 
 PREFIX = "episode-"
-_MAX_BACKLOG = 128  # Steps that wait as raw pixels. Past this, `add_step` waits too.
-_MIN_IMAGE_SIDE = 8
-_FLOAT32_WHOLE = 2**24
 
 
 class EpisodeWriter:
@@ -40,10 +45,15 @@ class EpisodeWriter:
 
     Args:
       folder: Made if need be.
-      step_spec: The specs of one step. None: those of the folder's episodes, or else of the first
-        step, in which uint8 pictures become JPEG, uint16 pictures PNG, and floats float32.
+      step_spec: The specs of one step, or dicts of their fields. None: those of the folder's
+        episodes, or else of the first step, in which uint8 pictures become JPEG and uint16 pictures
+        PNG. Floats become float32, unless that would move one in the first episode by over 1e-4.
       jpeg_quality: From 1 to 100.
       image_format: "jpeg", or "png" to lose nothing, for uint8 pictures that have no spec.
+      exact_floats: Whether float64 values that have no spec are always stored as float64.
+
+    Raises:
+      DataError: If the folder cannot be written, or holds steps other than `step_spec`'s.
     """
 
     def __init__(
@@ -52,16 +62,16 @@ class EpisodeWriter:
         step_spec: Any = None,
         jpeg_quality: int = 95,
         image_format: str = "jpeg",
+        exact_floats: bool = False,
     ) -> None:
-        if image_format not in ("jpeg", "png"):
-            raise ConfigError(f"image_format: expected 'jpeg' or 'png', found {image_format!r}")
-        self.folder = os.path.expanduser(os.fspath(folder))
-        self._jpeg_quality, self._image_format = jpeg_quality, image_format
-        try:
-            tf.io.gfile.makedirs(self.folder)
-            names = tf.io.gfile.listdir(self.folder)
-        except tf.errors.OpError as error:
-            raise DataError(f"Cannot write to {self.folder}: {error.message}") from error
+        image_format = str(image_format).lower().replace("jpg", "jpeg")
+        self._image_format = check_choice("image_format", image_format, ("jpeg", "png"))
+        self._jpeg_quality = encoding.check_quality(jpeg_quality)
+        self._exact_floats = exact_floats
+        self.folder = _files.normalize(folder)
+        with writing(self.folder):
+            _files.make_dirs(self.folder)
+            names = _files.list_dir(self.folder)
         numbers = [re.fullmatch(rf"{PREFIX}(\d+)\.tfrecord", name) for name in names]
         self._next_number = max((int(match[1]) + 1 for match in numbers if match), default=0)
         self.num_episodes = sum(map(bool, numbers))
@@ -69,52 +79,82 @@ class EpisodeWriter:
         self._has_given_specs = step_spec is not None
         self._specs = self._stored if step_spec is None else self._checked(named_specs(step_spec))
         self._pool = concurrent.futures.ThreadPoolExecutor(2, "EpisodeWriter")
-        self._episode: Any = None
-        self._backlog: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-        self._num_steps = 0
+        self._episode: EpisodeBuffer | None = None
+        # The steps so far of each float32 key that may yet turn out to need float64.
+        self._floats: dict[str, list[np.ndarray]] = {}
+
+    @property
+    def step_spec(self) -> dict[str, ArraySpec]:
+        """The specs of the steps that the folder holds, by record key. Empty in a new folder."""
+        return dict(self._stored)
 
     def start_episode(self, task: str = "") -> None:
-        """Opens an episode of the named task."""
+        """Opens an episode.
+
+        Args:
+          task: The name of its task.
+
+        Raises:
+          DataError: If an episode is open already.
+        """
         if self._episode is not None:
             raise DataError("An episode is open already. Call end_episode(keep=...) first.")
         if not isinstance(task, str | bytes):
             raise DataError(f"task: expected a name as text, found {task!r}")
-        self._episode, self._num_steps = tf.train.SequenceExample(), 0
-        name = task.encode() if isinstance(task, str) else task
-        self._episode.context.feature[TASK].bytes_list.value.append(name)
+        name = task.encode(errors="backslashreplace") if isinstance(task, str) else task
+        self._episode = EpisodeBuffer(name, self._pool, self._jpeg_quality)
 
     def add_step(self, step: Mapping[str, Any]) -> None:
-        """Adds a dict of arrays, numbers or text. A step that is refused changes nothing."""
-        self._check_open("add_step")
-        values = encoding.flatten_values(step)
-        specs = self._specs or self._checked({k: self._infer(k, v) for k, v in values.items()})
-        where = f"{self.folder}, step {self._num_steps} of the open episode"
-        arrays = encoding.to_arrays(specs, values, where)
-        if not self._has_given_specs and (extras := [key for key in values if key not in specs]):
-            raise DataError(f"{where}: expected the keys {list(specs)}, found also {extras}")
-        self._specs = specs
-        self._backlog.append(self._pool.submit(self._encode, specs, arrays))
-        self._num_steps += 1
-        self._collect(_MAX_BACKLOG)
+        """Adds one step to the open episode. A step that is refused changes nothing.
+
+        Args:
+          step: Arrays, numbers, text or encoded images by key. Dicts may be nested.
+
+        Raises:
+          DataError: If it is unlike the other steps, or would make the episode too large to read.
+        """
+        self._add("add_step", encoding.flatten_values(step), is_block=False)
+
+    def add_steps(self, steps: Mapping[str, Any]) -> None:
+        """Adds many steps at once, which is quicker. Steps that are refused change nothing.
+
+        Args:
+          steps: Under each key, an array or a list with one entry for each step.
+
+        Raises:
+          DataError: As `add_step` does, and if the keys have different numbers of steps.
+        """
+        values = encoding.flatten_values(steps)
+        try:
+            counts = {key: len(value) for key, value in values.items()}
+        except TypeError as error:
+            raise DataError(f"add_steps: expected arrays or lists of steps ({error})") from error
+        if len(set(counts.values())) > 1:
+            raise DataError(f"add_steps: expected one number of steps, found {counts}")
+        if not counts or any(counts.values()):
+            self._add("add_steps", values, is_block=True)
 
     def end_episode(self, keep: bool = True) -> str | None:
-        """Writes the open episode and returns its path, or discards it and returns None."""
-        self._check_open("end_episode")
-        path = None
-        if keep and self._num_steps:
-            self._collect(0)
-            path = self._write()  # If this raises the episode stays open, to try again.
-        self._episode = None
-        self._backlog.clear()
-        if not self.num_episodes and not self._has_given_specs:
+        """Ends the open episode, and returns its file, or None if it was not written.
+
+        Args:
+          keep: False discards it. So does having no steps.
+
+        Raises:
+          DataError: If it cannot be written. It then stays open, to try again.
+        """
+        episode = self._open_episode("end_episode")
+        path = self._write(episode.to_record()) if keep and episode.num_steps else None
+        self._episode, self._floats = None, {}
+        if not self._has_given_specs:
             self._specs = self._stored
         return path
 
     def close(self) -> None:
         """Stops the threads. An episode that was never ended is discarded, with a warning."""
-        if self._episode is not None and self._num_steps:
+        if self._episode is not None and (count := self._episode.num_steps):
             logging.getLogger("tensor2robot").warning(
-                f"{self.folder}: discarding {self._num_steps} steps of an episode never ended"
+                f"{self.folder}: discarding {count} steps of an episode never ended"
             )
         self._episode = None
         self._pool.shutdown(cancel_futures=True)
@@ -125,108 +165,136 @@ class EpisodeWriter:
     def __exit__(self, *_: Any) -> None:
         self.close()
 
-    def _check_open(self, method: str) -> None:
+    def _open_episode(self, method: str) -> EpisodeBuffer:
         if self._episode is None:
             raise DataError(f"{method} needs an open episode. Call start_episode(task=...) first.")
+        return self._episode
+
+    def _add(self, method: str, values: dict[str, Any], is_block: bool) -> None:
+        episode = self._open_episode(method)
+        if not self._specs:  # Another writer may have begun the folder since this one was made.
+            self._specs = self._stored = self._read_specs()
+        specs = self._specs or self._checked(
+            {key: self._infer(key, v[0] if is_block else v) for key, v in values.items()}
+        )
+        where = f"{self.folder}, step {episode.num_steps} of the open episode"
+        arrays = encoding.to_arrays(specs, values, where, is_block)
+        if not self._has_given_specs and (extras := [key for key in values if key not in specs]):
+            raise DataError(f"{where}: expected the keys {list(specs)}, found also {extras}")
+        arrays = arrays if is_block else {key: array[None] for key, array in arrays.items()}
+        is_undecided = not self._stored and not self._has_given_specs
+        redo = {}
+        for key in encoding.rounded_keys(specs, arrays):
+            if is_undecided:
+                specs = specs | {key: _exact(specs[key])}
+                redo[key] = np.concatenate([*self._floats.get(key, []), arrays[key][:0]])
+            else:
+                encoding.warn_of_rounding(self.folder, key)
+        count = len(next(iter(values.values()))) if is_block and values else 1
+        episode.add(specs, arrays, count, redo)
+        self._specs = specs
+        for key, array in arrays.items() if is_undecided else ():
+            if specs[key].dtype == FLOATS:
+                self._floats.setdefault(key, []).append(array)
+
+    def _infer(self, key: str, value: Any) -> ArraySpec:
+        spec = encoding.infer_spec(key, value, self._image_format)
+        is_wide = spec.dtype == FLOATS and np.asarray(value).dtype.itemsize > FLOATS.itemsize
+        return _exact(spec) if is_wide and self._exact_floats else spec
 
     def _read_specs(self) -> Specs:
-        sidecar = read_sidecar(self.folder)
+        sidecar = sidecars.read_sidecar(self.folder)
         if sidecar and sidecar[0] != PREFIX:
             raise DataError(f"{self.folder} holds other data than episodes. Use another folder.")
-        steps = {k: s for k, s in sidecar[1].items() if s.is_sequence} if sidecar else {}
-        return {key: spec.replace(name=key, is_sequence=False) for key, spec in steps.items()}
+        specs = sidecar[1] if sidecar else {}
+        return {key: spec.replace(is_sequence=False) for key, spec in specs.items() if key != TASK}
 
     def _checked(self, specs: Specs) -> Specs:
-        specs = {key: spec.replace(is_sequence=False) for key, spec in specs.items()}
-        if not specs or any(spec.name == TASK for spec in specs.values()):
+        """The specs to write by: these, stored as the folder's episodes are."""
+        names = [str(spec.name) for spec in specs.values()]
+        if not names or TASK in names or not all(name and _is_utf8(name) for name in names):
             raise DataError(
-                f"Expected a step to have keys, and none of them {TASK!r}, which start_episode "
-                f"sets; found {list(specs)}"
+                f"Expected a step to have keys of text, none empty and none of them {TASK!r}, "
+                f"which start_episode sets; found {names}"
             )
-        if self._stored and _layout(specs) != _layout(self._stored):
-            found, given = (
-                {spec.name: describe(spec) for spec in side.values()}
-                for side in (self._stored, specs)
+        # A list in a record holds float32 alone.
+        specs = {
+            key: (_exact(s) if s.dtype == np.float64 and not s.data_format else s).replace(
+                is_sequence=False
             )
-            raise DataError(
-                f"{os.path.join(self.folder, SIDECAR)}: the episodes here have the steps {found}, "
-                f"so steps of {given} cannot join them. Use another folder."
-            )
-        return specs
-
-    def _infer(self, key: str, value: Any) -> ExtendedTensorSpec:
-        if isinstance(value, bytes) and (image := peek_image(value)):
-            return ExtendedTensorSpec(image.shape, image.dtype, key, data_format=image.data_format)
-        array = np.asarray(value)
-        shape, dtype = array.shape, array.dtype
-        if dtype.kind in "SUO":
-            return ExtendedTensorSpec(shape, tf.string, key)
-        is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,))
-        if is_picture and min(shape[:2]) >= _MIN_IMAGE_SIDE and dtype in (np.uint8, np.uint16):
-            data_format = self._image_format if dtype == np.uint8 else "png"
-            return ExtendedTensorSpec((*shape, 1)[:3], dtype, key, data_format=data_format)
-        if dtype == np.float64 and np.any(np.abs(array[np.isfinite(array)]) > _FLOAT32_WHOLE):
-            return ExtendedTensorSpec(shape, dtype, key, data_format="raw")  # Such as time.time().
-        return ExtendedTensorSpec(shape, tf.float32 if dtype.kind == "f" else dtype, key)
-
-    def _encode(self, specs: Specs, arrays: dict[str, np.ndarray]) -> list[Any]:
-        by_name = {spec.name: (spec, arrays.get(key)) for key, spec in specs.items()}
-        return [
-            (spec, [] if array is None else encoding.to_entries(spec, array, self._jpeg_quality))
-            for spec, array in by_name.values()
-        ]
-
-    def _collect(self, max_backlog: int) -> None:
-        """Moves encoded steps into the episode, waiting only for those past `max_backlog`."""
-        lists = self._episode.feature_lists.feature_list
-        while self._backlog and (len(self._backlog) > max_backlog or self._backlog[0].done()):
-            for spec, entries in self._backlog[0].result():
-                encoding.fill(lists[spec.name].feature.add(), spec, entries)
-            self._backlog.popleft()
-
-    def _write(self) -> str:
+            for key, s in named_specs(specs).items()
+        }
         if not self._stored:
-            steps = {s.name: s.replace(name=None, is_sequence=True) for s in self._specs.values()}
-            write_sidecar(self.folder, PREFIX, {TASK: ExtendedTensorSpec((), tf.string), **steps})
-            self._stored = self._read_specs()
-        shard = Shard(self._path())
-        shard.write(self._episode)
-        shard.close()
-        while not _claim(shard.partial_path, self._path()):  # Another writer took the number.
-            self._next_number += 1
+            return specs
+        if _layout(specs) != _layout(self._stored):
+            raise self._cannot_join(specs)
+        return {key: _stored_as(spec, self._stored[str(spec.name)]) for key, spec in specs.items()}
+
+    def _cannot_join(self, specs: Specs) -> DataError:
+        found, given = (
+            {s.name: describe(s) for s in side.values()} for side in (self._stored, specs)
+        )
+        return DataError(
+            f"{os.path.join(self.folder, sidecars.SIDECAR)}: the episodes here have the steps "
+            f"{found}, so steps of {given} cannot join them. Use another folder."
+        )
+
+    def _write(self, record: bytes) -> str:
+        with writing(self.folder):
+            if not self._stored:
+                self._declare()
+            shard = Shard(self._path())
+            shard.write(record)
+            shard.close()
+            while not claim(shard.partial_path, self._path()):  # Another writer took the number.
+                self._next_number += 1
         path = self._path()
         self._next_number += 1
         self.num_episodes += 1
         return path
 
+    def _declare(self) -> None:
+        """Writes the sidecar, or checks against the one that another writer has written since."""
+        steps = {str(s.name): s.replace(name=None, is_sequence=True) for s in self._specs.values()}
+        draft = os.path.join(self.folder, f".{uuid.uuid4().hex[:8]}.tmp")
+        sidecars.write_sidecar(draft, PREFIX, {TASK: ArraySpec((), STRINGS), **steps})
+        claim(*(os.path.join(folder, sidecars.SIDECAR) for folder in (draft, self.folder)))
+        _files.remove(draft)
+        self._stored = self._read_specs()
+        try:
+            if self._checked(self._specs) != self._specs:
+                raise self._cannot_join(self._specs)
+        except DataError:
+            self._stored = {}  # So that trying again checks again.
+            raise
+
     def _path(self) -> str:
         return os.path.join(self.folder, f"{PREFIX}{self._next_number:06d}.tfrecord")
 
 
-def _layout(specs: Specs) -> dict[str, Any]:
+def _is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
+
+
+def _exact(spec: ArraySpec) -> ArraySpec:
+    """Stores floats as float64, where raw bytes can hold the shape."""
+    if None in spec.shape or not known_size(spec.shape) or spec.varlen_default_value is not None:
+        return spec
+    return spec.replace(dtype=np.float64, data_format="raw")
+
+
+def _stored_as(spec: ArraySpec, stored: ArraySpec) -> ArraySpec:
+    spec = spec.replace(is_optional=spec.is_optional and stored.is_optional)
+    return (
+        spec if is_image(spec) else spec.replace(dtype=stored.dtype, data_format=stored.data_format)
+    )
+
+
+def _layout(specs: Specs) -> dict[str | None, Any]:
     """What must agree between episodes for one spec to read them all."""
     return {
-        spec.name: (
-            list_dtype(spec),
-            list_shape(spec),
-            spec.shape if spec.data_format else None,
-            spec.dtype == tf.uint16 if is_encoded_image_spec(spec) else spec.data_format,
-        )
-        for spec in specs.values()
+        s.name: (s.shape, s.dtype == np.uint16)
+        if is_image(s)
+        else (s.shape, is_floating(s), s.dtype == STRINGS)
+        for s in specs.values()
     }
-
-
-def _claim(source: str, target: str) -> bool:
-    """Renames a file unless the name is taken."""
-    try:
-        os.link(source, target)  # Unlike a rename, this never replaces.
-    except FileExistsError:
-        return False
-    except OSError:  # A remote folder, or a disk without links.
-        try:
-            tf.io.gfile.rename(source, target, overwrite=False)
-        except tf.errors.AlreadyExistsError:
-            return False
-    else:
-        os.remove(source)
-    return True

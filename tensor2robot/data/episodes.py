@@ -1,32 +1,19 @@
-"""Reading whole episodes, ours or RLDS's."""
+"""Whole episodes, ours or RLDS's, as a `tf.data.Dataset`."""
 
-from typing import Any
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-import tensorflow as tf
+from tensor2robot.data.arrays import is_episodic, load_episodes, open_episodes
+from tensor2robot.data.schema import TASK
+from tensor2robot.data.sources import Patterns
+from tensor2robot.data.storage import STRINGS
+from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.struct import TensorSpecStruct
 
-from tensor2robot.data import parsing
-from tensor2robot.data.diagnosis import ExplainedDataset
-from tensor2robot.data.reader import EpisodeReader, present_specs
-from tensor2robot.data.schema import TASK, Schema
-from tensor2robot.data.sources import Patterns, find_record_files
-from tensor2robot.data.storage import named_specs
-from tensor2robot.data.streams import plain
-from tensor2robot.errors import DataError
-from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
+if TYPE_CHECKING:
+    import tensorflow as tf
 
-
-def is_episodic(path: Patterns) -> bool:
-    """Whether each record is an episode: a SequenceExample with feature lists, or RLDS."""
-    return Schema(find_record_files(path)).is_episodic
-
-
-def task_key(schema: Schema) -> str | None:
-    """The record key that names an episode's task: `task`, or RLDS's instruction."""
-    if schema.flat_steps:
-        spec = schema.find_declared(TASK)
-        return spec.name if spec and spec.dtype == tf.string else None
-    context = schema.first[3].context.feature
-    return TASK if TASK in context and context[TASK].HasField("bytes_list") else None
+__all__ = ["is_episodic", "read_episodes"]
 
 
 def read_episodes(
@@ -35,11 +22,12 @@ def read_episodes(
     decode_images: bool = True,
     *,
     skip_bad_records: bool = False,
-) -> tf.data.Dataset:
+) -> "tf.data.Dataset":
     """Returns each episode in order, as a flat struct of [T, ...] tensors.
 
     If the data names its tasks, the struct also has the scalar `task`. For RLDS that is the first
-    step's instruction.
+    step's instruction. Where TensorFlow is not installed, the result is an iterator over the same
+    structs, of NumPy arrays; `load_episodes` gives NumPy everywhere.
 
     Args:
       path: As for `read_dataset`.
@@ -47,28 +35,35 @@ def read_episodes(
         whole episode is repeated for each step.
       decode_images: False leaves images as encoded strings.
       skip_bad_records: As for `read_dataset`.
+
+    Raises:
+      DataError: If the data is missing or damaged, is not episodes, or does not match the specs.
     """
-    schema = Schema(find_record_files(path))
-    if not schema.is_episodic:
-        raise DataError(
-            f"{schema.first[0].path}: expected episodes (SequenceExamples or RLDS), found single "
-            "Examples. Read them with read_dataset."
+    schema, specs = open_episodes(path, step_spec)
+    name = None if TASK in specs else schema.task_key
+    if importlib.util.find_spec("tensorflow") is None:
+        episodes = load_episodes(
+            schema.files, specs, decode_images, skip_bad_records=skip_bad_records
         )
-    if step_spec is None:
-        specs = {key: spec for key, spec in schema.specs.items() if key != TASK or spec.is_sequence}
-    else:
-        specs = present_specs(named_specs(step_spec), [schema])
-    reader = EpisodeReader(schema, specs)
-    reader.check(skip_bad_records)
-    name = None if TASK in specs else task_key(schema)
+        return (_sorted(e.steps | ({TASK: e.task.encode()} if name else {})) for e in episodes)
 
-    @plain
-    def read(record: tf.Tensor) -> TensorSpecStruct:
-        episode = reader.parse_episode(record)
+    from tensor2robot.data import diagnosis, parsing, reader, streams
+
+    episode_reader = reader.EpisodeReader(schema, specs)
+    episode_reader.check(skip_bad_records)
+
+    @streams.plain
+    def read(record: "tf.Tensor") -> TensorSpecStruct:
+        episode = episode_reader.parse_episode(record)
         if name:
-            first = ExtendedTensorSpec([1], tf.string, name, varlen_default_value="")
-            episode[TASK] = parsing.parse_records(record[None], {TASK: first})[TASK][0, 0]
-        episode = parsing.decode(episode, specs) if decode_images else episode
-        return TensorSpecStruct((key, episode[key]) for key in sorted(episode))
+            first = {TASK: ArraySpec((1,), STRINGS, name, varlen_default_value="")}
+            episode[TASK] = parsing.parse_records(record[None], first)[0][TASK][0, 0]
+        return _sorted(parsing.decode(episode, specs) if decode_images else episode)
 
-    return ExplainedDataset(reader.records().map(read), reader.first_fault)
+    return diagnosis.ExplainedDataset(
+        episode_reader.records().map(read), episode_reader.first_fault
+    )
+
+
+def _sorted(episode: dict[str, Any]) -> TensorSpecStruct:
+    return TensorSpecStruct((key, episode[key]) for key in sorted(episode))

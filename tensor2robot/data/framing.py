@@ -1,67 +1,77 @@
-"""The TFRecord container, read in Python: to tell its compression and to place its damage.
+"""The TFRecord container in Python: for a robot, and to name the record at which a file is damaged.
 
 A record is its length (8 bytes), a checksum of that (4), its data, and a checksum of the data (4).
-TensorFlow reads the bulk of the data and checks the second checksum; nothing here does.
+Training reads the bulk of the data with TensorFlow's own reader.
 """
 
 import contextlib
 import gzip
 import io
-import struct
+import logging
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-import tensorflow as tf
+import google_crc32c
 
+from tensor2robot import _files
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.errors import DataError
 
 NOT_A_RECORD_FILE = (
     "expected a TFRecord file (plain, GZIP or ZLIB), found another kind of file or a corrupt start"
 )
+HEADER, FOOTER = 12, 4
+WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 
-_HEADER, _FOOTER = 12, 4
 _CHUNK = 2**16
 _SKIP_ADVICE = "Copy the file again, or set skip_bad_records=True to read what comes before."
 
 
 class RecordFile(NamedTuple):
-    """A TFRecord file. `compression` is "", "GZIP" or "ZLIB", as `TFRecordDataset` takes it."""
+    """A TFRecord file.
+
+    Attributes:
+      compression: "", "GZIP" or "ZLIB", as `TFRecordDataset` takes it.
+      size: In bytes, when it was found.
+      folder: Where a sidecar may describe it.
+      num_records: How many records the sidecar says that it has, if it says.
+    """
 
     path: str
     compression: str
+    size: int
+    folder: str
+    num_records: int | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether passing over a record means reading it. A local plain file can seek."""
+        return bool(self.compression) or _files.is_remote(self.path)
 
 
-def damaged(file: RecordFile, index: int, problem: str) -> DataError:
-    """The error for a file that cannot be read past a record."""
-    return DataError(f"{file.path}, record {index}: {problem}. {_SKIP_ADVICE}")
+def checksum(data: bytes) -> bytes:
+    """The four bytes that follow a length or a record."""
+    crc = google_crc32c.value(data)
+    return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def _crc_of_byte(crc: int) -> int:
-    for _ in range(8):
-        crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
-    return crc
-
-
-_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
+def framed(record: bytes) -> tuple[bytes, bytes, bytes]:
+    """A record between its header and its footer."""
+    length = len(record).to_bytes(8, "little")
+    return length + checksum(length), record, checksum(record)
 
 
 def _is_header(header: bytes) -> bool:
-    crc = 0xFFFFFFFF
-    for byte in header[:8]:
-        crc = _CRC_TABLE[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    masked = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
-    return header[8:_HEADER] == struct.pack("<I", masked)
+    return header[8:HEADER] == checksum(header[:8])
 
 
-def open_binary(path: str) -> Any:
-    """Opens any path that `tf.io.gfile` does."""
+def open_binary(path: str) -> IO[bytes]:
+    """Opens a file to read, or raises a `DataError`."""
     try:
-        return tf.io.gfile.GFile(path, "rb") if "://" in path else open(path, "rb")
+        return _files.open_file(path)
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}") from error
+        raise DataError(f"Cannot read {path}: {error.strerror or error}") from error
 
 
 def find_compression(path: str) -> str | None:
@@ -70,10 +80,10 @@ def find_compression(path: str) -> str | None:
         start = file.read(4096)
     if not start or _is_header(start):
         return ""
-    for compression, window_bits in (("GZIP", 31), ("ZLIB", 15)):
+    for compression, window_bits in WINDOW_BITS.items():
         inflater = zlib.decompressobj(window_bits)
         with contextlib.suppress(zlib.error):
-            header = inflater.decompress(start, _HEADER)
+            header = inflater.decompress(start, HEADER)
             if _is_header(header) or (inflater.eof and not header):
                 return compression
     return None
@@ -82,7 +92,7 @@ def find_compression(path: str) -> str | None:
 class _ZlibReader(io.RawIOBase):
     """What `gzip.GzipFile` is to GZIP; the standard library has none for ZLIB."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file, self._inflater = file, zlib.decompressobj()
 
     def readable(self) -> bool:
@@ -99,70 +109,63 @@ class _ZlibReader(io.RawIOBase):
         return len(data)
 
 
-def _pass_over(stream: Any, size: int) -> int:
-    """Reads `size` bytes without holding them, and returns how many there were."""
-    passed = 0
-    while passed < size and (chunk := stream.read(min(_CHUNK, size - passed))):
-        passed += len(chunk)
-    return passed
+def _walk(file: RecordFile, keep_data: bool) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yields each record's size, its data if that is kept, and its checksum."""
+    limit, index = DataLimits().max_record_bytes, 0
 
+    def damaged(problem: str) -> DataError:
+        return DataError(f"{file.path}, record {index}: {problem}. {_SKIP_ADVICE}")
 
-def _walk(file: RecordFile, keep_data: bool) -> Iterator[tuple[int, bytes]]:
-    limit, index, offset = DataLimits().max_record_bytes, 0, 0
-    file_size = tf.io.gfile.stat(file.path).length
-    sound_headers = set()  # Lengths repeat, and a checksum in Python is slow.
-    with open_binary(file.path) as stream:
+    with open_binary(file.path) as opened:
+        stream: Any = opened
         if file.compression == "GZIP":
-            stream = gzip.GzipFile(fileobj=stream, mode="rb")
+            stream = gzip.GzipFile(fileobj=opened, mode="rb")
         elif file.compression == "ZLIB":
-            stream = io.BufferedReader(_ZlibReader(stream))
+            stream = io.BufferedReader(_ZlibReader(opened))
         try:
-            while header := stream.read(_HEADER):
-                if len(header) < _HEADER:
+            while header := stream.read(HEADER):
+                if len(header) < HEADER:
                     raise EOFError
-                if header not in sound_headers and not _is_header(header):
+                if not _is_header(header):
                     problem = "corrupt: its length fails its checksum"
-                    raise damaged(file, index, problem if index else NOT_A_RECORD_FILE)
-                sound_headers.add(header)
-                size = int.from_bytes(header[:8], "little")
+                    raise damaged(problem if index else NOT_A_RECORD_FILE)
+                size, data = int.from_bytes(header[:8], "little"), b""
                 if size > limit:
                     raise DataError(
                         f"{file.path}, record {index}: expected at most {limit:,} bytes, found a "
                         f"length of {size:,}. If that is right, raise DataLimits.max_record_bytes."
                     )
-                offset += _HEADER + size + _FOOTER
-                if not file.compression and offset > file_size:
+                if keep_data or file.compression:
+                    data = stream.read(size)
+                else:
+                    stream.seek(size, io.SEEK_CUR)
+                if len(footer := stream.read(FOOTER)) < FOOTER:
                     raise EOFError
-                data = stream.read(size) if keep_data else b""
-                rest = size - len(data) + _FOOTER
-                if not file.compression:
-                    stream.seek(offset)
-                elif _pass_over(stream, rest) < rest:
-                    raise EOFError
-                yield size, data
+                if keep_data and footer != checksum(data):
+                    raise damaged("corrupt: its data fails its checksum")
+                yield size, data, footer
                 index += 1
         except EOFError:
-            raise damaged(file, index, "truncated: the file ends inside this record") from None
+            raise damaged("truncated: the file ends inside this record") from None
         except (zlib.error, gzip.BadGzipFile) as error:
-            raise damaged(file, index, f"corrupt {file.compression} data ({error})") from error
+            raise damaged(f"corrupt {file.compression} data ({error})") from error
+    if file.num_records not in (None, index):
+        logging.getLogger("tensor2robot").warning(
+            f"{file.path}: expected the {file.num_records} records that its data set's description "
+            f"lists, found {index}. Copy the file again."
+        )
+
+
+def record_marks(file: RecordFile) -> Iterator[tuple[int, bytes]]:
+    """Yields each record's size and stored checksum, without reading a plain file's data."""
+    return ((size, footer) for size, _, footer in _walk(file, keep_data=False))
 
 
 def record_sizes(file: RecordFile) -> Iterator[int]:
-    """Yields each record's size in bytes, holding none. Raises at damage or past the limit."""
-    return (size for size, _ in _walk(file, keep_data=False))
-
-
-def peek_records(file: RecordFile) -> Iterator[bytes]:
-    """Yields each record, unverified. It runs no TensorFlow op, so it works in graph mode."""
-    return (data for _, data in _walk(file, keep_data=True))
+    """Yields each record's size in bytes. Raises at a damaged frame, or past the limit."""
+    return (size for size, _ in record_marks(file))
 
 
 def verified_records(file: RecordFile) -> Iterator[bytes]:
     """Yields each record that passes its checksums, and raises at the first that does not."""
-    reader = tf.data.TFRecordDataset(file.path, file.compression).as_numpy_iterator()
-    for index, _ in enumerate(record_sizes(file)):
-        try:
-            record = next(reader)
-        except (tf.errors.OpError, StopIteration) as error:
-            raise damaged(file, index, "corrupt: its data fails its checksum") from error
-        yield record
+    return (data for _, data, _ in _walk(file, keep_data=True))

@@ -12,10 +12,10 @@ import tensorflow as tf
 from tensor2robot.data.abstract_input_generator import AbstractInputGenerator, Params, Request
 from tensor2robot.data.diagnosis import ExplainedDataset
 from tensor2robot.data.encoding import flatten_values, to_arrays
-from tensor2robot.data.storage import Specs, split_groups
+from tensor2robot.data.parsing import to_structs
+from tensor2robot.data.storage import STRINGS, Specs, array_specs, counted_lengths
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import ConfigError, DataError, T2RError
-from tensor2robot.specs.structure import flat_specs
 
 _FIT_BATCHES = 1000  # The generator may be endless.
 
@@ -43,18 +43,17 @@ class GeneratorInputGenerator(AbstractInputGenerator):
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
         request = self._request(mode, params)
-        groups = {"features": self._feature_spec, "labels": self._label_spec}
-        specs = {f"{g}/{k}": s for g, group in groups.items() for k, s in flat_specs(group).items()}
+        specs = array_specs(self._feature_spec, "features/") | array_specs(
+            self._label_spec, "labels/"
+        )
         if any(spec.is_optional for spec in specs.values()):
             first = _flatten(next(self._samples(mode, request), ({}, {})))
             specs = {k: spec for k, spec in specs.items() if k in first or not spec.is_optional}
         batch_axis = [request.batch_size if request.drop_remainder else None]
-        signature = {}
-        for key, spec in specs.items():
-            shape = batch_axis + [None] * spec.is_sequence + list(spec.shape)
-            signature[key] = tf.TensorSpec(shape, spec.dtype)
-            if spec.is_sequence:
-                signature[f"{key}_length"] = tf.TensorSpec(batch_axis, tf.int64)
+        signature = {
+            k: tf.TensorSpec([*batch_axis, *s.sample_shape], s.dtype) for k, s in specs.items()
+        }
+        signature |= dict.fromkeys(counted_lengths(specs), tf.TensorSpec(batch_axis, tf.int64))
 
         def batches() -> Iterator[dict[str, np.ndarray]]:
             try:
@@ -64,7 +63,7 @@ class GeneratorInputGenerator(AbstractInputGenerator):
                 raise
 
         dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
-        return dataset.map(plain(split_groups))
+        return dataset.map(plain(to_structs))
 
     def fit_batches(self) -> tf.data.Dataset:
         batches = self.create_dataset("eval").take(_FIT_BATCHES)
@@ -106,19 +105,18 @@ def _flatten(sample: Any) -> dict[str, Any]:
 def _stack(rows: list[dict[str, np.ndarray]], specs: Specs) -> dict[str, np.ndarray]:
     batch = {}
     for key, spec in specs.items():
-        sizes = [None] * spec.is_sequence + list(spec.shape)
         arrays = {number: row[key] for number, row in enumerate(rows) if key in row}
-        if spec.dtype != tf.string and any(array.dtype == object for array in arrays.values()):
+        if spec.dtype != STRINGS and any(array.dtype == object for array in arrays.values()):
             raise DataError(f"{key}: expected generator_fn to yield pixels, found an encoded image")
         shape = [
             max((array.shape[axis] for array in arrays.values()), default=0) if n is None else n
-            for axis, n in enumerate(sizes)
+            for axis, n in enumerate(spec.sample_shape)
         ]
-        padding = spec.varlen_default_value or (b"" if spec.dtype == tf.string else 0)
-        batch[key] = np.full([len(rows), *shape], padding, spec.dtype.as_numpy_dtype)
+        padding = spec.varlen_default_value or (b"" if spec.dtype == STRINGS else 0)
+        batch[key] = np.full([len(rows), *shape], padding, spec.dtype)
         for number, array in arrays.items():
             corner = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
             batch[key][number, ...][corner] = array[corner]
-        if spec.is_sequence:
-            batch[f"{key}_length"] = np.array([len(row.get(key, ())) for row in rows], np.int64)
+    for name, key in counted_lengths(specs).items():
+        batch[name] = np.array([len(row.get(key, ())) for row in rows], np.int64)
     return batch

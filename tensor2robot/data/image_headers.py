@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-JPEG_MAGIC = b"\xff\xd8\xff"
-PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+from tensor2robot.data.pictures import JPEG_MAGIC, PNG_MAGIC
 
 # What follows 0xFF in a JPEG: a frame header, a segment with a length, or nothing to skip.
 _FRAME, _SEGMENT, _BARE = range(3)

@@ -9,27 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from tqdm import tqdm
 
 from tensor2robot.data import rlds
-from tensor2robot.data.episodes import task_key as default_task_key
 from tensor2robot.data.framing import verified_records
-from tensor2robot.data.reader import RecordReader, create_reader, present_specs
-from tensor2robot.data.schema import (
-    NOT_AN_EXAMPLE,
-    TASK,
-    KeySurvey,
-    Schema,
-    entries_of,
-    features_of,
-    survey,
-    to_message,
-)
+from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, features_of, to_message
+from tensor2robot.data.reader import RecordReader, create_reader
+from tensor2robot.data.schema import TASK, Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import Specs, is_raw, join_specs, known_size, list_shape
+from tensor2robot.data.surveys import KeySurvey, survey
 from tensor2robot.errors import DataError, did_you_mean
-from tensor2robot.specs import ExtendedTensorSpec, specs_to_json
+from tensor2robot.specs.array_spec import ArraySpec, dtype_name
 
 FORMAT_VERSION = 1
 _MAX_PLACES, _MAX_PROBLEMS = 3, 200
@@ -71,7 +62,7 @@ def inspect_dataset(
     schema = Schema(find_record_files(path))
     reader = _model_reader(schema, model) if model is not None else None
     if task_key == TASK:
-        task_key = default_task_key(schema) or TASK
+        task_key = schema.task_key or TASK
     elif task_key is not None and not schema.has(task_key):
         known = list(schema.specs)
         raise DataError(
@@ -187,7 +178,7 @@ class _Scan:
             "format": "RLDS" if schema.flat_steps else kind,
             "files": [file.path for file in files],
             "compression": sorted({file.compression or "none" for file in files}),
-            "bytes": sum(tf.io.gfile.stat(file.path).length for file in files),
+            "bytes": sum(file.size for file in files),
             "splits": list(rlds.find_splits(os.path.dirname(files[0].path) or ".")),
             "records": self.count,
             "steps": steps if self._lengths else None,
@@ -195,15 +186,15 @@ class _Scan:
             "tasks": dict(sorted(self.tasks.items())),
             "keys": keys,
             "unreadable_keys": [key for key in inferred if key not in names],
-            "specs": specs_to_json({k: spec.replace(name=None) for k, spec in specs.items()}),
+            "specs": {k: spec.replace(name=None).to_json() for k, spec in specs.items()},
             "problems": list(self._problems.values()),
         }
 
-    def _describe(self, spec: ExtendedTensorSpec) -> dict[str, Any]:
+    def _describe(self, spec: ArraySpec) -> dict[str, Any]:
         found, span = self._surveys.get(spec.name), self._ranges[spec.name]
         images = {image for image in found.images if image} if found else set()
         return {
-            "dtype": spec.dtype.name,
+            "dtype": dtype_name(spec.dtype),
             "shape": list(spec.shape),
             "data_format": spec.data_format,
             "per_step": spec.is_sequence,
@@ -221,15 +212,15 @@ def _text(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _numbers(values: Sequence[Any], declared: ExtendedTensorSpec | None) -> np.ndarray | None:
+def _numbers(values: Sequence[Any], declared: ArraySpec | None) -> np.ndarray | None:
     if not values or not isinstance(values[0], bytes):
         return np.array(values)
     if declared is None or not is_raw(declared):
         return None
     try:
         if declared.data_format == "zlib":
-            size = known_size(declared.shape) * declared.dtype.size
+            size = known_size(declared.shape) * declared.dtype.itemsize
             values = [zlib.decompressobj().decompress(value, size) for value in values]
-        return np.frombuffer(b"".join(values), declared.dtype.as_numpy_dtype).astype(float)
+        return np.frombuffer(b"".join(values), declared.dtype).astype(float)
     except (ValueError, zlib.error):
         return None

@@ -2,15 +2,15 @@
 
 import dataclasses
 
-import gin
+from tensor2robot._gin import configurable
 
 
-@gin.configurable
+@configurable
 @dataclasses.dataclass(frozen=True)
 class DataLimits:
     """Sizes past which data is taken for damaged, and refused. Set them from gin.
 
-    Attributes:
+    Args:
       max_record_bytes: One record, which may be a whole episode, after decompression.
       max_image_pixels: One image's height times its width.
     """

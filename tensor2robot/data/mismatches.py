@@ -6,16 +6,43 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tensor2robot.data import rlds
-from tensor2robot.data.images import image_mismatch, peek_image
-from tensor2robot.data.schema import Schema, entries_of
-from tensor2robot.data.storage import Specs, is_raw, known_size, list_dtype, list_shape, user_key
-from tensor2robot.specs import ExtendedTensorSpec, is_encoded_image_spec
-from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.data.pictures import image_mismatch, peek_image
+from tensor2robot.data.schema import Schema
+from tensor2robot.data.storage import (
+    FLOAT_PNG,
+    FLOATS,
+    INTEGERS,
+    STRINGS,
+    Specs,
+    describe,
+    format_of,
+    is_image,
+    is_raw,
+    list_dtype,
+    list_shape,
+    list_size,
+    raw_size,
+    user_key,
+)
+from tensor2robot.errors import DataError
+from tensor2robot.specs.array_spec import ArraySpec
 
-_NOUNS = {tf.float32: "float", tf.int64: "integer", tf.string: "string"}
+_NOUNS = {FLOATS: "float", INTEGERS: "integer", STRINGS: "string"}
+
+
+def mismatch_error(place: str, problems: Sequence[str]) -> DataError:
+    """The error for a record that has these problems."""
+    return DataError("\n  ".join([f"{place} does not match the specs:", *problems]))
+
+
+def damaged_image(spec: ArraySpec) -> str:
+    """The problem of a record whose image has a sound header and does not decode."""
+    return (
+        f"record key {spec.name!r}: expected a whole image, found one that is truncated or corrupt "
+        "after its header"
+    )
 
 
 def find_mismatches(message: Any, specs: Specs, schema: Schema, in_step: bool = False) -> list[str]:
@@ -36,7 +63,7 @@ def find_mismatches(message: Any, specs: Specs, schema: Schema, in_step: bool = 
     return list(dict.fromkeys(problems))
 
 
-def _check(message: Any, spec: ExtendedTensorSpec, schema: Schema) -> tuple[str | None, int]:
+def _check(message: Any, spec: ArraySpec, schema: Schema) -> tuple[str | None, int]:
     """Returns what is wrong, and the number of steps."""
     context, lists = message.context.feature, message.feature_lists.feature_list
     in_lists = spec.is_sequence and not schema.flat_steps
@@ -46,27 +73,26 @@ def _check(message: Any, spec: ExtendedTensorSpec, schema: Schema) -> tuple[str 
             return f"found {found}. Set is_sequence={not in_lists}", 0
         if spec.is_optional or spec.varlen_default_value is not None:
             return None, 0
-        return f"missing; {_other_keys(spec.name, [*context, *lists], schema)}", 0
-    if in_lists:
-        for step, feature in enumerate(lists[spec.name].feature):
-            if problem := _check_list(*entries_of(feature), spec):
-                return f"at step {step}, {problem}", 0
-        return None, len(lists[spec.name].feature)
-    dtype, values = entries_of(context[spec.name])
-    if not spec.is_sequence:
-        return _check_list(dtype, values, spec), 0
-    size, declared = known_size(list_shape(spec)), schema.find_declared(spec.name)
+        return f"missing; {_other_keys(str(spec.name), [*context, *lists], schema)}", 0
+    declared, size = schema.find_declared(spec.name), list_size(spec)
     # Steps that lie end to end could be cut anew at any size that divides them.
-    if declared and list_dtype(declared) == list_dtype(spec) and size != _entries(declared):
+    is_cut = spec.is_sequence and schema.flat_steps
+    if (
+        is_cut
+        and declared
+        and list_dtype(declared) == list_dtype(spec)
+        and size != list_size(declared)
+    ):
         return f"expected {describe(spec)} at each step, found {describe(declared)}", 0
-    for start in range(0, len(values), size):
-        if problem := _check_list(dtype, values[start : start + size], spec):
-            return f"at step {start // size}, {problem}", 0
-    return None, len(values) // size
-
-
-def _entries(spec: ExtendedTensorSpec) -> int:
-    return known_size(list_shape(spec))
+    lists, sound = schema.lists_of(message, spec), set()
+    has_content = bool(spec.data_format) or list_dtype(spec) == INTEGERS != spec.dtype
+    for step, (dtype, values) in enumerate(lists):
+        # Most steps are alike, and checking each would take longer than reading it.
+        kind = (dtype, tuple(values) if has_content else len(values))
+        if kind not in sound and (problem := _check_list(dtype, values, spec)):
+            return f"at step {step}, " * spec.is_sequence + problem, 0
+        sound.add(kind)
+    return None, len(lists) * spec.is_sequence
 
 
 def _other_keys(name: str, keys: list[str], schema: Schema) -> str:
@@ -79,24 +105,24 @@ def _other_keys(name: str, keys: list[str], schema: Schema) -> str:
     )
 
 
-def _check_list(dtype: Any, values: Sequence[Any], spec: ExtendedTensorSpec) -> str | None:
-    count, size = len(values), _entries(spec)
+def _check_list(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str | None:
+    count, size = len(values), list_size(spec)
     if spec.varlen_default_value is not None:
         fits = True
     elif None in list_shape(spec):
         fits = count % size == 0
     else:
         fits = count == size or (spec.is_optional and not count)
-    if not fits or dtype not in (None, list_dtype(spec)):
-        found = f"{count} {_NOUNS[dtype]}{'s' * (count != 1)}" if dtype else "no value"
+    if not fits or (dtype is not None and dtype != list_dtype(spec)):
+        found = f"{count} {_NOUNS[dtype]}{'s' * (count != 1)}" if dtype is not None else "no value"
         return f"expected {describe(spec)}, found {found}{_advice(dtype, values, spec)}"
-    if is_encoded_image_spec(spec):
+    if is_image(spec):
         return next(filter(None, (image_mismatch(value, spec) for value in values)), None)
     if is_raw(spec) and values and (values[0] or not (spec.is_sequence or spec.is_optional)):
         return _check_raw(values[0], spec)
-    if dtype == tf.int64 and spec.dtype != tf.int64:
+    if dtype == INTEGERS != spec.dtype:
         numbers = np.array(values, np.int64)
-        lost = numbers[numbers.astype(spec.dtype.as_numpy_dtype).astype(np.int64) != numbers]
+        lost = numbers[numbers.astype(spec.dtype).astype(np.int64) != numbers]
         if lost.size:
             return (
                 f"expected {describe(spec)}, found {lost[0]}, which {spec.dtype.name} cannot hold"
@@ -104,9 +130,11 @@ def _check_list(dtype: Any, values: Sequence[Any], spec: ExtendedTensorSpec) -> 
     return None
 
 
-def _check_raw(data: bytes, spec: ExtendedTensorSpec) -> str | None:
-    size = known_size(spec.shape) * spec.dtype.size
-    if str(spec.data_format).lower() == "zlib":
+def _check_raw(data: bytes, spec: ArraySpec) -> str | None:
+    size = raw_size(spec)
+    if format_of(spec) == FLOAT_PNG:
+        return image_mismatch(data, spec)
+    if format_of(spec) == "zlib":
         try:
             data = zlib.decompressobj().decompress(data, 2 * size)
         except zlib.error:
@@ -116,12 +144,12 @@ def _check_raw(data: bytes, spec: ExtendedTensorSpec) -> str | None:
     return None
 
 
-def _advice(dtype: Any, values: Sequence[Any], spec: ExtendedTensorSpec) -> str:
+def _advice(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str:
     if not values:
         return ". If it may be absent, set is_optional=True"
-    if dtype == tf.string and list_dtype(spec) != tf.string:
+    if dtype == STRINGS and list_dtype(spec) != STRINGS:
         if image := peek_image(values[0]):
             return f" holding an image. Set data_format={image.data_format!r}"
-        if len(values[0]) == known_size(spec.shape) * spec.dtype.size:
+        if len(values[0]) == raw_size(spec):
             return f" of {len(values[0])} bytes. If those are the tensor, set data_format='raw'"
     return ""

@@ -4,21 +4,31 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gin
+import numpy as np
 import tensorflow as tf
 
+from tensor2robot._mapping import map_side_by_side
 from tensor2robot.data import images
+from tensor2robot.data.image_headers import read_headers
 from tensor2robot.data.storage import (
+    FLOAT_PNG,
     Specs,
+    counted_lengths,
+    describe,
+    format_of,
+    is_floating,
+    is_image,
     is_raw,
     join_specs,
-    known_size,
     list_dtype,
     list_shape,
+    list_size,
+    raw_size,
     split_groups,
 )
 from tensor2robot.errors import SpecError
-from tensor2robot.specs import ExtendedTensorSpec, is_encoded_image_spec
-from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.specs import TensorSpecStruct
+from tensor2robot.specs.array_spec import ArraySpec
 
 Tensors = dict[str, tf.Tensor]
 
@@ -37,6 +47,9 @@ def create_parse_tf_example_fn(
       feature_tspec: Specs. Each is read from the record key `name`, or from its path if unnamed.
       label_tspec: Likewise.
       decode_images: False leaves images as encoded strings.
+
+    Raises:
+      SpecError: If no record can hold a spec.
     """
     specs = join_specs(feature_tspec, label_tspec)
 
@@ -45,8 +58,8 @@ def create_parse_tf_example_fn(
         tensors: Tensors = {}
         for dataset_key in sorted({spec.dataset_key for spec in specs.values()}):
             part = {key: spec for key, spec in specs.items() if spec.dataset_key == dataset_key}
-            tensors |= parse_records(_records_of(inputs, dataset_key), part)
-        features, labels = split_groups(decode(tensors, specs) if decode_images else tensors)
+            tensors |= with_lengths(*parse_records(_records_of(inputs, dataset_key), part), part)
+        features, labels = to_structs(decode(tensors, specs) if decode_images else tensors)
         return features if label_tspec is None else (features, labels)
 
     return parse
@@ -62,11 +75,27 @@ def _records_of(inputs: Any, dataset_key: str) -> Any:
     return _records_of(inputs[dataset_key], dataset_key)
 
 
+def to_structs(joined: Mapping[str, Any]) -> tuple[TensorSpecStruct, TensorSpecStruct | None]:
+    """Turns tensors under the keys of `join_specs` into features, and labels or None."""
+    features, labels = map(TensorSpecStruct, split_groups(joined))
+    return features, labels or None
+
+
+def with_lengths(tensors: Tensors, lengths: Tensors, specs: Specs) -> Tensors:
+    """Adds each sequence's `<key>_length`, unless the records have a value of that name."""
+    result = dict(tensors)
+    for name, key in counted_lengths(specs).items():
+        result[name] = lengths[key]
+        if name in tensors:
+            result[name] = tf.where(tf.equal(tensors[name], 0), lengths[key], tensors[name])
+    return result
+
+
 def decode(tensors: Mapping[str, tf.Tensor], specs: Specs) -> Tensors:
     """Decodes the images among parsed tensors, once for specs that share one."""
     result, decoded = dict(tensors), {}
     for key, spec in specs.items():
-        if key in tensors and is_encoded_image_spec(spec):
+        if key in tensors and is_image(spec):
             source = (tensors[key].ref(), spec)
             if source not in decoded:
                 decoded[source] = images.decode_images(tensors[key], spec)
@@ -74,8 +103,8 @@ def decode(tensors: Mapping[str, tf.Tensor], specs: Specs) -> Tensors:
     return result
 
 
-def parse_records(records: Any, specs: Specs, flat_steps: bool = False) -> Tensors:
-    """Parses a vector of records, and leaves images encoded.
+def parse_records(records: Any, specs: Specs, flat_steps: bool = False) -> tuple[Tensors, Tensors]:
+    """Parses a vector of records into tensors, with images left encoded, and sequences' lengths.
 
     With `flat_steps`, a sequence's steps lie end to end in one list of an Example, as in RLDS.
     """
@@ -84,9 +113,10 @@ def parse_records(records: Any, specs: Specs, flat_steps: bool = False) -> Tenso
         raise SpecError(f"Expected a batch of records, found shape {records.shape}. Batch first.")
     records = tf.ensure_shape(records, [None])
     tensors: Tensors = {}
+    lengths: Tensors = {}
     pending = dict(specs)
     while pending:  # One op reads a record key in one way, so a second way takes a second op.
-        lists: dict[bool, dict[str, Any]] = {False: {}, True: {}}
+        lists: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
         taken = {}
         for key, spec in pending.items():
             feature = _feature(spec, flat_steps)
@@ -94,26 +124,26 @@ def parse_records(records: Any, specs: Specs, flat_steps: bool = False) -> Tenso
             if lists[in_feature_lists].setdefault(spec.name, feature) == feature:
                 taken[key] = in_feature_lists
         if lists[True]:
-            context, steps, lengths = tf.io.parse_sequence_example(records, *lists.values())
+            context, steps, counts = tf.io.parse_sequence_example(records, *lists.values())
         else:
-            context, steps, lengths = tf.io.parse_example(records, lists[False]), {}, {}
+            context, steps, counts = tf.io.parse_example(records, lists[False]), {}, {}
         for key, in_feature_lists in taken.items():
             spec = pending.pop(key)
             value = (steps if in_feature_lists else context)[spec.name]
             if in_feature_lists:
                 is_ragged = isinstance(value, tf.RaggedTensor)
-                tensors[f"{key}_length"] = value.row_lengths() if is_ragged else lengths[spec.name]
+                lengths[key] = value.row_lengths() if is_ragged else counts[spec.name]
             elif spec.is_sequence:
-                value, tensors[f"{key}_length"] = _split_steps(value, spec)
+                value, lengths[key] = _split_steps(value, spec)
             tensors[key] = _convert(_densify(value, spec), spec)
-    for tensor in tensors.values():
+    for tensor in [*tensors.values(), *lengths.values()]:
         tensor.set_shape(records.shape.concatenate(tensor.shape[1:]))
-    return tensors
+    return tensors, lengths
 
 
-def _feature(spec: ExtendedTensorSpec, flat_steps: bool) -> Any:
-    shape, dtype = list_shape(spec), list_dtype(spec)
-    varies = None in shape or spec.varlen_default_value is not None
+def _feature(spec: ArraySpec, flat_steps: bool) -> Any:
+    shape, dtype = list_shape(spec), tf.as_dtype(list_dtype(spec))
+    varies = None in shape or 0 in shape or spec.varlen_default_value is not None
     if varies or spec.is_optional or (spec.is_sequence and flat_steps):
         return tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
     if spec.is_sequence:
@@ -128,15 +158,15 @@ def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
         return tf.identity(value)
 
 
-def _expected(spec: ExtendedTensorSpec, found: str) -> str:
+def _expected(spec: ArraySpec, found: str) -> str:
     return f"Record key {spec.name}: expected {describe(spec)}, found {found}"
 
 
-def _split_steps(value: tf.RaggedTensor, spec: ExtendedTensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
+def _split_steps(value: tf.RaggedTensor, spec: ArraySpec) -> tuple[tf.Tensor, tf.Tensor]:
     shape = list_shape(spec)
-    if None in shape or spec.varlen_default_value is not None:
+    if None in shape or 0 in shape or spec.varlen_default_value is not None:
         raise SpecError(f"Spec {spec.name!r}: the steps of RLDS data need a fixed shape")
-    counts, size = value.row_lengths(), known_size(shape)
+    counts, size = value.row_lengths(), list_size(spec)
     lengths = checked(counts // size, tf.equal(counts % size, 0), _expected(spec, "another size"))
     steps = tf.RaggedTensor.from_row_lengths(
         tf.reshape(value.values, [-1, *shape]), lengths, validate=False
@@ -144,16 +174,16 @@ def _split_steps(value: tf.RaggedTensor, spec: ExtendedTensorSpec) -> tuple[tf.T
     return steps.to_tensor(), lengths
 
 
-def _densify(value: Any, spec: ExtendedTensorSpec) -> tf.Tensor:
+def _densify(value: Any, spec: ArraySpec) -> tf.Tensor:
     """Pads lists of any length to the spec's shape, after checking that it can mean them."""
     if not isinstance(value, tf.RaggedTensor):
         return value
     shape = list_shape(spec)
-    size, fill = known_size(shape), None
+    size, fill = list_size(spec), None
     counts = (value.values if spec.is_sequence else value).row_lengths()
     if spec.varlen_default_value is not None:
         sound = tf.constant(True)
-        if not is_encoded_image_spec(spec):
+        if not is_image(spec):
             fill = spec.varlen_default_value
             fill = (fill or "") if value.dtype == tf.string else tf.cast(fill, value.dtype)
     elif None in shape:
@@ -168,26 +198,39 @@ def _densify(value: Any, spec: ExtendedTensorSpec) -> tf.Tensor:
     return tf.reshape(dense, [*sizes[:-1], *inner])
 
 
-def _convert(value: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
+def _convert(value: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     if is_raw(spec):
         return _decode_raw(value, spec)
-    return value if is_encoded_image_spec(spec) else cast_exactly(value, spec)
+    return value if is_image(spec) else cast_exactly(value, spec)
 
 
-def cast_exactly(value: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
+def cast_exactly(value: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     """Casts to the spec's dtype. An integer that does not fit is an error, not wrapped around."""
-    if value.dtype == spec.dtype:
+    if value.dtype == tf.as_dtype(spec.dtype):
         return value
     cast = tf.cast(value, spec.dtype)
-    if spec.dtype.is_floating:
+    if is_floating(spec):
         return cast
     fits = tf.equal(tf.cast(cast, value.dtype), value)
     return checked(cast, fits, _expected(spec, "a value that this dtype cannot hold"))
 
 
-def _decode_raw(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
-    size = known_size(spec.shape) * spec.dtype.size
-    if str(spec.data_format).lower() == "zlib":
+def _decode_float_pngs(strings: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
+    flat = tf.reshape(strings, [-1])
+    filled = tf.where(tf.not_equal(flat, b""))  # The others are padding.
+    pngs, size = tf.gather_nd(flat, filled), spec.shape[:2]
+    pngs = checked(pngs, tf.equal(read_headers(pngs).size, size), _expected(spec, "another size"))
+    octets = tf.cond(
+        tf.size(pngs) > 0,
+        lambda: map_side_by_side(lambda png: tf.io.decode_png(png, 4), pngs),
+        lambda: tf.zeros([0, *size, 4], tf.uint8),
+    )
+    return tf.scatter_nd(filled, octets, tf.stack([tf.size(flat, tf.int64), *size, 4]))
+
+
+def _decode_bytes(strings: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
+    size = raw_size(spec)
+    if format_of(spec) == "zlib":
         empty = tf.equal(strings, b"")  # Padding, which is no ZLIB stream.
         strings = tf.where(empty, b"x\x9c\x03\x00\x00\x00\x00\x01", strings)
         strings = tf.io.decode_compressed(strings, "ZLIB")
@@ -195,9 +238,13 @@ def _decode_raw(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
     is_padded = spec.is_sequence or spec.is_optional
     sound = tf.equal(counts, size) | (tf.equal(counts, 0) & is_padded)
     strings = checked(strings, sound, _expected(spec, f"other than {size} bytes"))
-    octets = tf.io.decode_raw(strings, tf.uint8, fixed_length=size)
+    return tf.io.decode_raw(strings, tf.uint8, fixed_length=size)
+
+
+def _decode_raw(strings: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
+    octets = (_decode_float_pngs if format_of(spec) == FLOAT_PNG else _decode_bytes)(strings, spec)
     shape = tf.concat([tf.shape(strings), tf.constant(list(spec.shape), tf.int32)], 0)
-    if spec.dtype.size > 1:
-        octets = tf.reshape(octets, [-1, spec.dtype.size])
-    values = tf.cast(octets, tf.bool) if spec.dtype.is_bool else tf.bitcast(octets, spec.dtype)
+    if spec.dtype.itemsize > 1:
+        octets = tf.reshape(octets, [-1, spec.dtype.itemsize])
+    values = tf.cast(octets, tf.bool) if spec.dtype == np.bool_ else tf.bitcast(octets, spec.dtype)
     return tf.ensure_shape(tf.reshape(values, shape), strings.shape.concatenate(spec.shape))

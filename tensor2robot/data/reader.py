@@ -2,25 +2,31 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from tensor2robot.data import diagnosis, parsing, streams, windows
 from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.mismatches import find_mismatches
+from tensor2robot.data.messages import NOT_AN_EXAMPLE, to_message
+from tensor2robot.data.mismatches import damaged_image, find_mismatches, mismatch_error
 from tensor2robot.data.parsing import Tensors
-from tensor2robot.data.schema import NOT_AN_EXAMPLE, Schema, to_message
-from tensor2robot.data.sources import note
-from tensor2robot.data.storage import Specs, known_size, split_groups
+from tensor2robot.data.schema import Schema
+from tensor2robot.data.storage import (
+    STRINGS,
+    Specs,
+    is_image,
+    known_size,
+    list_size,
+    split_groups,
+)
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError, did_you_mean
-from tensor2robot.specs import EpisodeWindow, is_encoded_image_spec
-from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
+from tensor2robot.specs.array_spec import step_specs
+from tensor2robot.specs.window import EpisodeWindow
 
 _SHUFFLE_BYTES, _SHUFFLE_SAMPLES = 2**28, 20_000
-_MASKS = (f"features/{HISTORY_MASK}", f"labels/{CHUNK_MASK}")
 
 
 class RecordReader:
@@ -35,6 +41,7 @@ class RecordReader:
     def __init__(self, schema: Schema, specs: Specs) -> None:
         self.schema, self.files, self.specs = schema, schema.files, specs
         self.stored = schema.as_stored(specs)
+        self.last_step_flag = schema.last_step_flag(self.stored)
         self.num_skipped = 0
         self._usable: dict[RecordFile, streams.Usable] = {}
 
@@ -77,17 +84,26 @@ class RecordReader:
     def _sample_bytes(self) -> int:
         return len(self.schema.first[2])
 
-    def parse(self, records: tf.Tensor) -> Tensors:
-        """Parses a batch of records, and leaves images encoded."""
-        tensors = parsing.parse_records(records, self.stored, self.schema.flat_steps)
-        for key, spec in self.specs.items():
-            if not is_encoded_image_spec(spec):
+    def parse(self, records: tf.Tensor, stored: Specs | None = None) -> tuple[Tensors, Tensors]:
+        """Parses a batch of records as `parsing.parse_records` does."""
+        tensors, lengths = parsing.parse_records(
+            records, stored or self.stored, self.schema.flat_steps
+        )
+        if self.last_step_flag:
+            flags = parsing.parse_records(records, {"last": self.last_step_flag}, True)[0]["last"]
+            is_last = tf.reduce_any(tf.cast(flags, tf.bool), list(range(1, len(flags.shape))))
+            for key, length in lengths.items():
+                lengths[key] = tf.maximum(length - tf.cast(is_last, tf.int64), 0)
+                steps = tf.RaggedTensor.from_tensor(tensors[key], lengths[key]).to_tensor()
+                tensors[key] = tf.ensure_shape(steps, tensors[key].shape)
+        for key, spec in {} if stored else self.specs.items():
+            if not is_image(spec):
                 tensors[key] = parsing.cast_exactly(tensors[key], spec)
-        return tensors
+        return tensors, lengths
 
     def finish(self, batch: Any) -> Tensors:
         """Turns a batch of `samples` into tensors."""
-        return parsing.decode(self.parse(batch), self.specs)
+        return parsing.decode(parsing.with_lengths(*self.parse(batch), self.specs), self.specs)
 
     def mismatches(self, message: Any) -> list[str]:
         """Says how one record differs from the specs."""
@@ -118,22 +134,17 @@ class RecordReader:
             return DataError(f"{file.path}, record {number}: {NOT_AN_EXAMPLE}")
         problems = self.mismatches(message) or self._undecodable(record)
         problems = problems or [getattr(error, "message", NOT_AN_EXAMPLE).strip().splitlines()[-1]]
-        return DataError(
-            "\n  ".join([f"{file.path}, record {number} does not match the specs:", *problems])
-        )
+        return mismatch_error(f"{file.path}, record {number}", problems)
 
     def _undecodable(self, record: bytes) -> list[str]:
         problems = []
         for key, spec in self.stored.items():
-            if is_encoded_image_spec(spec):
-                tensors = parsing.parse_records([record], {key: spec}, self.schema.flat_steps)
+            if spec.data_format:
                 try:
+                    tensors, _ = self.parse([record], {key: spec})
                     parsing.decode(tensors, {key: spec})
                 except diagnosis.READ_ERRORS:
-                    problems.append(
-                        f"record key {spec.name!r}: expected a whole image, found one that is "
-                        "truncated or corrupt after its header"
-                    )
+                    problems.append(damaged_image(spec))
         return problems
 
 
@@ -142,37 +153,25 @@ class EpisodeReader(RecordReader):
 
     streams_in_step = True
 
-    def __init__(self, schema: Schema, step_specs: Specs) -> None:
-        specs = {
-            key: spec.replace(is_sequence=not schema.is_per_episode(spec.name))
-            for key, spec in step_specs.items()
-        }
-        super().__init__(schema, specs)
-        self._counter: Specs = {}
-        if not any(spec.is_sequence and not spec.is_optional for spec in specs.values()):
-            # Nothing that was asked for is sure to tell the number of steps.
-            steps = [spec for spec in schema.specs.values() if spec.is_sequence]
-            self._counter = {
-                "steps": min(steps, key=lambda s: (s.is_optional, bool(s.data_format)))
-            }
+    def __init__(self, schema: Schema, specs: Specs) -> None:
+        super().__init__(schema, schema.episode_specs(specs))
+        self._counter = schema.step_counter(self.specs)
 
     def parse_episode(self, record: tf.Tensor) -> Tensors:
         """Turns one record into [T, ...] tensors, with images still encoded."""
-        parsed = self.parse(record[None])
-        lengths = {k: parsed[f"{k}_length"][0] for k, s in self.specs.items() if s.is_sequence}
+        parsed, lengths = self.parse(record[None])
         counts = list(lengths.values())
         if self._counter:
-            counted = parsing.parse_records(record[None], self._counter, self.schema.flat_steps)
-            counts.append(counted["steps_length"][0])
+            counts += self.parse(record[None], self._counter)[1].values()
         length = tf.reduce_max(counts)
         episode = {}
         for key, spec in self.specs.items():
             steps = parsed[key][0] if spec.is_sequence else tf.repeat(parsed[key], [length], 0)
             if spec.is_sequence:
-                sound = tf.equal(lengths[key], length)
+                sound = tf.equal(lengths[key][0], length)
                 if spec.is_optional:
-                    sound |= tf.equal(lengths[key], 0)
-                    shape = tf.concat([[length - lengths[key]], tf.shape(steps, tf.int64)[1:]], 0)
+                    sound |= tf.equal(lengths[key][0], 0)
+                    shape = tf.concat([length - lengths[key], tf.shape(steps, tf.int64)[1:]], 0)
                     steps = tf.concat([steps, tf.zeros(shape, steps.dtype)], 0)
                 steps = parsing.checked(steps, sound, f"Record key {spec.name} has too few steps")
             episode[key] = tf.ensure_shape(
@@ -200,7 +199,7 @@ def _touch_all(steps: tf.Tensor, key: str, specs: Specs) -> tf.Tensor:
         numbers = tf.strings.length(decoded) if decoded.dtype == tf.string else decoded
         return tf.reduce_sum(tf.cast(tf.reshape(numbers, [-1])[:1], tf.float32))
 
-    if not is_encoded_image_spec(specs[key]):
+    if not is_image(specs[key]):
         return touch(steps)
     return tf.reduce_sum(tf.map_fn(touch, steps, fn_output_signature=tf.float32))
 
@@ -210,54 +209,40 @@ class StepReader(EpisodeReader):
 
     def __init__(self, schema: Schema, specs: Specs, window: EpisodeWindow | None) -> None:
         self._sample_specs, self._window = specs, window
-        self._groups = split_groups(specs)
-        super().__init__(schema, dict(windows.step_specs(*self._groups, window)))
+        super().__init__(schema, step_specs(*split_groups(specs), window))
+        self.last_step_flag = schema.last_step_flag(self.stored, is_training_data=True)
+
+    def parse_samples(self, record: tf.Tensor) -> Tensors:
+        """Turns one record into a sample for each step, with images still encoded."""
+        episode = self.parse_episode(record)
+        return windows.episode_to_samples(episode, self._sample_specs, self._window)
 
     def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
-        @plain
-        def to_samples(record: tf.Tensor) -> Tensors:
-            episode = self.parse_episode(record)
-            features, labels = windows.episode_to_samples(episode, *self._groups, self._window)
-            joined = {f"features/{key}": value for key, value in features.items()}
-            return joined | {f"labels/{key}": value for key, value in labels.items()}
-
         records = self.records(seed, epoch)
         if seed is not None:  # Or a long shard would always give its episodes in one order.
             size = max(2, min(1000, _SHUFFLE_BYTES // 4 // len(self.schema.first[2])))
             records = streams.shuffle(records, size, seed, epoch)
-        return records.map(to_samples).unbatch()
+        return records.map(plain(lambda record: self.parse_samples(record))).unbatch()
 
     def _sample_bytes(self) -> int:
         context, lists = self.schema.first[3].context, self.schema.first[3].feature_lists
         total = 0
         for spec in self._sample_specs.values():
-            if not is_encoded_image_spec(spec):
+            if not is_image(spec):
                 total += known_size(spec.shape) * (
-                    64 if spec.dtype == tf.string else spec.dtype.size
+                    64 if spec.dtype == STRINGS else spec.dtype.itemsize
                 )
                 continue
-            name, frames = self.stored[spec.name].name, []
+            name, frames = self.stored[str(spec.name)].name, []
             if name in context.feature:
                 frames = context.feature[name].bytes_list.value
             elif name in lists.feature_list:
                 frames = [v for f in lists.feature_list[name].feature for v in f.bytes_list.value]
-            total += known_size(spec.shape[:-3]) * max(map(len, frames), default=0)
+            total += list_size(spec) * max(map(len, frames), default=0)
         return total
 
     def finish(self, batch: Mapping[str, tf.Tensor]) -> Tensors:
         return parsing.decode(batch, self._sample_specs)
-
-
-def present_specs(specs: Specs, schemas: Collection[Schema]) -> Specs:
-    """Drops the optional specs that none of the data has, so that models see them as absent."""
-    present = {
-        key: spec
-        for key, spec in specs.items()
-        if not spec.is_optional or key in _MASKS or any(s.has(spec.name) for s in schemas)
-    }
-    if absent := [spec.name for key, spec in specs.items() if key not in present]:
-        note(f"Leaving out the optional {absent}: the records that were sampled have no values.")
-    return present
 
 
 def create_reader(schema: Schema, specs: Specs, window: EpisodeWindow | None) -> RecordReader:

@@ -11,14 +11,15 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot.data import streams
+from tensor2robot.data import duplicates, streams
 from tensor2robot.data.abstract_input_generator import AbstractInputGenerator, Params, Request
 from tensor2robot.data.diagnosis import ExplainedDataset
 from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.reader import RecordReader, create_reader, present_specs
-from tensor2robot.data.schema import Schema
+from tensor2robot.data.parsing import to_structs
+from tensor2robot.data.reader import RecordReader, create_reader
+from tensor2robot.data.schema import Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files, split_patterns
-from tensor2robot.data.storage import Specs, join_specs, split_groups
+from tensor2robot.data.storage import Specs, join_specs
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 
 
@@ -76,7 +77,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         @streams.plain
         def finish(*batches: Any) -> Any:
             parts = [reader.finish(batch) for reader, batch in zip(readers, batches, strict=False)]
-            return split_groups({key: value for part in parts for key, value in part.items()})
+            return to_structs({key: value for part in parts for key, value in part.items()})
 
         batches = samples.batch(request.batch_size, request.drop_remainder)
         return streams.map_batches(batches, finish)
@@ -114,9 +115,8 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
     def _open(self) -> list[RecordReader]:
         specs = join_specs(self._feature_spec, self._label_spec)
         sources = [(self._find_files(patterns), part) for patterns, part in self._sources(specs)]
-        sizes = [tf.io.gfile.stat(file.path).length for files, _ in sources for file in files]
         # Each evaluation opens its data anew, and need not check unchanged files again.
-        if (purpose := repr((sources, sizes, self._episode_window))) != self._opened_for:
+        if (purpose := repr((sources, self._episode_window))) != self._opened_for:
             schemas = [Schema(files) for files, _ in sources]
             readers = []
             for schema, (_, part) in zip(schemas, sources, strict=True):
@@ -138,6 +138,17 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         zipped = tf.data.Dataset.zip(tuple(reader.samples().repeat() for reader in self._readers))
         size = min(reader.default_buffer_size() for reader in self._readers)
         return streams.shuffle(zipped, self._shuffle_buffer_size or size, request.seed, 0)
+
+
+def warn_of_shared_records(train: object, evaluation: object) -> None:
+    """Warns if an evaluation's files hold copies of training records. Both have their specs set."""
+    files = [
+        [file for reader in generator._open() for file in reader.files]
+        for generator in (train, evaluation)
+        if isinstance(generator, DefaultRecordInputGenerator)
+    ]
+    if len(files) == 2:
+        duplicates.warn_of_overlap(*files)
 
 
 @gin.configurable

@@ -1,154 +1,105 @@
-"""What a data set holds: as its sidecar declares it, or as a sample of its records shows it."""
+"""What a data set holds: as its sidecars declare it, or as a sample of its records shows it."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import tensorflow as tf
-from google.protobuf.message import DecodeError
+import numpy as np
 
-from tensor2robot._files import read_json, write_json
-from tensor2robot.data import rlds
-from tensor2robot.data.framing import RecordFile, peek_records
-from tensor2robot.data.images import ImageInfo, peek_image
-from tensor2robot.data.sources import note
-from tensor2robot.data.storage import LIST_NAMES, Specs, is_raw
-from tensor2robot.errors import DataError, SpecError
-from tensor2robot.specs import ExtendedTensorSpec, specs_from_json, specs_to_json
+from tensor2robot import _files
+from tensor2robot.data import rlds, sidecars
+from tensor2robot.data.framing import RecordFile, verified_records
+from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
+from tensor2robot.data.pictures import peek_image
+from tensor2robot.data.storage import (
+    FLOAT_PNG,
+    STRINGS,
+    Specs,
+    is_image,
+    is_length,
+    is_raw,
+    list_size,
+)
+from tensor2robot.data.strays import note
+from tensor2robot.data.surveys import KeySurvey, survey
+from tensor2robot.errors import DataError
+from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
 
-SIDECAR = "t2r_dataset.json"
 TASK = "task"
-NOT_AN_EXAMPLE = "expected an Example or a SequenceExample, found other bytes"
-_FORMAT_VERSION = 1
+_MASKS = (f"features/{HISTORY_MASK}", f"labels/{CHUNK_MASK}")
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES = 16, 2000, 2**25
-_LIST_DTYPES = {name: dtype for dtype, name in LIST_NAMES.items()}
 
 
-def write_sidecar(folder: str, shard_prefix: str, specs: Specs, **details: Any) -> None:
-    """Declares the shapes and dtypes of the folder's files whose names start with the prefix."""
-    content = {"shard_prefix": shard_prefix, "specs": specs_to_json(specs), **details}
-    write_json(os.path.join(folder, SIDECAR), content, _FORMAT_VERSION)
-
-
-def read_sidecar(folder: str) -> tuple[str, Specs] | None:
-    """Returns the prefix and the specs that `write_sidecar` was given, if it ran here."""
-    path = os.path.join(folder, SIDECAR)
-    if not tf.io.gfile.exists(path):
-        return None
-    content = read_json(path, DataError, _FORMAT_VERSION)
-    try:
-        specs = {key: {**spec, "dtype": spec["dtype"]} for key, spec in content["specs"].items()}
-        return str(content["shard_prefix"]), dict(specs_from_json(specs))
-    except (AttributeError, KeyError, TypeError, SpecError) as error:
-        raise DataError(f"{path}: expected a shard_prefix and whole specs; {error!r}") from error
-
-
-def to_message(record: bytes) -> Any:
-    """Parses either kind of record: an Example is a SequenceExample with only a context."""
-    try:
-        return tf.train.SequenceExample.FromString(record)
-    except DecodeError:
-        return None
-
-
-def entries_of(feature: Any) -> tuple[tf.DType | None, Sequence[Any]]:
-    """The dtype and the values of a `tf.train.Feature`."""
-    kind = feature.WhichOneof("kind")
-    return (_LIST_DTYPES[kind], getattr(feature, kind).value) if kind else (None, ())
-
-
-def features_of(message: Any) -> Iterator[tuple[str, bool, Sequence[Any]]]:
-    """Yields each key, whether it is a feature list, and its `tf.train.Feature`s."""
-    for key, feature in message.context.feature.items():
-        yield key, False, [feature]
-    for key, steps in message.feature_lists.feature_list.items():
-        yield key, True, steps.feature
-
-
-@dataclasses.dataclass
-class KeySurvey:
-    """What some records hold under one key."""
-
-    is_sequence: bool
-    filled: int = 0  # The records in which it has a value.
-    dtypes: set[tf.DType] = dataclasses.field(default_factory=set)
-    counts: set[int] = dataclasses.field(default_factory=set)
-    images: set[ImageInfo | None] = dataclasses.field(default_factory=set)
-
-    def add(self, features: Sequence[Any]) -> None:
-        self.filled += any(entries_of(feature)[1] for feature in features)
-        for index, feature in enumerate(features):
-            dtype, values = entries_of(feature)
-            self.counts.add(len(values))
-            self.dtypes |= {dtype} if dtype else set()
-            if (
-                dtype == tf.string
-                and not index
-                and values
-                and values[0]
-                and not self.images & {None}
-            ):
-                self.images.add(peek_image(values[0]))
-
-    def to_spec(self, key: str, total_records: int) -> ExtendedTensorSpec | None:
-        """The spec that reads all of them. None if they have no type, or several."""
-        if len(self.dtypes) != 1:
-            return None
-        (dtype,), counts = self.dtypes, self.counts - {0}
-        shape: list[int | None] = [*counts] if len(counts) == 1 else [None]
-        shape = [] if dtype == tf.string and shape == [1] else shape
-        is_optional = self.filled < total_records or 0 in self.counts
-        spec = ExtendedTensorSpec(shape, dtype, key, is_optional, self.is_sequence)
-        images = [image for image in self.images if image]
-        if len({(image.shape[:2], image.dtype) for image in images}) != 1 or None in self.images:
-            return spec
-        image = max(images, key=lambda image: (image.shape, image.data_format))
-        shape += image.shape
-        return spec.replace(shape=shape, dtype=image.dtype, data_format=image.data_format)
-
-
-def survey(surveys: dict[str, KeySurvey], message: Any) -> None:
-    """Adds one record to the surveys of its keys."""
-    for key, is_sequence, features in features_of(message):
-        if key not in surveys:
-            surveys[key] = KeySurvey(is_sequence)
-        surveys[key].add(features)
+def name_of(value: Any) -> str:
+    """A task's name, from the text or the number that identifies it."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 class Schema:
     """The keys of some record files, and how their values lie.
 
     Attributes:
-      declared: The specs in a sidecar, ours or RLDS's, by the key that users name them with.
+      declared: The specs in the sidecars, ours or RLDS's, by the key that users name them with.
       flat_steps: Whether episodes lie as in RLDS, and not in feature lists.
     """
 
     def __init__(self, files: Sequence[RecordFile]) -> None:
         self.files = files
-        self.declared: Specs = {}
         self.flat_steps = False
-        folder, name = os.path.split(files[0].path)
+        self._is_all_declared = True
+        names: dict[str, list[str]] = {}
+        for file in files:
+            names.setdefault(file.folder, []).append(os.path.basename(file.path))
+        self._variants: dict[str, dict[str, ArraySpec]] = {}
+        for folder in names:
+            for key, spec in self._read_declared(folder, names[folder]).items():
+                self._variants.setdefault(key, {})[folder] = spec
+        self.declared: Specs = {
+            key: sidecars.merged(list(variants.values()), len(variants) == len(names))
+            for key, variants in self._variants.items()
+        }
+        for key, spec in list(self.declared.items()):
+            if spec.data_format == FLOAT_PNG and None in spec.shape:
+                self._measure(key)
+
+    def _read_declared(self, folder: str, names: Sequence[str]) -> Specs:
         features_file = os.path.join(folder, rlds.FEATURES_FILE)
-        if (sidecar := read_sidecar(folder)) and name.startswith(sidecar[0]):
-            self.declared = {key: spec.replace(name=key) for key, spec in sidecar[1].items()}
-        elif tf.io.gfile.exists(features_file) and rlds.find_splits(folder or "."):
-            self.declared, unreadable = rlds.read_specs(features_file)
-            self.flat_steps = any(spec.is_sequence for spec in self.declared.values())
-            if unreadable:
-                note(f"{features_file}: leaving out features of unsupported kinds: {unreadable}")
+        if sidecar := sidecars.read_sidecar(folder):
+            is_described = [name.startswith(sidecar[0]) for name in names]
+            self._is_all_declared &= all(is_described)
+            return sidecar[1] if any(is_described) else {}
+        if not (_files.exists(features_file) and rlds.find_splits(folder)):
+            self._is_all_declared = False
+            return {}
+        specs, unreadable = rlds.read_specs(features_file)
+        self.flat_steps |= any(spec.is_sequence for spec in specs.values())
+        if unreadable:
+            note(f"{features_file}: leaving out features of unsupported kinds: {unreadable}")
+        return specs
+
+    def _measure(self, key: str) -> None:
+        """Gives a float image of undeclared size the size of the first."""
+        values = entries_of(self.first[3].context.feature[self.declared[key].name])[1]
+        if image := peek_image(values[0] if values else b""):
+            self.declared[key] = self.declared[key].replace(shape=(*image.shape[:2], 1))
 
     def _sample(self) -> Iterator[tuple[RecordFile, int, bytes, Any]]:
         """Yields the first records of files from across the data set, with their places."""
         stride = -(-len(self.files) // _SAMPLE_FILES)
-        chosen, found, damage = self.files[::stride], False, None
+        per_folder = list({file.folder: file for file in self.files}.values())[:_SAMPLE_FILES]
+        chosen, found, damage = (
+            list(dict.fromkeys([*self.files[::stride], *per_folder])),
+            False,
+            None,
+        )
         for number, file in enumerate([*chosen, *self.files]):
             if found and number >= len(chosen):
                 return
             size = 0
             try:
-                for index, record in enumerate(peek_records(file)):
+                for index, record in enumerate(verified_records(file)):
                     if (message := to_message(record)) is not None:
                         found = True
                         yield file, index, record, message
@@ -184,42 +135,138 @@ class Schema:
     @functools.cached_property
     def specs(self) -> Specs:
         """Specs that read everything. Steps are sequences."""
-        if self.declared:
+        for key, variants in self._variants.items():
+            sidecars.check_agree(key, variants, None)
+        if self._is_all_declared or self.flat_steps:
             return self.declared
         surveys, total = self.surveys
-        specs = {key: surveys[key].to_spec(key, total) for key in sorted(surveys)}
+        specs = {key: surveys[key].to_spec(key, total) for key in sorted(surveys)} | self.declared
         if untyped := [key for key, spec in specs.items() if spec is None]:
             note(f"{self.files[0].path}: leaving out keys with no type, or several: {untyped}")
         return {key: spec for key, spec in specs.items() if spec is not None}
 
-    def find_declared(self, name: str) -> ExtendedTensorSpec | None:
-        """The sidecar's spec for a key. RLDS implies `steps/`, and `task` is its instruction."""
-        if not self.flat_steps:
-            return self.declared.get(name)
-        keys = (TASK, *rlds.INSTRUCTION_KEYS) if name == TASK else [name.removeprefix(rlds.STEPS)]
-        return next((self.declared[key] for key in keys if key in self.declared), None)
+    def _declared_key(self, name: str | None) -> str | None:
+        keys: Sequence[str | None] = [name]
+        if self.flat_steps and name:
+            keys = (
+                (TASK, *rlds.INSTRUCTION_KEYS) if name == TASK else [name.removeprefix(rlds.STEPS)]
+            )
+        return next((key for key in keys if key in self.declared), None)
 
-    def has(self, name: str) -> bool:
-        """Whether the data has this key, as far as its sidecar or the sample tells."""
-        if self.declared:
-            return self.find_declared(name) is not None
-        found = self.surveys[0].get(name)
+    def find_declared(self, name: str | None) -> ArraySpec | None:
+        """The sidecars' spec for a key. RLDS implies `steps/`, and `task` is its instruction."""
+        key = self._declared_key(name)
+        return None if key is None else self.declared[key]
+
+    def has(self, name: str | None) -> bool:
+        """Whether the data has this key, as far as its sidecars or the sample tell."""
+        if (is_declared := self.find_declared(name) is not None) or self._is_all_declared:
+            return is_declared
+        found = self.surveys[0].get(str(name))
         return found is not None and found.filled > 0
 
-    def is_per_episode(self, name: str) -> bool:
+    def is_per_episode(self, name: str | None) -> bool:
         """Whether an episode has one value for this key, and not one for each step."""
         if declared := self.find_declared(name):
             return not declared.is_sequence
         return name in self.first[3].context.feature
 
-    def as_stored(self, specs: Mapping[str, ExtendedTensorSpec]) -> Specs:
-        """Gives specs the record keys, and any raw encodings, that the sidecar declares."""
+    @functools.cached_property
+    def task_key(self) -> str | None:
+        """The record key that names an episode's task: `task`, or RLDS's instruction."""
+        if self.flat_steps:
+            spec = self.find_declared(TASK)
+            return spec.name if spec and spec.dtype == STRINGS else None
+        context = self.first[3].context.feature
+        return TASK if TASK in context and context[TASK].HasField("bytes_list") else None
+
+    def as_stored(self, specs: Specs) -> Specs:
+        """Gives specs the record keys, and any raw encodings, that the sidecars declare."""
         stored = dict(specs)
         for key, spec in specs.items():
-            if declared := self.find_declared(spec.name):
-                spec = spec.replace(name=declared.name)
-                is_number = spec.dtype != tf.string and not spec.data_format
-                if is_raw(declared) and is_number:
-                    spec = spec.replace(dtype=declared.dtype, data_format=declared.data_format)
-                stored[key] = spec
+            if (declared_key := self._declared_key(spec.name)) is None:
+                continue
+            sidecars.check_agree(declared_key, self._variants[declared_key], spec)
+            declared = self.declared[declared_key]
+            stored[key] = spec = spec.replace(name=declared.name)
+            if declared.data_format == FLOAT_PNG and is_image(spec):
+                raise DataError(
+                    f"Expected {declared_key!r} to be a picture, found a float32 image. "
+                    f"Declare it as float32 of shape {list(declared.shape)}, with no data_format."
+                )
+            if is_raw(declared) and spec.dtype != STRINGS and not spec.data_format:
+                shape = spec.shape if None not in spec.shape else declared.shape
+                stored[key] = spec.replace(
+                    shape=shape, dtype=declared.dtype, data_format=declared.data_format
+                )
         return stored
+
+    def episode_specs(self, step_specs: Specs) -> Specs:
+        """Makes a sequence of each spec whose key has a value at each step."""
+        return {
+            k: s.replace(is_sequence=not self.is_per_episode(s.name)) for k, s in step_specs.items()
+        }
+
+    def step_counter(self, specs: Specs) -> Specs:
+        """One more spec to read, if none of `episode_specs` is sure to tell the number of steps."""
+        if any(spec.is_sequence and not spec.is_optional for spec in specs.values()):
+            return {}
+        steps = [spec for spec in (self.declared or self.specs).values() if spec.is_sequence]
+        return {"steps": min(steps, key=lambda s: (s.is_optional, bool(s.data_format)))}
+
+    def last_step_flag(self, stored: Specs, is_training_data: bool = False) -> ArraySpec | None:
+        """RLDS's `is_last`, if the step that it marks is left out for having no action or reward.
+
+        Someone who reads whole episodes with that flag gets the step, and can tell it.
+        """
+        names = [str(spec.name) for spec in stored.values()]
+        if not self.flat_steps or (rlds.IS_LAST in names and not is_training_data):
+            return None
+        is_needed = any(map(rlds.UNSET_AT_LAST_STEP.fullmatch, names))
+        return self.find_declared(rlds.IS_LAST) if is_needed else None
+
+    def has_flag(self, message: Any, flag: ArraySpec | None) -> bool:
+        """Whether a record has `last_step_flag` set."""
+        context = message.context.feature
+        return flag is not None and flag.name in context and 1 in entries_of(context[flag.name])[1]
+
+    def lists_of(
+        self, message: Any, spec: ArraySpec
+    ) -> list[tuple[np.dtype | None, Sequence[Any]]]:
+        """The dtype and the entries of each step of a stored sequence, or of the one tensor."""
+        context, lists = message.context.feature, message.feature_lists.feature_list
+        if spec.is_sequence and not self.flat_steps:
+            return list(map(entries_of, lists[spec.name].feature)) if spec.name in lists else []
+        dtype, values = entries_of(context[spec.name]) if spec.name in context else (None, ())
+        if not spec.is_sequence:
+            return [(dtype, values)]
+        size = max(1, list_size(spec))
+        return [(dtype, values[start : start + size]) for start in range(0, len(values), size)]
+
+    def first_value(self, message: Any, key: str) -> str | None:
+        """A key's value as a name, at the first step if it has steps. None: it is absent."""
+        declared = self.find_declared(key)
+        name = declared.name if declared else key
+        context, lists = message.context.feature, message.feature_lists.feature_list
+        if name in context:
+            values = entries_of(context[name])[1]
+            values = values[: list_size(declared)] if declared and self.flat_steps else values
+        elif name in lists:
+            values = entries_of(lists[name].feature[0])[1] if lists[name].feature else ()
+        else:
+            return None
+        return ",".join(
+            name_of(int(v) if isinstance(v, float) and v.is_integer() else v) for v in values
+        )
+
+
+def present_specs(specs: Specs, schemas: Collection[Schema]) -> Specs:
+    """Drops the optional specs that none of the data has, so that models see them as absent."""
+    present = {
+        key: spec
+        for key, spec in specs.items()
+        if not spec.is_optional or key in _MASKS or any(s.has(spec.name) for s in schemas)
+    }
+    if absent := [s.name for k, s in specs.items() if k not in present and not is_length(k, specs)]:
+        note(f"Leaving out the optional {absent}: the records that were sampled have no values.")
+    return present

@@ -1,70 +1,161 @@
 """How a spec's tensor lies in a record: in which kind of list, and as how many entries."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-import tensorflow as tf
+import numpy as np
 
 from tensor2robot.errors import SpecError
-from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, is_encoded_image_spec
-from tensor2robot.specs.images import check_image_spec
-from tensor2robot.specs.structure import flat_specs
-from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.specs import array_spec
+from tensor2robot.specs.array_spec import ArraySpec
+
+T = TypeVar("T")
 
 # Flat, and each named for its record key. Unlike in a struct, one name may have several meanings.
-Specs = dict[str, ExtendedTensorSpec]
+Specs = dict[str, ArraySpec]
 
-LIST_NAMES = {tf.float32: "float_list", tf.int64: "int64_list", tf.string: "bytes_list"}
+FLOATS, INTEGERS, STRINGS = np.dtype(np.float32), np.dtype(np.int64), np.dtype(object)
+# TensorFlow Datasets stores a float32 image as a PNG whose four channels are each value's bytes.
+FLOAT_PNG = "float_png"
 _GROUPS = ("features/", "labels/")
 
 
-def is_raw(spec: ExtendedTensorSpec) -> bool:
-    """Whether the tensor is one string of little-endian bytes, compressed ("zlib") or not."""
-    return (spec.data_format or "").lower() in ("raw", "zlib")
+def format_of(spec: ArraySpec) -> str:
+    """The `data_format` in lower case, or ""."""
+    return (spec.data_format or "").lower()
 
 
-def list_dtype(spec: ExtendedTensorSpec) -> tf.DType:
-    """The dtype of the record's list: float32, int64 or string."""
-    if spec.data_format or spec.dtype == tf.string:
-        return tf.string
-    return tf.float32 if spec.dtype.is_floating else tf.int64
+def is_image(spec: ArraySpec) -> bool:
+    """Whether the tensor is stored as JPEG or PNG pictures."""
+    return format_of(spec) in ("jpeg", "jpg", "png")
 
 
-def list_shape(spec: ExtendedTensorSpec) -> list[int | None]:
+def is_raw(spec: ArraySpec) -> bool:
+    """Whether the tensor is one string that holds its little-endian bytes, compressed or not."""
+    return format_of(spec) in ("raw", "zlib", FLOAT_PNG)
+
+
+def is_floating(spec: ArraySpec) -> bool:
+    """Whether the dtype is a float, which to NumPy bfloat16 is not."""
+    return "float" in spec.dtype.name
+
+
+def list_dtype(spec: ArraySpec) -> np.dtype:
+    """The dtype of the record's list: `FLOATS`, `INTEGERS` or `STRINGS`."""
+    if spec.data_format or spec.dtype == STRINGS:
+        return STRINGS
+    return FLOATS if is_floating(spec) else INTEGERS
+
+
+def list_shape(spec: ArraySpec) -> tuple[int | None, ...]:
     """The shape of the list's entries in one record or step. An image is one entry."""
-    shape = list(spec.shape)
-    return shape[:-3] if is_encoded_image_spec(spec) else [] if is_raw(spec) else shape
+    return spec.shape[:-3] if is_image(spec) else () if is_raw(spec) else spec.shape
 
 
-def known_size(shape: Any) -> int:
+def known_size(shape: Sequence[int | None]) -> int:
     """The product of the sizes that are known."""
     return math.prod(size for size in shape if size is not None)
 
 
+def list_size(spec: ArraySpec) -> int:
+    """The number of entries in one record or step; in one row, if the rows may vary."""
+    return known_size(list_shape(spec))
+
+
+def raw_size(spec: ArraySpec) -> int:
+    """The number of bytes in the tensor."""
+    return known_size(spec.shape) * spec.dtype.itemsize
+
+
+def fits(shape: Sequence[int | None], found: Sequence[int | None]) -> bool:
+    """Whether `found` has the rank of `shape`, and each of its known sizes."""
+    return len(shape) == len(found) and all(
+        n in (None, m) for n, m in zip(shape, found, strict=True)
+    )
+
+
+def describe(spec: ArraySpec) -> str:
+    """Returns the likes of `float32[7]`, without a time axis."""
+    return array_spec.describe(spec.dtype, spec.shape)
+
+
+def _leaves(structure: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    structure = structure._asdict() if hasattr(structure, "_asdict") else structure
+    structure = dict(enumerate(structure)) if isinstance(structure, list | tuple) else structure
+    if isinstance(structure, Mapping) and not isinstance(
+        structure.get("shape"), list | tuple | int
+    ):
+        for key, child in structure.items():
+            yield from _leaves(child, f"{path}/{key}" if path else str(key))
+    elif structure is not None:
+        yield path, structure
+
+
+def array_specs(spec_structure: Any, prefix: str = "") -> Specs:
+    """Flattens a structure of specs of any class, or of dicts of their fields."""
+    specs = {}
+    for key, leaf in _leaves(spec_structure):
+        try:
+            specs[prefix + key] = ArraySpec.of(leaf)
+        except SpecError as error:
+            raise SpecError(f"Spec {key!r}: {error}") from error
+    return specs
+
+
 def named_specs(spec_structure: Any) -> Specs:
     """Flattens specs, gives unnamed ones their path as a name, and refuses what no record holds."""
-    specs = {}
-    for key, spec in flat_specs(spec_structure).items():
-        if is_encoded_image_spec(spec):
-            check_image_spec(key, spec)
-        elif spec.data_format and not is_raw(spec):
-            raise SpecError(
-                f"Spec {key!r}: expected a data_format of 'jpeg', 'png', 'raw', 'zlib' or None, "
-                f"found {spec.data_format!r}"
-            )
-        dtype = spec.dtype
-        is_number = dtype.is_floating or dtype.is_integer or dtype.is_bool
-        if not is_number and (dtype != tf.string or is_raw(spec)):
-            raise SpecError(f"Spec {key!r}: records cannot hold {dtype.name} in this format")
-        is_loose = is_raw(spec) and not spec.shape.is_fully_defined()
-        if spec.shape.rank is None or None in list_shape(spec)[1:] or is_loose:
-            raise SpecError(
-                f"Spec {key!r}: in a record only the first axis may be unknown (none, for raw "
-                f"bytes), found {describe(spec)}"
-            )
+    specs: Specs = {}
+    first_keys: dict[tuple[str, str], str] = {}
+    for key, spec in array_specs(spec_structure).items():
+        if problem := _why_not_storable(spec):
+            raise SpecError(f"Spec {key!r}: {problem}")
         specs[key] = spec.replace(name=spec.name or key)
-    return specs
+        first = first_keys.setdefault((spec.dataset_key, spec.name), key) if spec.name else key
+        if describe(specs[first]) != describe(spec):
+            raise SpecError(
+                f"{first} and {key} are both named {spec.name!r}, so they must agree; found "
+                f"{describe(specs[first])} and {describe(spec)}"
+            )
+    # A record need not hold a sequence's length, since the parser counts it.
+    return {k: s.replace(is_optional=True) if is_length(k, specs) else s for k, s in specs.items()}
+
+
+def is_length(key: str, specs: Specs) -> bool:
+    """Whether this is a sequence's `<key>_length`, as `add_sequence_length_specs` declares it."""
+    spec, measured = specs[key], specs.get(key.removesuffix("_length"))
+    is_count = not spec.is_sequence and not spec.shape and spec.dtype == INTEGERS
+    return is_count and measured is not None and measured.is_sequence
+
+
+def counted_lengths(specs: Specs) -> dict[str, str]:
+    """Maps `<key>_length` to each sequence's key, unless other data has that name."""
+    pairs = [(f"{key}_length", key) for key, spec in specs.items() if spec.is_sequence]
+    return {name: key for name, key in pairs if name not in specs or is_length(name, specs)}
+
+
+def _why_not_storable(spec: ArraySpec) -> str | None:
+    if is_image(spec):
+        if spec.dtype not in (np.uint8, np.uint16) and not is_floating(spec):
+            return f"expected an image of uint8, uint16 or floats, found {describe(spec)}"
+        if len(spec.shape) < 3 or spec.shape[-1] not in (1, 3):
+            return f"expected a shape that ends in [height, width, 1 or 3], found {describe(spec)}"
+    elif spec.data_format and not is_raw(spec):
+        return (
+            "expected a data_format of 'jpeg', 'png', 'raw', 'zlib' or None, found "
+            f"{spec.data_format!r}"
+        )
+    is_number = is_floating(spec) or spec.dtype.kind in "iub"
+    if not is_number and (spec.dtype != STRINGS or is_raw(spec)):
+        return f"records cannot hold {describe(spec)} in this format"
+    if None in list_shape(spec)[1:] or (is_raw(spec) and None in spec.shape):
+        return (
+            "in a record only the first axis may be unknown (none, for raw bytes), found "
+            + describe(spec)
+        )
+    if not known_size(spec.shape) and (spec.data_format or None in spec.shape):
+        return f"{describe(spec)} is empty, so it can have no data_format and no unknown axis"
+    return None
 
 
 def join_specs(feature_spec: Any, label_spec: Any) -> Specs:
@@ -73,15 +164,13 @@ def join_specs(feature_spec: Any, label_spec: Any) -> Specs:
     return {group + k: spec for group, specs in groups for k, spec in named_specs(specs).items()}
 
 
-def split_groups(joined: Mapping[str, Any]) -> tuple[TensorSpecStruct, TensorSpecStruct | None]:
-    """Undoes `join_specs`, on specs or tensors: sorted features, and labels or None."""
+def split_groups(joined: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """Undoes `join_specs`, on specs or tensors: features and labels, each sorted."""
     features, labels = (
-        TensorSpecStruct(
-            (k[len(group) :], joined[k]) for k in sorted(joined) if k.startswith(group)
-        )
+        {k.removeprefix(group): joined[k] for k in sorted(joined) if k.startswith(group)}
         for group in _GROUPS
     )
-    return features, labels or None
+    return features, labels
 
 
 def user_key(key: str) -> str:

@@ -7,9 +7,9 @@ import gin
 import tensorflow as tf
 
 from tensor2robot.data.abstract_input_generator import AbstractInputGenerator, Params
-from tensor2robot.data.storage import split_groups
+from tensor2robot.data.parsing import to_structs
+from tensor2robot.data.storage import array_specs, counted_lengths
 from tensor2robot.data.streams import plain
-from tensor2robot.specs.structure import flat_specs
 
 
 class _SyntheticInputGenerator(AbstractInputGenerator):
@@ -22,20 +22,25 @@ class _SyntheticInputGenerator(AbstractInputGenerator):
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
         request, length = self._request(mode, params), self._sequence_length
-        groups = {"features": self._feature_spec, "labels": self._label_spec}
-        specs = {f"{g}/{k}": s for g, group in groups.items() for k, s in flat_specs(group).items()}
+        specs = array_specs(self._feature_spec, "features/") | array_specs(
+            self._label_spec, "labels/"
+        )
 
         @plain
         def make(index: tf.Tensor) -> Any:
             batch = {}
             for number, (key, spec) in enumerate(specs.items()):
-                sizes = [None] * spec.is_sequence + list(spec.shape)
-                shape = [request.batch_size, *(length if n is None else n for n in sizes)]
+                shape = [
+                    request.batch_size,
+                    *(length if n is None else n for n in spec.sample_shape),
+                ]
                 stream = 2 * (index * len(specs) + number) + int(request.is_training)
-                batch[key] = self._values(shape, spec.dtype, tf.stack([request.seed, stream]))
-                if spec.is_sequence:
-                    batch[f"{key}_length"] = tf.constant(length, tf.int64, shape[:1])
-            return split_groups(batch)
+                batch[key] = self._values(
+                    shape, tf.as_dtype(spec.dtype), tf.stack([request.seed, stream])
+                )
+            for name in counted_lengths(specs):
+                batch[name] = tf.constant(length, tf.int64, [request.batch_size])
+            return to_structs(batch)
 
         end = 2**62 if request.is_training else self._num_eval_batches
         return tf.data.Dataset.range(request.start_step, end).map(make)
@@ -48,6 +53,7 @@ class DefaultRandomInputGenerator(_SyntheticInputGenerator):
     Args:
       sequence_length: The size of time axes and unknown axes. None: 3.
       num_eval_batches: The length of a pass outside training.
+      **kwargs: `batch_size`.
     """
 
     def __init__(
@@ -65,7 +71,14 @@ class DefaultRandomInputGenerator(_SyntheticInputGenerator):
 
 @gin.configurable
 class DefaultConstantInputGenerator(_SyntheticInputGenerator):
-    """Fills every tensor with `constant_value`. The rest is as in `DefaultRandomInputGenerator`."""
+    """Fills every tensor with one value.
+
+    Args:
+      constant_value: Cast to each spec's dtype.
+      sequence_length: The size of time axes and unknown axes. None: 3.
+      num_eval_batches: The length of a pass outside training.
+      **kwargs: `batch_size`.
+    """
 
     def __init__(
         self,

@@ -1,62 +1,86 @@
 """Writing TFRecord files that appear whole or not at all."""
 
+import contextlib
 import logging
 import os
 import uuid
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import gin
-import tensorflow as tf
-
+from tensor2robot import _files
 from tensor2robot._files import PathLike
-from tensor2robot.data.encoding import flatten_values, to_arrays, to_example
+from tensor2robot._gin import configurable
+from tensor2robot.data.encoding import check_quality, flatten_values, to_arrays, to_record
+from tensor2robot.data.framing import WINDOW_BITS, framed
+from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.storage import join_specs
 from tensor2robot.errors import ConfigError, DataError
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Turns a failure to write, such as a full disk, into a `DataError`."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror or error}") from error
+
+
+def claim(source: str, target: str) -> bool:
+    """Renames a file unless the name is taken."""
+    try:
+        os.link(source, target)  # Unlike a rename, this never replaces.
+    except OSError:  # The name is taken, or the folder is remote, or its disk has no links.
+        if _files.exists(target):
+            return False
+        _files.rename(source, target)
+    else:
+        os.remove(source)
+    return True
 
 
 class Shard:
     """A TFRecord file that has a name ending in `.partial`, which readers pass over, until done."""
 
     def __init__(self, path: PathLike, compression: str | None = None) -> None:
-        if (compression or "").upper() not in ("", "GZIP", "ZLIB"):
+        if compression and str(compression).upper() not in WINDOW_BITS:
             raise ConfigError(f"compression: expected None, GZIP or ZLIB, found {compression!r}")
-        self.path, self.count, self.size = os.fspath(path), 0, 0
+        self.path, self.count, self.size = _files.normalize(path), 0, 0
         self.partial_path = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
-        try:
-            tf.io.gfile.makedirs(os.path.dirname(self.path) or ".")
-            self._writer = tf.io.TFRecordWriter(self.partial_path, (compression or "").upper())
-        except tf.errors.OpError as error:
-            raise self._cannot_write(error) from error
-
-    def _cannot_write(self, error: Any) -> DataError:
-        return DataError(f"Cannot write {self.path}: {getattr(error, 'message', error)}")
+        self._limit = DataLimits().max_record_bytes
+        self._deflater = compression and zlib.compressobj(wbits=WINDOW_BITS[compression.upper()])
+        with writing(self.path):
+            _files.make_dirs(os.path.dirname(self.path) or ".")
+            self._file = _files.open_file(self.partial_path, "wb")
 
     def write(self, example: Any) -> None:
-        record = example.SerializeToString(deterministic=True)
-        try:
-            self._writer.write(record)
-        except tf.errors.OpError as error:
-            raise self._cannot_write(error) from error
+        """Adds a proto, or one that is serialised already."""
+        is_bytes = isinstance(example, bytes)
+        record = example if is_bytes else example.SerializeToString(deterministic=True)
+        if len(record) > self._limit:
+            raise DataError(
+                f"{self.path}, record {self.count}: expected at most {self._limit:,} bytes, found "
+                f"{len(record):,}. If that is right, raise DataLimits.max_record_bytes."
+            )
+        with writing(self.path):
+            for part in framed(record):
+                self._file.write(self._deflater.compress(part) if self._deflater else part)
         self.count, self.size = self.count + 1, self.size + len(record)
 
     def close(self) -> None:
         """Puts every record on the disk, still under `partial_path`."""
-        try:
-            self._writer.close()
-            if "://" not in self.path:
-                with open(self.partial_path, "rb+") as file:
-                    os.fsync(file.fileno())
-        except (tf.errors.OpError, OSError) as error:
-            raise self._cannot_write(error) from error
+        if not self._file.closed:
+            with writing(self.path):
+                with self._file:
+                    self._file.write(self._deflater.flush() if self._deflater else b"")
+                _files.flush(self.partial_path)
 
     def publish(self) -> None:
         """Closes the file and gives it its name, in place of any file that had it."""
         self.close()
-        try:
-            tf.io.gfile.rename(self.partial_path, self.path, overwrite=True)
-        except tf.errors.OpError as error:
-            raise self._cannot_write(error) from error
+        with writing(self.path):
+            _files.rename(self.partial_path, self.path)
 
 
 class RecordWriter:
@@ -71,6 +95,10 @@ class RecordWriter:
       label_spec: Likewise.
       compression: None, "GZIP" or "ZLIB".
       jpeg_quality: For images whose `data_format` is "jpeg".
+
+    Raises:
+      DataError: If the file cannot be written.
+      SpecError: If no record can hold a spec.
     """
 
     def __init__(
@@ -81,18 +109,30 @@ class RecordWriter:
         compression: str | None = None,
         jpeg_quality: int = 95,
     ) -> None:
-        self._specs, self._jpeg_quality = join_specs(feature_spec, label_spec), jpeg_quality
+        self._specs, self._jpeg_quality = (
+            join_specs(feature_spec, label_spec),
+            check_quality(jpeg_quality),
+        )
         self._shard, self._is_open = Shard(path, compression), True
 
     def write(self, features: Any, labels: Any = None) -> None:
-        """Writes one unbatched sample, given as `encode_example` takes it."""
+        """Writes one unbatched sample.
+
+        Args:
+          features: Values as `encode_example` takes them.
+          labels: Likewise.
+
+        Raises:
+          DataError: If a value does not match its spec, or the record would be too large to read.
+        """
         if not self._is_open:
             raise DataError(f"Cannot write to {self._shard.path}: the writer is closed")
         values = flatten_values(features, "features/") | flatten_values(labels, "labels/")
         arrays = to_arrays(self._specs, values, f"{self._shard.path}, record {self._shard.count}")
-        self._shard.write(to_example(self._specs, arrays, self._jpeg_quality))
+        self._shard.write(to_record(self._specs, arrays, self._jpeg_quality, self._shard.path))
 
     def close(self) -> None:
+        """Finishes the file and gives it its name."""
         if self._is_open:
             self._is_open = False
             self._shard.publish()
@@ -106,13 +146,13 @@ class RecordWriter:
         self._is_open = False
         self._shard.close()
         if not self._shard.count:
-            return tf.io.gfile.remove(self._shard.partial_path)
+            return _files.remove(self._shard.partial_path)
         logging.getLogger("tensor2robot").warning(
             f"The {self._shard.count} records written so far are in {self._shard.partial_path}"
         )
 
 
-@gin.configurable
+@configurable
 class TFRecordReplayWriter:
     """Writes protos that are made already, such as transitions, to one file after another."""
 
@@ -120,17 +160,33 @@ class TFRecordReplayWriter:
         self._shard: Shard | None = None
 
     def open(self, path: PathLike) -> None:
-        """Starts the file `<path>.tfrecord`."""
+        """Starts a file.
+
+        Args:
+          path: The file is `<path>.tfrecord`.
+
+        Raises:
+          DataError: If a file is open already, or this one cannot be written.
+        """
         if self._shard is not None:
             raise DataError(f"{self._shard.path} is still open. Call close() first.")
         self._shard = Shard(f"{os.fspath(path)}.tfrecord")
 
     def write(self, transitions: Iterable[Any]) -> None:
+        """Adds records to the open file.
+
+        Args:
+          transitions: Protos, such as `tf.train.Example`s.
+
+        Raises:
+          DataError: If no file is open.
+        """
         shard = self._open_shard()
         for transition in transitions:
             shard.write(transition)
 
     def close(self) -> None:
+        """Finishes the open file and gives it its name."""
         self._open_shard().publish()
         self._shard = None
 

@@ -12,8 +12,8 @@ from tensor2robot.data import (
     read_dataset,
     tf1_pipelines,
 )
-from tensor2robot.data.framing import peek_records
-from tensor2robot.data.schema import to_message
+from tensor2robot.data.framing import verified_records
+from tensor2robot.data.messages import to_message
 from tensor2robot.data.sources import find_record_files
 from tensor2robot.errors import DataError
 from tensor2robot.specs import ExtendedTensorSpec as Spec
@@ -110,7 +110,7 @@ def test_the_tf1_writer_and_pipelines_work_together(tmp_path):
 def test_the_fixtures_are_what_their_script_writes(test_data, tmp_path):
     def contents(folder):
         files = find_record_files([folder, folder / "episodes"])
-        messages = [to_message(record) for file in files for record in peek_records(file)]
+        messages = [to_message(record) for file in files for record in verified_records(file)]
         for message in messages:  # JPEG bytes vary with the library's version.
             message.context.feature.pop("image", None)
             message.feature_lists.feature_list.pop("camera", None)

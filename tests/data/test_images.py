@@ -8,7 +8,8 @@ import tensorflow as tf
 from PIL import Image
 
 from tensor2robot.data.image_headers import all_usual_jpegs
-from tensor2robot.data.images import decode_images, image_mismatch, numpy_to_image_string
+from tensor2robot.data.images import decode_images
+from tensor2robot.data.pictures import image_mismatch, numpy_to_image_string
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.data.records import encoded, pixels
 

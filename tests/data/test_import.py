@@ -9,9 +9,9 @@ from PIL import Image
 
 from tensor2robot import data
 from tensor2robot.bin import t2r
-from tensor2robot.data.framing import peek_records
+from tensor2robot.data.framing import verified_records
 from tensor2robot.data.importers import destination
-from tensor2robot.data.schema import to_message
+from tensor2robot.data.messages import to_message
 from tensor2robot.data.sources import find_record_files
 from tensor2robot.errors import DataError
 from tests.data.records import encoded, pixels
@@ -21,7 +21,7 @@ LENGTHS = (3, 5)
 
 
 def messages(folder):
-    return [to_message(r) for file in find_record_files(folder) for r in peek_records(file)]
+    return [to_message(r) for file in find_record_files(folder) for r in verified_records(file)]
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from tensor2robot._files import PathLike
-from tensor2robot.data.images import ImageInfo, encode_image, peek_image
 from tensor2robot.data.importers.destination import Destination, height_and_width
 from tensor2robot.data.limits import DataLimits
+from tensor2robot.data.pictures import ImageInfo, encode_image, peek_image
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.specs import ExtendedTensorSpec
 
@@ -175,18 +175,18 @@ def _convert(
     info = peek_image(data)
     if info and not sides:
         return data, info
-    if image.mode.startswith(("I", "F")) or (info and info.dtype == tf.uint16):
+    if image.mode.startswith(("I", "F")) or (info and info.dtype == np.uint16):
         raise ValueError("expected 8 bits a channel, found more; only a PNG kept at its size can")
     converted = image.convert(mode or ("L" if image.mode in ("1", "L", "LA") else "RGB"))
     if sides:
         converted = converted.resize(sides[::-1], Image.Resampling.LANCZOS)
     shape = (converted.height, converted.width, len(converted.getbands()))
-    return encode_image(np.asarray(converted), "png"), ImageInfo("png", shape, tf.uint8)
+    return encode_image(np.asarray(converted), "png"), ImageInfo("png", shape, np.dtype(np.uint8))
 
 
 def _check_alike(info: ImageInfo, where: str, kinds: dict[ImageInfo, str]) -> None:
     def words(kind: ImageInfo) -> str:
-        return f"{kind.shape[0]}×{kind.shape[1]} in {8 * kind.dtype.size} bits"
+        return f"{kind.shape[0]}×{kind.shape[1]} in {8 * kind.dtype.itemsize} bits"
 
     for other, other_where in kinds.items():
         if words(other) != words(info):

@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot._files import PathLike
-from tensor2robot.data.schema import write_sidecar
-from tensor2robot.data.storage import Specs
+from tensor2robot.data.sidecars import write_sidecar
 from tensor2robot.data.writers import Shard
 from tensor2robot.errors import ConfigError, DataError
 
@@ -55,7 +54,7 @@ class Destination:
             self._shards.append(Shard(os.path.join(self._staging, str(len(self._shards)))))
         self._shards[-1].write(example)
 
-    def finish(self, specs: Specs, **details: Any) -> None:
+    def finish(self, specs: Any, **details: Any) -> None:
         """Moves the shards into place, beside a sidecar of their specs."""
         self._shards[-1].close()
         self._check_empty()

@@ -16,15 +16,17 @@ from tqdm import tqdm
 
 from tensor2robot._files import PathLike
 from tensor2robot.data import encoding
-from tensor2robot.data.images import image_mismatch, jpeg_string, peek_image
 from tensor2robot.data.importers.destination import Destination, height_and_width
 from tensor2robot.data.importers.lerobot_layout import Episode, Layout, read_table
 from tensor2robot.data.importers.video import read_frames
 from tensor2robot.data.limits import DataLimits
+from tensor2robot.data.messages import fill
+from tensor2robot.data.pictures import image_mismatch, jpeg_string, peek_image
 from tensor2robot.data.schema import TASK
-from tensor2robot.data.storage import Specs
+from tensor2robot.data.storage import list_dtype
 from tensor2robot.errors import DataError, import_extra
 from tensor2robot.specs import ExtendedTensorSpec
+from tensor2robot.specs.array_spec import ArraySpec
 
 # A stream's spec, and the entries of each step's list.
 Stream = tuple[ExtendedTensorSpec, list[list[Any]]]
@@ -78,12 +80,12 @@ class _Converter:
     def __init__(self, layout: Layout, sides: tuple[int, int] | None, jpeg_quality: int) -> None:
         self._layout, self._sides, self._jpeg_quality = layout, sides, jpeg_quality
         self._read_table = functools.lru_cache(1)(read_table)  # In v3, episodes share files.
-        self._specs: Specs = {}
+        self._specs: dict[str, Any] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self.gaps: dict[str, list[int]] = collections.defaultdict(list)
         self.num_episodes = self.num_frames = 0
 
-    def final_specs(self) -> Specs:
+    def final_specs(self) -> dict[str, Any]:
         """The specs of what was written. A key that some episodes lack is optional."""
         steps = {
             key: spec.replace(is_sequence=True, is_optional=self._counts[key] < self.num_episodes)
@@ -114,8 +116,9 @@ class _Converter:
                     f"earlier episodes, found {spec.shape}. For cameras, give --size."
                 )
             self._counts[key] += 1
+            dtype = list_dtype(ArraySpec.of(spec))
             for entries in steps:
-                encoding.fill(example.feature_lists.feature_list[key].feature.add(), spec, entries)
+                fill(example.feature_lists.feature_list[key].feature.add(), dtype, entries)
         if not example.feature_lists.feature_list:
             return None
         if example.ByteSize() > DataLimits().max_record_bytes:
@@ -164,7 +167,7 @@ class _Converter:
             raise DataError("expected JPEG or PNG bytes in its column")
         if problem := image_mismatch(data, ExtendedTensorSpec([None, None, 3], info.dtype)):
             raise DataError(problem)
-        if not self._sides or info.dtype == tf.uint16:
+        if not self._sides or info.dtype == np.uint16:
             return data
         try:
             return self._to_jpeg(Image.open(io.BytesIO(data)).convert("RGB"))
@@ -200,7 +203,7 @@ def _numbers(column: Any, feature: dict[str, Any]) -> Stream:
         spec = ExtendedTensorSpec(shape, array.dtype, data_format=data_format)
     except (TypeError, ValueError) as error:
         raise DataError(f"expected {feature['dtype']}, found {values.type} or nulls") from error
-    return spec, [encoding.to_entries(spec, array[step, ...], 0) for step in range(len(array))]
+    return spec, encoding.to_entries(ArraySpec.of(spec), array, 0)
 
 
 def _ranges(numbers: list[int]) -> str:
