@@ -1,4 +1,4 @@
-"""Meta-learning: the MAML wrapper, its inner loops, task batches and meta policies."""
+"""Meta-learning: task models, their learners and inner loops, task batches and meta policies."""
 
 import lazy_loader
 

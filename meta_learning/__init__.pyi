@@ -1,4 +1,7 @@
+from .condition import Condition
+from .context import TaskContext
 from .evaluation import FineTuner, FineTuningControl, evaluate_recorded_tasks
+from .inner_loops.base import InnerLoop
 from .inner_loops.gradient_descent import (
     ANILInnerLoop,
     MAMLInnerLoopGradientDescent,
@@ -8,7 +11,11 @@ from .inner_loops.gradient_descent import (
 )
 from .inner_loops.learned_loss import LearnedLossInnerLoop
 from .inner_loops.ridge import RidgeInnerLoop
+from .learner import Learner
+from .learners.kernel import KernelLearner
+from .learners.nearest_neighbor import NearestNeighborLearner
 from .maml_model import MAMLModel
+from .novelty import squared_distances
 from .policies import (
     FixedLengthSequentialRegressionPolicy,
     MAMLCEMPolicy,
@@ -16,6 +23,7 @@ from .policies import (
     MetaLearningPolicy,
     ScheduledExplorationMAMLRegressionPolicy,
 )
+from .task_model import TaskModel
 from .tasks import (
     FewShotInputGenerator,
     FixedLenMetaExamplePreprocessor,
@@ -37,13 +45,17 @@ from .tasks import (
 
 __all__ = [
     "ANILInnerLoop",
+    "Condition",
     "FewShotInputGenerator",
     "FineTuner",
     "FineTuningControl",
     "FixedLenMetaExamplePreprocessor",
     "FixedLengthSequentialRegressionPolicy",
     "FunctionTaskInputGenerator",
+    "InnerLoop",
+    "KernelLearner",
     "LearnedLossInnerLoop",
+    "Learner",
     "MAMLCEMPolicy",
     "MAMLInnerLoopGradientDescent",
     "MAMLModel",
@@ -52,11 +64,14 @@ __all__ = [
     "MAMLRegressionPolicy",
     "MetaLearningPolicy",
     "MetaSGDInnerLoop",
+    "NearestNeighborLearner",
     "ReptileInnerLoop",
     "RidgeInnerLoop",
     "ScheduledExplorationMAMLRegressionPolicy",
+    "TaskContext",
     "TaskDataset",
     "TaskInputGenerator",
+    "TaskModel",
     "TaskSplit",
     "create_maml_feature_spec",
     "create_maml_label_spec",
@@ -67,5 +82,6 @@ __all__ = [
     "make_meta_example",
     "merge_first_n_dims",
     "multi_batch_apply",
+    "squared_distances",
     "unflatten_batch_examples",
 ]

@@ -6,40 +6,37 @@ import tensorflow as tf
 
 from tensor2robot import _keras
 from tensor2robot.meta_learning import task_pass
-from tensor2robot.meta_learning.adaptation import Learner
+from tensor2robot.meta_learning.pure_task_model import PureTaskModel
 from tensor2robot.meta_learning.survey import OUTER_LOSS
 from tensor2robot.meta_learning.task_map import Tensors, mean_over_tasks
-from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed
+from tensor2robot.meta_learning.task_pass import prefixed
 from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import AbstractT2RModel, Gradients, Mean
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import add_losses, as_mean, dense_gradients
 from tensor2robot.specs import TensorSpecStruct
+from tensor2robot.specs.task_keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
 
 
-def gradients(
-    model: AbstractT2RModel,
-    base_model: AbstractT2RModel,
-    tasks: Tensors,
-    vectorize: bool,
-    chunk: int | None,
-) -> Gradients:
+def gradients(pure: PureTaskModel, tasks: Tensors, vectorize: bool, chunk: int | None) -> Gradients:
     """The mean of the tasks' meta-gradients.
 
     Each is taken inside its task's function. Differentiating through the map instead is far slower,
     and keeps every task's activations alive at once.
     """
-    variables = {p: _keras.tf_variable(v) for p, v in model.named_trainable_variables.items()}
+    variables = {p: _keras.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()}
     sources = list(variables.values())
 
     def of_task(task: Tensors) -> dict[str, tf.Tensor]:
         batch = TensorSpecStruct((key, tf.expand_dims(value, 0)) for key, value in task.items())
         labels = under(batch, task_pass.LABELS)
         with tf.GradientTape() as tape:
-            forward = model._forward(batch, labels, "train")
-        base_model._weights.warn_of_strays(tape.watched_variables(), model.named_variables.values())
+            forward = pure.apply(batch, labels, "train")
+        pure.warn_of_strays(tape)
         found = dict(zip(variables, dense_gradients(tape, forward.loss, sources), strict=True))
-        statistics = {k: v[0] for k, v in under(forward.outputs, task_pass.STATISTICS).items()}
+        statistics = {
+            k: v[0] for k, v in under(forward.outputs, task_pass.TRAINING_STATISTICS).items()
+        }
         moments = _shift_variances(statistics, +1)
         return {
             "loss": forward.loss,
@@ -50,13 +47,13 @@ def gradients(
     means = mean_over_tasks(of_task, tasks, vectorize, chunk)
     loss, result = means["loss"], [means[f"gradients/{path}"] for path in variables]
     with tf.GradientTape() as tape:
-        penalties = base_model._weights.penalties()
+        penalties = pure.penalties()
         loss = add_losses(loss, penalties)
     if penalties:
         extra = tape.gradient(loss, sources)
         result = [g if more is None else g + more for g, more in zip(result, extra, strict=True)]
     pooled = _shift_variances(under(means, "moments"), -1)
-    return Gradients(loss, result, base_model._moving_average_updates(pooled))
+    return Gradients(loss, result, pure.moving_average_updates(pooled))
 
 
 def _shift_variances(statistics: Tensors, sign: int) -> dict[str, tf.Tensor]:
@@ -82,20 +79,21 @@ def sum_metrics(stacked: Tensors) -> dict[str, Mean]:
     return {name: Mean(value[0], value[1]) for name, value in sums.items()}
 
 
-def summaries(learner: Learner, tasks: Tensors, forward: Forward) -> dict[str, tf.Tensor]:
+def summaries(pure: PureTaskModel, tasks: Tensors, forward: Forward) -> dict[str, tf.Tensor]:
     """Runs the base model's `add_summaries` on the first task, and returns the meta summaries."""
-    adapted = under(forward.outputs, task_pass.ADAPTED_OUTPUT)
-    side = InferenceSide(learner, {key: value[0] for key, value in tasks.items()}, "train")
+    adapted = under(forward.outputs, ADAPTED_OUTPUT)
+    side = pure.side({key: value[0] for key, value in tasks.items()}, "train")
     scored = side.score(side.unpadded({key: value[0] for key, value in adapted.items()}))
     params = {**OUTER_LOSS, "use_summaries": True}
-    learner.model.add_summaries(
+    pure.base.model.add_summaries(
         *side.batch, scored.outputs, scored.loss, scored.train_outputs, "train", None, params
     )
-    inner_losses = tf.unstack(tf.reduce_mean(forward.outputs[task_pass.INNER_LOSSES], 0))
-    unadapted = under(forward.outputs, task_pass.UNADAPTED_OUTPUT)
+    losses = forward.outputs.get(task_pass.INNER_LOSSES)
+    inner_losses = [] if losses is None else tf.unstack(tf.reduce_mean(losses, 0))
+    unadapted = under(forward.outputs, UNADAPTED_OUTPUT)
     return {
         **(forward.train_outputs or {}),
         **{f"inner_loss_{number}": loss for number, loss in enumerate(inner_losses)},
-        **{path: tf.convert_to_tensor(variable) for path, variable in learner.variables.items()},
-        **{f"delta/{k}": v - unadapted[k] for k, v in adapted.items() if v.dtype.is_floating},
+        **{path: tf.convert_to_tensor(variable) for path, variable in pure.learned.items()},
+        **{f"delta/{k}": adapted[k] - v for k, v in unadapted.items() if v.dtype.is_floating},
     }

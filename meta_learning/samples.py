@@ -51,6 +51,13 @@ class Samples:
         return value[: self._count]
 
 
+def choose(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`tf.where` over nests, or no op at all for a condition that is known to be True."""
+    if condition is True:
+        return chosen
+    return tf.nest.map_structure(lambda a, b: tf.where(condition, a, b), chosen, otherwise)
+
+
 def _append_ones(value: tf.Tensor, count: Any) -> tf.Tensor:
     sizes = [tf.shape(value)[i] if n is None else n for i, n in enumerate(value.shape)]
     one = "" if value.dtype == tf.string else tf.ones([], value.dtype)

@@ -1,8 +1,9 @@
-"""What inner loops need to know about a base model, found by running it once."""
+"""What learners need to know about a base model, found by running it once."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from tensor2robot import _keras, randomness
 from tensor2robot.errors import ConfigError, T2RError, did_you_mean
-from tensor2robot.models import AbstractT2RModel
+from tensor2robot.models import Outputs, PureModel, compilation
 from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.specs.structure import map_with_paths
 
@@ -18,20 +19,25 @@ from tensor2robot.specs.structure import map_with_paths
 INNER = {"maml_inner_loop": True, "use_summaries": False, "is_inner_loop": True}
 ADAPTED = {**INNER, "is_inner_loop": False}
 OUTER_LOSS = {"use_summaries": False, "is_outer_loss": True}
+_UNSEEDED = ("Random", "TruncatedNormal", "Multinomial", "Rng")
 
 Scope = str | Sequence[str] | None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Survey:
     """A base model's parts.
 
     Attributes:
       layers: By path, in the order in which a forward pass enters them.
-      weights: The variables that a forward pass reads, by path. A learned loss's are not here.
+      weights: The variables that a forward pass reads, in training or when predicting, by path. A
+        learned loss's are not here.
       fixed: Those that it reads whatever stands in for them, as a `tf.function` does.
       specs: Of `outputs/<k>` and `labels/<k>`, with None for the sample and time axes.
       output_paths: The outputs in the model's own containers, with each tensor's path in its place.
+      input_shapes: For each layer whose input has a row of a fixed shape for each sample, that
+        shape.
+      has_random_loss: See the function of that name. Only a learner that descends the loss sets it.
     """
 
     layers: dict[str, Any]
@@ -39,6 +45,34 @@ class Survey:
     fixed: set[str]
     specs: dict[str, tf.TensorSpec]
     output_paths: dict[str, Any]
+    input_shapes: dict[str, list[int]]
+    has_random_loss: bool = False
+
+    @property
+    def row_shapes(self) -> dict[str, list[int]]:
+        """The float outputs that have a row of a fixed shape for each sample, and that shape."""
+        return {
+            key.removeprefix("outputs/"): spec.shape[1:].as_list()
+            for key, spec in self.specs.items()
+            if key.startswith("outputs/") and spec.dtype.is_floating and _has_rows(spec.shape)
+        }
+
+    @property
+    def dtype(self) -> tf.DType:
+        """The float type to compute in."""
+        is_double = any(_keras.tf_variable(v).dtype == tf.float64 for v in self.weights.values())
+        return tf.float64 if is_double else tf.float32
+
+    @property
+    def last_dense(self) -> str | None:
+        """The path of the last Dense layer that the model calls."""
+        dense = [p for p, layer in self.layers.items() if isinstance(layer, keras.layers.Dense)]
+        return dense[-1] if dense else None
+
+    @staticmethod
+    def flat(outputs: Any) -> Outputs:
+        """The inverse of `nested`."""
+        return dict(flatten_spec_structure(outputs))
 
     def per_sample(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """Those of the flat outputs that have a sample axis, unlike, say, a learned deviation."""
@@ -57,9 +91,9 @@ class Survey:
                 nests[key] = map_with_paths(lambda _, path: path and rest.pop(path), paths)
         return nests | rest
 
-    def check_can_adapt(self, paths: Iterable[str], model: AbstractT2RModel) -> None:
+    def check_can_adapt(self, paths: Iterable[str], model: PureModel) -> None:
         """Refuses what would otherwise train on, silently, with no adaptation."""
-        trainable = model.named_trainable_variables
+        trainable = model.trainable_variables
         chosen = [path for path in paths if path in trainable]
         if not chosen:
             raise ConfigError(
@@ -74,9 +108,7 @@ class Survey:
 
     def head(self, path: str | None) -> str:
         """Checks a layer's path. None stands for the last Dense layer that the model calls."""
-        dense = [p for p, layer in self.layers.items() if isinstance(layer, keras.layers.Dense)]
-        if path is None and dense:
-            return dense[-1]
+        path = self.last_dense if path is None else path
         if path not in self.layers:
             raise ConfigError(
                 f"head: expected the path of one of the layers {list(self.layers)}, found {path!r}."
@@ -85,39 +117,47 @@ class Survey:
         return str(path)
 
 
-def survey(model: AbstractT2RModel, with_labels: bool) -> Survey:
-    """Builds `model` as a base model, and looks at one forward pass."""
+def _has_rows(shape: tf.TensorShape) -> bool:
+    return bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
+
+
+def survey(model: PureModel, with_labels: bool) -> Survey:
+    """Builds `model` as a base model, and looks at its forward pass."""
     for params in (INNER, ADAPTED, OUTER_LOSS):
-        model._create_variables(params)
-    layers = model.named_layers
+        model.create_variables(params)
+    layers = model.layers
     entered: dict[str, Any] = {}
 
-    def note(path: str, call: Any, *args: Any, **kwargs: Any) -> Any:
-        entered.setdefault(path, layers[path])
-        return call(*args, **kwargs)
+    def trace(mode: str, size: int, weights: Any) -> tuple[set[str], dict[str, Any], Any]:
+        """The variables that a pass reads, what it returns, and its layers' input shapes."""
+        features, labels = model.example(mode, size, 14 + size)
+        labels, shapes = labels if with_labels else None, {}
 
-    hooks = {path: functools.partial(note, path) for path in layers}
+        def note(path: str, call: Any, *args: Any, **kwargs: Any) -> Any:
+            entered.setdefault(path, layers[path])
+            if args and tf.is_tensor(args[0]):
+                shapes.setdefault(path, args[0].shape)
+            return call(*args, **kwargs)
 
-    def run(batch: tuple[Any, Any], values: Any = None) -> dict[str, Any]:
-        features, labels = batch[0], batch[1] if with_labels else None
-        with randomness.seed_scope(0):
-            forward = model._forward(
-                features, labels, "train", INNER, with_loss=False, values=values, hooks=hooks
-            )
-        return {"outputs": forward.outputs, "labels": labels}
+        def run() -> dict[str, Any]:
+            hooks = {path: functools.partial(note, path) for path in layers}
+            with randomness.seed_scope(0):
+                forward = model.apply(
+                    features, labels, mode, INNER, with_loss=False, weights=weights, hooks=hooks
+                )
+            return {"outputs": forward.outputs, "labels": labels}
 
-    def trace(batch: tuple[Any, Any], values: Any = None) -> tuple[dict[str, Any], Any]:
-        """The variables that a pass reads, and what it returns."""
-        traced = tf.function(lambda: run(batch, values), autograph=False).get_concrete_function()
+        traced = tf.function(run, autograph=False).get_concrete_function()
         read = {variable.ref() for variable in traced.graph.variables}
-        variables = model.named_variables.items()
-        return {
-            p: v for p, v in variables if _keras.references(v) & read
-        }, traced.structured_outputs
+        paths = {p for p, v in model.variables.items() if _keras.references(v) & read}
+        return paths, traced.structured_outputs, shapes
 
-    weights, found = trace(model._dummy_batch("train"))
+    read, found, small_inputs = trace("train", 2, {})
+    with _explained_in_infer(model):  # A head that samples may run only when predicting.
+        read |= trace("infer", 2, {})[0] & model.trainable_variables.keys()
+    weights = {path: variable for path, variable in model.variables.items() if path in read}
     stand_ins = {path: tf.zeros(v.shape, v.dtype) for path, v in weights.items()}
-    still_read, larger = trace(model._dummy_batch("train", size=3, length=17), stand_ins)
+    still_read, larger, large_inputs = trace("train", 3, stand_ins)
     small, large = flatten_spec_structure(found), flatten_spec_structure(larger)
     specs = {
         key: tf.TensorSpec(
@@ -126,20 +166,38 @@ def survey(model: AbstractT2RModel, with_labels: bool) -> Survey:
         for key, value in small.items()
     }
     paths = map_with_paths(lambda path, leaf: None if leaf is None else path, found["outputs"])
-    return Survey(entered, weights, set(still_read), specs, paths)
+    input_shapes = {
+        path: shape[1:].as_list()
+        for path, shape in small_inputs.items()
+        if shape.is_fully_defined() and shape[:1] == [2] and large_inputs[path] == [3, *shape[1:]]
+    }
+    return Survey(entered, weights, still_read, specs, paths, input_shapes)
 
 
-def check_adapts_when_serving(model: AbstractT2RModel, with_labels: bool) -> None:
-    """Fails before training, not at export, if the loss cannot be computed in mode "infer"."""
-    features, labels = model._dummy_batch("infer")
-    try:
+def has_random_loss(model: PureModel, with_labels: bool) -> bool:
+    """Whether the loss in mode "infer" makes draws that no seed fixes.
+
+    It also fails before training, and not at export, if that loss cannot be computed.
+    """
+    batch = model.example("infer")
+
+    def run() -> None:
         with randomness.seed_scope(0):
-            model._forward(features, labels, "infer", INNER, with_loss=with_labels)
+            model.apply(*batch, "infer", INNER, weights={}, with_loss=with_labels)
+
+    with _explained_in_infer(model):
+        return compilation.first_op(run, lambda op: op.startswith(_UNSEEDED)) is not None
+
+
+@contextlib.contextmanager
+def _explained_in_infer(model: PureModel) -> Iterator[None]:
+    try:
+        yield
     except (T2RError, AttributeError, ValueError, tf.errors.InvalidArgumentError) as error:
         raise ConfigError(
-            f'An export adapts with the loss in mode "infer", where {type(model).__name__} fails: '
-            f"{error}\nGive that mode the labels and the shapes of training. For a critic, leave "
-            "action_batch_size unset."
+            f'An export adapts with the loss in mode "infer", where {type(model.model).__name__} '
+            f"fails: {error}\nGive that mode the labels and the shapes of training. For a critic, "
+            "leave action_batch_size unset."
         ) from error
 
 

@@ -99,13 +99,18 @@ def _sum(term: Callable[[Any], Any], count: Any, zeros: Any) -> dict[str, tf.Ten
     )[1]
 
 
+def sum_of_turns(traced: Any, count: Any) -> dict[str, tf.Tensor]:
+    """Adds up a traced function of 0, 1, ... `count` − 1, one after another."""
+    return _sum(traced, count, _zeros(traced.structured_outputs, 0))
+
+
 def _sum_side_by_side(traced: Any, count: Any, chunk: int | None) -> dict[str, tf.Tensor]:
     """Deals the tasks out to a loop for each core, since the turns of one loop never overlap."""
     zeros = functools.partial(_zeros, traced.structured_outputs, 0)
     cores = _usable_cores()
     lanes = min(cores, chunk or cores, count if isinstance(count, int) else cores)
     if lanes == 1:
-        return _sum(traced, count, zeros())
+        return sum_of_turns(traced, count)
 
     def lane_total(lane: tf.Tensor) -> dict[str, tf.Tensor]:
         return _sum(lambda turn: traced(turn * lanes + lane), -((lane - count) // lanes), zeros())

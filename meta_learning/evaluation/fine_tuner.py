@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.models.results import dense_gradients
 from tensor2robot.predictors.checks import Arrays
@@ -31,7 +30,17 @@ class FineTuner:
     def fine_tune(
         self, features: Arrays, labels: Arrays, learning_rate: float, num_steps: int
     ) -> Callable[[Arrays], Arrays]:
-        """Returns a function from a batch of features to the fine-tuned model's predictions."""
+        """Fits a copy of the weights to some samples, with Adam.
+
+        Args:
+          features: In the data's own units, with one row for each sample.
+          labels: Likewise.
+          learning_rate: Adam's.
+          num_steps: How many steps it takes.
+
+        Returns:
+          A function from a batch of features to the fine-tuned model's predictions.
+        """
         rate, steps = tf.constant(learning_rate, "float32"), tf.constant(num_steps)
         weights = self._descend(features, labels, rate, steps)
 
@@ -60,8 +69,8 @@ class FineTuner:
                 with tf.GradientTape() as tape:
                     tape.watch(weights)
                     values = dict(zip(variables, weights, strict=True))
-                    packed = model._pack(drawn[0], drawn[1], "eval")
-                    loss = model._forward(*packed, "eval", values=values).loss
+                    packed = model.pure.check(drawn[0], drawn[1], "eval")
+                    loss = model.pure.apply(*packed, "eval", weights=values).loss
                 gradients = dense_gradients(tape, loss, weights)
                 moved = [
                     _adam(*parts, rate, number + 1)
@@ -69,7 +78,7 @@ class FineTuner:
                 ]
                 return number + 1, *map(list, zip(*moved, strict=True))
 
-            start = [tf.convert_to_tensor(_keras.tf_variable(v)) for v in variables.values()]
+            start = list(model.pure.read(variables).values())
             zeros = [tf.zeros_like(weight) for weight in start]
             end = tf.while_loop(
                 lambda n, *_: n < steps, step, (tf.constant(0), start, zeros, zeros)
@@ -84,9 +93,9 @@ class FineTuner:
 
         def predict(weights: Tensors, features: Tensors) -> Tensors:
             prepared, _ = model.preprocessor.preprocess(_struct(features), None, "infer")
-            prepared, _ = model._pack(prepared, None, "infer")
-            outputs = model._forward(prepared, None, "infer", values=weights).outputs
-            outputs = model.preprocessor.postprocess(model._export_outputs(prepared, outputs))
+            prepared, _ = model.pure.check(prepared, None, "infer")
+            outputs = model.pure.apply(prepared, None, "infer", weights=weights).outputs
+            outputs = model.preprocessor.postprocess(model.pure.export_outputs(prepared, outputs))
             return dict(flatten_spec_structure(outputs))
 
         return tf.function(predict, autograph=False, reduce_retracing=True)

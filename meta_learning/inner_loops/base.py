@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.meta_learning.condition import Condition, Weights
+from tensor2robot._settings import Recorded
+from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.survey import Survey
+from tensor2robot.models import Weights
 
 
-class InnerLoop(abc.ABC):
+class InnerLoop(Recorded, abc.ABC):
     """Maps weights to weights that suit one task. It holds settings only, so models can share it.
 
     Attributes:

@@ -1,5 +1,7 @@
 """MAML, and the learners that differ from it only in their rates, scope or outer step."""
 
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +11,21 @@ import tensorflow as tf
 
 from tensor2robot import _keras
 from tensor2robot.errors import ConfigError, check_choice
-from tensor2robot.meta_learning.condition import Condition, Weights
+from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.meta_learning.survey import Scope, Survey, in_scope
+from tensor2robot.models import Weights
 
 RATES = "inner_learning_rates"
+
+
+@functools.cache
+def _announce(paths: tuple[str, ...]) -> None:
+    logging.getLogger("tensor2robot").warning(
+        "The inner loss does not depend on %s, so adapting leaves them as they are. If that is "
+        "meant, leave them out with the inner loop's var_scope.",
+        list(paths),
+    )
 
 
 def _rate_path(path: str) -> str:
@@ -65,11 +77,9 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
         return rates
 
     def step(self, condition: Condition, weights: Weights, learned: Weights, index: int) -> Weights:
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(weights)
-            loss = self._loss(condition, weights, learned)
-        found = tape.gradient(loss, weights).items()
-        gradients = {path: tf.convert_to_tensor(g) for path, g in found if g is not None}
+        gradients = condition.gradients(lambda part: self._loss(part, weights, learned), weights)
+        if left_out := tuple(path for path in weights if path not in gradients):
+            _announce(left_out)
         if not self.use_second_order:
             gradients = {path: tf.stop_gradient(g) for path, g in gradients.items()}
         if self.clip_norm is not None and gradients:

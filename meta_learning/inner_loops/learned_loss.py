@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from tensor2robot import _keras
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning.condition import Condition, Weights
+from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.inner_loops.gradient_descent import MAMLInnerLoopGradientDescent
 from tensor2robot.meta_learning.survey import Survey
+from tensor2robot.models import Weights
 from tensor2robot.specs import flatten_spec_structure
 
 

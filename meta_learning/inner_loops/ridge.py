@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tensor2robot import _keras
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning.condition import Condition, Weights
+from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.meta_learning.survey import Survey, in_scope
+from tensor2robot.models import Weights
 from tensor2robot.specs import flatten_spec_structure
 
 _PENALTY, _SCALE = "ridge/log_regularization", "ridge/log_scale"

@@ -17,20 +17,27 @@ from tensor2robot.models.optimizers import (
     exponential_decay,
     piecewise_linear,
 )
+from tensor2robot.models.pure_model import PureModel
 from tensor2robot.models.regression_model import RegressionModel
 from tensor2robot.models.results import Gradients, Mean
 from tensor2robot.models.tpu_model_wrapper import TPUT2RModelWrapper
+from tensor2robot.models.types import Batch, Outputs, TaskState, Weights
 
 __all__ = [
     "AbstractT2RModel",
     "AdaptiveT2RModel",
+    "Batch",
     "ClassificationModel",
     "CriticModel",
     "GeneralRegressionModel",
     "Gradients",
     "Mean",
+    "Outputs",
+    "PureModel",
     "RegressionModel",
     "TPUT2RModelWrapper",
+    "TaskState",
+    "Weights",
     "create_adam_optimizer",
     "create_constant_learning_rate",
     "create_exp_decaying_learning_rate",

@@ -11,9 +11,14 @@ _SLOW_UNDER_XLA = ("Conv", "Pool", "While", "PyFunc", "Where", "Unique", "String
 
 def op_that_avoids_xla(function: Callable[[], Any]) -> str | None:
     """Traces `function` and names an op in it that is better off without XLA on a CPU, if any."""
+    return first_op(function, lambda op: any(slow in op for slow in _SLOW_UNDER_XLA))
+
+
+def first_op(function: Callable[[], Any], is_wanted: Callable[[str], bool]) -> str | None:
+    """Traces `function` and returns the first wanted type of op in it, if any."""
     graph = tf.function(function, autograph=False).get_concrete_function().graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    return next((n.op for n in nodes if any(slow in n.op for slow in _SLOW_UNDER_XLA)), None)
+    return next((node.op for node in nodes if is_wanted(node.op)), None)
 
 
 def has_static_numeric_shapes(batch: Any) -> bool:

@@ -23,6 +23,8 @@ class CriticModel(AbstractT2RModel):
         [B, action_batch_size, ...] in mode "infer", and `q_func` encodes the state once.
     """
 
+    adjustable_settings = ("action_batch_size",)
+
     def __init__(
         self,
         loss_function: Callable[..., tf.Tensor] = mean_squared_error,

@@ -1,5 +1,8 @@
 """Losses, each the mean over a batch."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import gin
@@ -7,11 +10,29 @@ import tensorflow as tf
 
 from tensor2robot.errors import SpecError
 
+_recording: contextvars.ContextVar[Any] = contextvars.ContextVar("recording", default=None)
+
+
+@contextlib.contextmanager
+def recorded_means(tape: tf.GradientTape | None) -> Iterator[list[tuple[tf.Tensor, tf.Tensor]]]:
+    """Yields each `weighted_mean` inside with its count, and has `tape` watch it. None: none."""
+    means: list[tuple[tf.Tensor, tf.Tensor]] = []
+    token = _recording.set(tape and (tape, tf.compat.v1.get_default_graph(), means))
+    try:
+        yield means
+    finally:
+        _recording.reset(token)
+
 
 def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
-    """Σ(weight · loss) / the number of non-zero weights, or 0 if there are none.
+    """Averages losses. An evaluation pools such means over its batches, whatever their size.
 
-    `weights` lines up with the leading axes of `losses`.
+    Args:
+      losses: Of any shape.
+      weights: They line up with the leading axes of `losses`. None: ones.
+
+    Returns:
+      Σ(weight · loss) / the number of non-zero weights, or 0 if there are none.
     """
     if weights is None:
         return tf.reduce_mean(losses)
@@ -21,7 +42,12 @@ def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
     weights = weights[(..., *[None] * (losses.shape.rank - weights.shape.rank))]
     weights *= tf.ones_like(losses)
     count = tf.reduce_sum(tf.cast(tf.not_equal(weights, 0), losses.dtype))
-    return tf.reduce_sum(weights * losses) / tf.maximum(count, 1)
+    mean = tf.reduce_sum(weights * losses) / tf.maximum(count, 1)
+    tape, graph, means = _recording.get() or (None, None, [])
+    if graph is tf.compat.v1.get_default_graph():  # A loop's tensors cannot be used outside it.
+        tape.watch(mean)
+        means.append((mean, count))
+    return mean
 
 
 def _aligned(labels: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -37,7 +63,7 @@ def _aligned(labels: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.T
 
 @gin.configurable
 def mean_squared_error(labels: tf.Tensor, predictions: tf.Tensor, weights: Any = None) -> tf.Tensor:
-    """The `weighted_mean` of (prediction - label)²."""
+    """Returns the `weighted_mean` of (`predictions` - `labels`)², by `weights`."""
     labels, predictions = _aligned(labels, predictions)
     return weighted_mean(tf.square(predictions - labels), weights)
 
@@ -46,7 +72,17 @@ def mean_squared_error(labels: tf.Tensor, predictions: tf.Tensor, weights: Any =
 def log_loss(
     labels: tf.Tensor, predictions: tf.Tensor, weights: Any = None, epsilon: float = 1e-7
 ) -> tf.Tensor:
-    """The `weighted_mean` of -y log(p + ε) - (1 - y) log(1 - p + ε), for probabilities p."""
+    """The loss of a binary classifier.
+
+    Args:
+      labels: y, from 0 to 1.
+      predictions: Probabilities p, of the same shape.
+      weights: As in `weighted_mean`.
+      epsilon: ε.
+
+    Returns:
+      The `weighted_mean` of -y log(p + ε) - (1 - y) log(1 - p + ε).
+    """
     y, p = _aligned(labels, predictions)
     losses = -y * tf.math.log(p + epsilon) - (1 - y) * tf.math.log(1 - p + epsilon)
     return weighted_mean(losses, weights)

@@ -34,6 +34,22 @@ class Mean(NamedTuple):
     count: tf.Tensor
 
 
+class SumOfMeans(Mean):
+    """A `Mean` for one batch. Over several, it is the sum of its `terms`, each pooled apart."""
+
+    terms: list[Mean]
+
+    def __new__(cls, whole: Mean, terms: list[Mean]) -> "SumOfMeans":
+        mean = super().__new__(cls, *whole)
+        mean.terms = terms
+        return mean
+
+
+def terms_of(mean: Mean) -> list[Mean]:
+    """The means to accumulate apart and then add. A later one that counted nothing adds 0."""
+    return mean.terms if isinstance(mean, SumOfMeans) else [mean]
+
+
 def add_losses(loss: tf.Tensor, terms: list[tf.Tensor]) -> tf.Tensor:
     """Adds terms of any float dtype to a loss."""
     return sum((tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms), loss)

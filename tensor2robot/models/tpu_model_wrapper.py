@@ -9,13 +9,12 @@ import keras
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.models.abstract_model import AbstractT2RModel, Outputs, Params
-from tensor2robot.models.forward import Forward
+from tensor2robot.models.abstract_model import AbstractT2RModel
+from tensor2robot.models.pure_model import PureModel
 from tensor2robot.models.results import Gradients
-from tensor2robot.models.weights import ModelWeights
+from tensor2robot.models.types import Batch, Outputs
 from tensor2robot.preprocessors import AbstractPreprocessor, TPUPreprocessorWrapper
-from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
-from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs import TensorSpecStruct
 
 
 @contextlib.contextmanager
@@ -49,7 +48,7 @@ class TPUT2RModelWrapper(AbstractT2RModel):
     freely between the wrapper and the bare model. Exports take and return float32.
 
     Args:
-      t2r_model: Any model, a `MAMLModel` included. It also supplies the optimizer and the rest of
+      t2r_model: Any model, a `TaskModel` included. It also supplies the optimizer and the rest of
         the constructor's settings.
       train_in_bfloat16: Whether its Keras layers compute in bfloat16, on float32 weights.
     """
@@ -73,10 +72,9 @@ class TPUT2RModelWrapper(AbstractT2RModel):
         """Whatever else the model has, such as `adapt_fn` or `pack_features`."""
         if name == "t2r_model" or name.startswith("_"):
             raise AttributeError(name)
-        found = getattr(self.t2r_model, name)
         if name in ("adapt_fn", "act_fn"):
-            return lambda *args, **kwargs: self._call(name, *args, **kwargs)
-        return found
+            self.build()  # The bare model would build itself in float32.
+        return getattr(self.t2r_model, name)
 
     # Specs and variables.
 
@@ -101,89 +99,45 @@ class TPUT2RModelWrapper(AbstractT2RModel):
             check_bfloat16(self.t2r_model, "train_in_bfloat16")
 
     @property
-    def _built(self) -> AbstractT2RModel:
+    def pure(self) -> PureModel:
         self.build()
-        return self.t2r_model
+        return self.t2r_model.pure
 
-    @property
-    def _weights(self) -> ModelWeights:
-        return self._built._weights
-
-    @property
-    def network(self) -> Any:
-        return self._built.network
-
-    @property
-    def named_layers(self) -> dict[str, Any]:
-        return self._built.named_layers
-
-    @property
-    def named_variables(self) -> dict[str, Any]:
-        return self._built.named_variables
-
-    @property
-    def named_trainable_variables(self) -> dict[str, Any]:
-        return self._built.named_trainable_variables
-
-    def _create_variables(self, params: Params = None) -> None:
-        raise ConfigError("Put TPUT2RModelWrapper around the meta model, not around its base model")
-
-    # The model's methods, on batches that are widened first.
+    # The model's methods, on batches that `PureModel.check` widens.
 
     def inference_network_fn(
-        self, features: Any, labels: Any, mode: str, *args: Any, **kwargs: Any
+        self, features: Batch, labels: Batch, mode: str, *args: Any, **kwargs: Any
     ) -> Outputs:
-        batch = self._pack(features, labels, mode)
+        batch = self.pure.check(features, labels, mode)
         return self._call("inference_network_fn", *batch, mode, *args, **kwargs)
 
     def model_train_fn(
         self,
-        features: Any,
-        labels: Any,
+        features: Batch,
+        labels: Batch,
         inference_outputs: Outputs,
         mode: str,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        batch = self._pack(features, labels, mode)
+        batch = self.pure.check(features, labels, mode)
         return self._call("model_train_fn", *batch, inference_outputs, mode, *args, **kwargs)
 
-    def compute_gradients(self, features: Any, labels: Any) -> Gradients:
-        return self._call("compute_gradients", *self._widened(features, labels, "train"))
+    def compute_gradients(self, features: Batch, labels: Batch) -> Gradients:
+        return self._call("compute_gradients", features, labels)
 
-    def compute_metrics(self, features: Any, labels: Any) -> dict[str, Any]:
-        return self._call("compute_metrics", *self._widened(features, labels, "eval"))
+    def compute_metrics(self, features: Batch, labels: Batch) -> dict[str, Any]:
+        return self._call("compute_metrics", features, labels)
 
-    def compute_summaries(self, features: Any, labels: Any) -> dict[str, tf.Tensor]:
-        return self._call("compute_summaries", *self._widened(features, labels, "train"))
+    def compute_summaries(self, features: Batch, labels: Batch) -> dict[str, tf.Tensor]:
+        return self._call("compute_summaries", features, labels)
 
-    def predict_fn(self, features: Any) -> Outputs:
-        return self._call("predict_fn", self._widened(features, None, "infer")[0])
+    def predict_fn(self, features: Batch) -> Outputs:
+        return self.pure.model.predict_fn(features)
 
-    def prefers_xla(self, features: Any) -> tuple[bool, str]:
+    def prefers_xla(self, features: Batch) -> tuple[bool, str]:
         return self._call("prefers_xla", features)
-
-    def _pack(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
-        return self.t2r_model._pack(*self._widened(features, labels, mode), mode)
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Forward:
-        return self._call("_forward", *args, **kwargs)
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with precision(self._policy):
-            return getattr(self._built, method)(*args, **kwargs)
-
-    def _widened(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
-        def widen(batch: Any, specs: Any) -> TensorSpecStruct | None:
-            if batch is None:
-                return None
-            flat = flatten_spec_structure(batch)
-            for key, spec in flat_specs(specs).items():
-                if key in flat and spec.dtype == tf.float32 and flat[key].dtype == tf.bfloat16:
-                    flat[key] = tf.cast(flat[key], tf.float32)
-            return flat
-
-        return (
-            widen(features, self.t2r_model.get_feature_specification(mode)),
-            widen(labels, self.t2r_model.get_label_specification(mode)),
-        )
+            return getattr(self.pure.model, method)(*args, **kwargs)

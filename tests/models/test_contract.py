@@ -72,8 +72,8 @@ def test_normalisation_does_what_keras_does(make):
     features, labels = batch(model)
     features.state[0, 2:] = 0
     result = model.compute_gradients(features, labels) if model.trainable_variables else None
-    forward = model._forward(*model._pack(features, labels, "train"), "train")
-    updates = result.updates if result else model._moving_average_updates(forward.statistics)
+    forward = model.pure.apply(*model.pure.check(features, labels, "train"), "train")
+    updates = result.updates if result else model.pure.moving_average_updates(forward.statistics)
 
     expected = model.network(features.state, training=True)
     np.testing.assert_allclose(forward.outputs["inference_output"], expected, atol=1e-4)

@@ -1,0 +1,111 @@
+"""Kernel regression on a meta-learned embedding."""
+
+import math
+from typing import Any
+
+import gin
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensor2robot.errors import ConfigError
+from tensor2robot.meta_learning import Learner, TaskContext, squared_distances
+from tensor2robot.models import Batch, Outputs, TaskState
+
+_PROJECTION, _SKIP, _RIDGE = "kernel/projection", "kernel/skip", "kernel/log_ridge"
+_SMALLEST_RIDGE = 1e-3
+_SMOOTHING = 1e-6  # Under the square root, which has no slope at zero.
+
+
+@gin.configurable
+class KernelLearner(Learner):
+    """Solves for a task's actions in closed form, and is meta-trained through that solve.
+
+    A sample's embedding is z = hP + xS, for the base model's embedding h and the features x that
+    are plain numbers. With the kernel k = (1 + r)·exp(−r) of the distance r between embeddings, the
+    answer for a sample is
+
+        f + m + k(z, Z) (K + λI)⁻¹ (Y − F − m)
+
+    where Z, Y and K are the demonstrations' embeddings, labels and kernel matrix, f and F are the
+    base model's own answers, and m is the mean of Y − F. Training learns P, S, λ and the base
+    model.
+
+    Args:
+      embedding_size: The size of z, for each kernel.
+      num_kernels: k is the mean of this many kernels, each on an embedding of its own, so that
+        the demonstrations can choose which matters.
+      ridge: λ's starting value. It stays above 0.001.
+      use_prior: If False, f is zero and the base model only embeds.
+      max_samples: The most demonstrated samples that it solves with. More are thinned evenly, and
+        the predictor says so. Memory grows with its square, and the time to adapt with its cube.
+
+    Raises:
+      ConfigError: If a size is below 1, or `ridge` is not above 0.001.
+    """
+
+    adjustable_settings = ("max_samples",)
+    prefers_xla = False  # On a CPU, XLA's solve is several times slower than TensorFlow's own.
+
+    def __init__(
+        self,
+        embedding_size: int = 32,
+        num_kernels: int = 1,
+        ridge: float = 0.05,
+        use_prior: bool = True,
+        max_samples: int = 2000,
+    ) -> None:
+        if min(embedding_size, num_kernels, max_samples) < 1 or not ridge > _SMALLEST_RIDGE:
+            raise ConfigError(
+                "KernelLearner: expected an embedding_size, num_kernels and max_samples of 1 or "
+                f"more, and a ridge above {_SMALLEST_RIDGE}; found {embedding_size}, "
+                f"{num_kernels}, {max_samples} and {ridge}"
+            )
+        self._size, self._num_kernels, self._ridge = embedding_size, num_kernels, ridge
+        self._use_prior, self.max_samples = use_prior, max_samples
+
+    def create_variables(self, context: TaskContext, features: Batch) -> dict[str, Any]:
+        def matrix(rows: int, gain: float) -> Any:
+            start = keras.initializers.RandomNormal(stddev=gain / math.sqrt(rows * self._size))
+            return context.create_variable(start, (rows, self._size * self._num_kernels))
+
+        # It starts near kernel regression on the plain numbers, if there are any.
+        inputs = context.inputs(features).shape[1]
+        return {
+            _PROJECTION: matrix(context.embed(features).shape[1], 0.5 if inputs else 1.0),
+            **({_SKIP: matrix(inputs, 1.0)} if inputs else {}),
+            _RIDGE: context.create_variable(math.log(self._ridge - _SMALLEST_RIDGE)),
+        }
+
+    def embed(self, context: TaskContext, features: Batch) -> tf.Tensor:
+        embeddings = context.embed(features) @ context.variables[_PROJECTION]
+        if _SKIP in context.variables:
+            embeddings += context.inputs(features) @ context.variables[_SKIP]
+        return embeddings
+
+    def adapt(self, context: TaskContext, features: Batch, labels: Batch) -> TaskState:
+        embeddings = self.embed(context, features)
+        residuals = context.targets(labels) - self._prior(context, features)
+        mean = tf.reduce_mean(residuals, 0)
+        # Rounding in the distances grows with the embeddings' spread, and must not outweigh λ.
+        spread = tf.reduce_sum(tf.square(embeddings - tf.reduce_mean(embeddings, 0)), -1)
+        rounding = 16 * np.finfo(spread.dtype.as_numpy_dtype).eps * tf.reduce_max(spread)
+        ridge = tf.exp(context.variables[_RIDGE]) + _SMALLEST_RIDGE + tf.stop_gradient(rounding)
+        order = tf.range(tf.shape(embeddings)[0])
+        identity = tf.cast(tf.equal(order[:, None], order), embeddings.dtype)
+        matrix = self._kernel(embeddings, embeddings) + ridge * identity
+        solved = context.solve("coefficients", matrix, residuals - mean)
+        return {"embeddings": embeddings, "mean": mean, **solved}
+
+    def act(self, context: TaskContext, state: TaskState, features: Batch) -> Outputs:
+        similarities = self._kernel(self.embed(context, features), state["embeddings"])
+        fitted = similarities @ state["coefficients"] + state["mean"]
+        return context.outputs(self._prior(context, features) + fitted)
+
+    def _prior(self, context: TaskContext, features: Batch) -> tf.Tensor | float:
+        return context.predict(features) if self._use_prior else 0.0
+
+    def _kernel(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        parts = (tf.split(embeddings, self._num_kernels, -1) for embeddings in (first, second))
+        distances = [tf.sqrt(squared_distances(*p) + _SMOOTHING) for p in zip(*parts, strict=True)]
+        return sum((1 + r) * tf.exp(-r) for r in distances) / self._num_kernels

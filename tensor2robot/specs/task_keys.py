@@ -1,0 +1,22 @@
+"""The keys of a batch of N tasks, each with C condition and I inference samples.
+
+    features: condition/features/<k>  [N, C, ...]      labels: <k>  [N, I, ...]
+              condition/labels/<k>    [N, C, ...]
+              inference/features/<k>  [N, I, ...]
+
+The features may also hold two bool masks that are in no spec, [N, C] and [N, I], which are False
+for padding. This module imports nothing, so the robot uses it too.
+"""
+
+CONDITION_FEATURES = "condition/features"
+CONDITION_LABELS = "condition/labels"
+CONDITION_MASK = "condition/mask"
+INFERENCE_FEATURES = "inference/features"
+INFERENCE_MASK = "inference/mask"
+
+# Among a task model's predictions for such a batch.
+ADAPTED_OUTPUT = "full_inference_output"
+UNADAPTED_OUTPUT = "full_inference_output_unconditioned"
+
+# Among an adapted policy's predictions: above 1 for a sample that is unlike the demonstrations.
+NOVELTY = "novelty"
