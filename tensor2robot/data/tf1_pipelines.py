@@ -15,28 +15,65 @@ from tensor2robot.data.sources import Patterns, find_record_files, split_pattern
 _FORMAT = "tfrecord"
 
 
+def _with_tf1_methods(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """In a graph, programs call `make_one_shot_iterator`. Zipping one dataset changes no more."""
+    return dataset if tf.executing_eagerly() else tf.compat.v1.data.Dataset.zip(dataset)
+
+
 def infer_data_format(file_patterns: Patterns) -> str:
-    """Returns "tfrecord", or raises if the patterns name no such files."""
+    """Names the format of a data set, which need not exist if its name says "tfrecord".
+
+    Args:
+      file_patterns: Files, folders or globs, in a list or joined by commas.
+
+    Returns:
+      "tfrecord".
+
+    Raises:
+      DataError: If neither the patterns' text nor their files are of that format.
+    """
+    if _FORMAT in str(file_patterns).lower():
+        return _FORMAT
     return get_data_format_and_filenames(file_patterns)[0]
 
 
 def get_data_format_and_filenames(file_patterns: Patterns) -> tuple[str, list[str]]:
-    """Returns "tfrecord" and the paths that the patterns name."""
+    """Returns "tfrecord" and the paths that `file_patterns` names."""
     return _FORMAT, [file.path for file in find_record_files(file_patterns)]
 
 
 def get_data_format_and_filenames_list(file_patterns: Patterns) -> tuple[str, list[list[str]]]:
-    """Returns "tfrecord" and a list of paths for each pattern."""
+    """Returns "tfrecord" and a list of paths for each of `file_patterns`."""
     return _FORMAT, [get_data_format_and_filenames(p)[1] for p in split_patterns(file_patterns)]
 
 
 def parallel_read(
-    file_patterns: Patterns, num_epochs: int | None = None, seed: int = 0
+    file_patterns: Patterns,
+    num_epochs: int | None = None,
+    seed: int = 0,
+    *,
+    num_shards: int | None = None,
+    num_readers: int | None = None,
 ) -> tf.data.Dataset:
-    """Returns serialised records from several files at once. `num_epochs` None is endless."""
+    """Reads several files at once.
+
+    Args:
+      file_patterns: Files, folders or globs, in a list or joined by commas.
+      num_epochs: The number of passes. None: endless.
+      seed: Fixes the files' order in each pass.
+      num_shards: Has no effect; the reader tunes itself.
+      num_readers: Likewise.
+
+    Returns:
+      A dataset of serialised records.
+
+    Raises:
+      DataError: If the patterns name no records.
+    """
     files = find_record_files(file_patterns)
     epochs = tf.data.Dataset.range(2**62 if num_epochs is None else num_epochs)
-    return epochs.flat_map(streams.plain(lambda epoch: streams.records(files, {}, seed, epoch)))
+    read = streams.plain(lambda epoch: streams.records(files, {}, seed, epoch))
+    return _with_tf1_methods(epochs.flat_map(read))
 
 
 def serialized_to_parsed(
@@ -45,7 +82,17 @@ def serialized_to_parsed(
     label_tspec: Any,
     num_parallel_calls: int = tf.data.AUTOTUNE,
 ) -> tf.data.Dataset:
-    """Parses a dataset of batches of records."""
+    """Parses a dataset of records.
+
+    Args:
+      dataset: Batches of serialised records.
+      feature_tspec: The features' specs.
+      label_tspec: The labels' specs, or None.
+      num_parallel_calls: How many batches to parse at once.
+
+    Returns:
+      A dataset of (features, labels), or of features if there are no label specs.
+    """
     return dataset.map(create_parse_tf_example_fn(feature_tspec, label_tspec), num_parallel_calls)
 
 
@@ -58,7 +105,20 @@ def get_input_fn(
     preprocess_fn: Callable[..., Any] | None = None,
     shuffle_buffer_size: int | None = None,
 ) -> Callable[[Params], tf.data.Dataset]:
-    """Returns a `DefaultRecordInputGenerator`'s input function. A dict of patterns is zipped."""
+    """Makes a `DefaultRecordInputGenerator`'s input function.
+
+    Args:
+      feature_spec: The features' specs.
+      label_spec: The labels' specs, or None.
+      file_patterns: Files, folders or globs; or a dict of them by `dataset_key`, to be zipped.
+      mode: "train" is shuffled and endless. "eval" and "infer" are one exact pass.
+      batch_size: Unless the function's `params` has one.
+      preprocess_fn: Maps each batch of features and labels.
+      shuffle_buffer_size: In records. None: the generator's choice.
+
+    Returns:
+      A function from optional `params` to a dataset of batches.
+    """
     source = {"dataset_map" if isinstance(file_patterns, dict) else "file_patterns": file_patterns}
     generator = DefaultRecordInputGenerator(
         **source, batch_size=batch_size, shuffle_buffer_size=shuffle_buffer_size
@@ -66,7 +126,8 @@ def get_input_fn(
     generator.set_feature_specifications(feature_spec)
     generator.set_label_specifications(label_spec)
     generator.set_preprocess_fn(preprocess_fn)
-    return generator.create_dataset_input_fn(mode)
+    input_fn = generator.create_dataset_input_fn(mode)
+    return lambda params=None: _with_tf1_methods(input_fn(params))
 
 
 @gin.configurable
@@ -75,12 +136,30 @@ def default_input_fn_tmpl(
     batch_size: int,
     feature_spec: Any,
     label_spec: Any,
-    *,
+    num_parallel_calls: int | None = None,
     is_training: bool = False,
     preprocess_fn: Callable[..., Any] | None = None,
     shuffle_buffer_size: int | None = None,
+    prefetch_buffer_size: int | None = None,
+    parallel_shards: int | None = None,
 ) -> tf.data.Dataset:
-    """Returns batches: shuffled and endless in training, and otherwise one exact pass."""
+    """Reads, parses and preprocesses records.
+
+    Args:
+      file_patterns: As for `get_input_fn`.
+      batch_size: Likewise.
+      feature_spec: Likewise.
+      label_spec: Likewise.
+      num_parallel_calls: Has no effect; the reader tunes itself.
+      is_training: Whether batches are shuffled and endless, rather than one exact pass.
+      preprocess_fn: As for `get_input_fn`.
+      shuffle_buffer_size: Likewise.
+      prefetch_buffer_size: Has no effect.
+      parallel_shards: Has no effect.
+
+    Returns:
+      A dataset of batches.
+    """
     mode = "train" if is_training else "eval"
     return get_input_fn(
         feature_spec,

@@ -1,102 +1,53 @@
-"""Crops, flips and distortions of lists of image batches, each [batch, ..., height, width, depth].
+"""Crops, flips and distortions of images.
 
-Every example has its own draw, which all its frames and all the batches in the list share. Pixel
-noise alone is drawn afresh for each frame. Seeds come from `randomness.next_seed`.
+Each takes a list of batches, [batch, ..., height, width, depth], or a list of single images, or one
+batch or image, and returns the same form. Every example has its own draw, which all its frames and
+all the entries of the list share. Pixel noise alone is drawn afresh for each frame. Seeds come from
+`randomness.next_seed`.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import gin
 import tensorflow as tf
 
-from tensor2robot.errors import ConfigError, SpecError
+from tensor2robot.errors import SpecError
+from tensor2robot.preprocessors.image_batches import (
+    Images,
+    as_batches,
+    as_given,
+    draw_uniform,
+    per_example,
+)
+from tensor2robot.preprocessors.image_crops import CenterCropImages as CenterCropImages
+from tensor2robot.preprocessors.image_crops import CustomCropImages as CustomCropImages
+from tensor2robot.preprocessors.image_crops import RandomCropImages as RandomCropImages
 from tensor2robot.randomness import next_seed
-
-Images = Sequence[tf.Tensor]
-
-
-def RandomCropImages(
-    images: Images, input_shape: Sequence[int], target_shape: Sequence[int]
-) -> list[tf.Tensor]:
-    """Crops each example at a random place. Shapes start with (height, width)."""
-    _margins(images, input_shape, target_shape)
-    position = draw_crop_positions(images[0])
-    return [crop_at(image, position, target_shape) for image in images]
-
-
-def CenterCropImages(
-    images: Images, input_shape: Sequence[int], target_shape: Sequence[int]
-) -> list[tf.Tensor]:
-    """Crops the middle. Shapes start with (height, width)."""
-    top, left = (margin // 2 for margin in _margins(images, input_shape, target_shape))
-    height, width = target_shape[:2]
-    return [image[..., top : top + height, left : left + width, :] for image in images]
-
-
-def CustomCropImages(
-    images: Images,
-    input_shape: Sequence[int],
-    target_shape: Sequence[int],
-    target_locations: Sequence[tf.Tensor],
-) -> list[tf.Tensor]:
-    """Crops around given pixels, moving a crop inwards where it would cross the border.
-
-    `target_locations` has a [batch, 2] tensor of (row, column) centres for each of `images`.
-    """
-    margins = _margins(images, input_shape, target_shape)
-    half = [size // 2 for size in target_shape[:2]]
-    return [
-        _crop(image, tf.clip_by_value(tf.cast(centres, tf.int32) - half, 0, margins), target_shape)
-        for image, centres in zip(images, target_locations, strict=True)
-    ]
-
-
-def draw_crop_positions(image: tf.Tensor) -> tf.Tensor:
-    """Returns [batch, 2] fractions, so that images of different sizes can share a crop."""
-    return tf.random.stateless_uniform([tf.shape(image)[0], 2], next_seed())
-
-
-def crop_at(image: tf.Tensor, position: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
-    """Crops each example at its fraction of the way down and across."""
-    margins = tf.constant(_margins([image], image.shape[-3:], size))
-    corners = tf.cast(position * tf.cast(margins + 1, tf.float32), tf.int32)
-    return _crop(image, tf.minimum(corners, margins), size)
-
-
-def _crop(image: tf.Tensor, corners: tf.Tensor, size: Sequence[int]) -> tf.Tensor:
-    shape = [*image.shape[:-3], *size[:2], image.shape[-1]]
-    for side in (0, 1):
-        pixels = corners[:, side, None] + tf.range(size[side])
-        image = tf.gather(image, pixels, axis=len(shape) - 3 + side, batch_dims=1)
-    return tf.ensure_shape(image, shape)
-
-
-def _margins(images: Images, input_shape: Sequence[int], target_shape: Sequence[int]) -> list[int]:
-    size, crop = tuple(input_shape[:2]), tuple(target_shape[:2])
-    for image in images:
-        if len(image.shape) < 4 or not tf.TensorShape(size).is_compatible_with(image.shape[-3:-1]):
-            raise SpecError(f"Expected a batch of {size} images to crop, found shape {image.shape}")
-    if len(crop) != 2 or not all(0 < c <= s for c, s in zip(crop, size, strict=True)):
-        raise ConfigError(f"Expected a crop (height, width) that fits in {size}, found {crop}")
-    return [s - c for c, s in zip(crop, size, strict=True)]
 
 
 @gin.configurable
-def ApplyRandomFlips(
-    images: Images | tf.Tensor, left_right: bool = True, up_down: bool = True
-) -> Any:
-    """Mirrors half of the examples along each chosen axis. Takes a list, or one batch."""
-    if not isinstance(images, Sequence):
-        return ApplyRandomFlips([images], left_right, up_down)[0]
+def ApplyRandomFlips(images: Images, left_right: bool = True, up_down: bool = True) -> Images:
+    """Mirrors half of the examples along each chosen axis.
+
+    Args:
+      images: A list of batches or of images, or one of either.
+      left_right: Whether to mirror the width.
+      up_down: Whether to mirror the height.
+
+    Returns:
+      The images, in the form given.
+    """
+    batches = as_batches(images)
     for axis in [-2] * left_right + [-3] * up_down:
-        flip = _uniform(images[0], 0.0, 1.0) < 0.5
-        images = [flip_examples(x, flip, axis) for x in images]
-    return list(images)
+        flip = draw_uniform(batches[0], 0.0, 1.0) < 0.5
+        batches = [flip_examples(x, flip, axis) for x in batches]
+    return as_given(images, batches)
 
 
 def flip_examples(batch: tf.Tensor, flips: tf.Tensor, axis: int) -> tf.Tensor:
-    """Reverses `axis` of those examples whose entry in the [B] booleans `flips` is true."""
+    """Returns `batch` with `axis` reversed in the examples where the booleans `flips` are true."""
     axis %= len(batch.shape)
     places = tf.range(batch.shape[axis] or tf.shape(batch)[axis])
     order = tf.where(flips[:, None], places[::-1], places)
@@ -119,38 +70,94 @@ def ApplyPhotometricImageDistortions(
     upper_contrast: float = 1.5,
     random_noise_level: float = 0.0,
     random_noise_apply_probability: float = 0.5,
-) -> list[tf.Tensor]:
+) -> Images:
     """Distorts float images in [0, 1], in the order of the arguments, and clips them to [0, 1].
 
     Each change is that of the `tf.image.adjust_*` function of its name, by a uniform amount. Grey
     images have no saturation or hue to change. The noise is Gaussian, its level the deviation.
+
+    Args:
+      images: A list of batches or of images, or one of either.
+      random_brightness: Whether to add a number to every value.
+      max_delta_brightness: The most that is added or taken away.
+      random_saturation: Whether to multiply the saturation.
+      lower_saturation: The least factor.
+      upper_saturation: The greatest factor.
+      random_hue: Whether to turn the hue.
+      max_delta_hue: The most that it turns, as a share of the colour circle.
+      random_contrast: Whether to multiply each value's distance from its channel's mean.
+      lower_contrast: The least factor.
+      upper_contrast: The greatest factor.
+      random_noise_level: The noise's deviation. 0: no noise.
+      random_noise_apply_probability: The share of examples that get noise.
+
+    Returns:
+      The distorted images, in the form given.
+
+    Raises:
+      SpecError: If the images are not floats.
     """
-    _check_float(images, "ApplyPhotometricImageDistortions")
-    images, first = list(images), images[0]
+    given, images = images, _float_batches(images, "ApplyPhotometricImageDistortions")
+    first = images[0]
     if random_brightness:
-        delta = _uniform(first, -max_delta_brightness, max_delta_brightness)
-        images = [tf.clip_by_value(x + _per_example(delta, x), 0, 1) for x in images]
+        delta = draw_uniform(first, -max_delta_brightness, max_delta_brightness)
+        images = [tf.clip_by_value(x + per_example(delta, x), 0, 1) for x in images]
     if random_saturation or random_hue:
         bounds = (lower_saturation, upper_saturation) if random_saturation else (1.0, 1.0)
-        factor = _uniform(first, *bounds)
-        turn = _uniform(first, -max_delta_hue, max_delta_hue) * float(random_hue)
+        factor = draw_uniform(first, *bounds)
+        turn = draw_uniform(first, -max_delta_hue, max_delta_hue) * float(random_hue)
         images = [_recolor(x, factor, turn) if x.shape[-1] == 3 else x for x in images]
     if random_contrast:
-        factor = _uniform(first, lower_contrast, upper_contrast)
+        factor = draw_uniform(first, lower_contrast, upper_contrast)
         means = [tf.reduce_mean(x, [-3, -2], keepdims=True) for x in images]
-        images = [m + (x - m) * _per_example(factor, x) for x, m in zip(images, means, strict=True)]
+        images = [m + (x - m) * per_example(factor, x) for x, m in zip(images, means, strict=True)]
     if random_noise_level:
-        chosen = _uniform(first, 0.0, 1.0) < random_noise_apply_probability
+        chosen = draw_uniform(first, 0.0, 1.0) < random_noise_apply_probability
         images = [_add_noise(x, chosen, random_noise_level) for x in images]
     if random_contrast or random_noise_level:
         images = [tf.clip_by_value(x, 0, 1) for x in images]
-    return images
+    return as_given(given, images)
+
+
+@gin.configurable
+def ApplyPhotometricImageDistortionsParallel(
+    images: Images,
+    *,
+    custom_distortion_fn: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    **distortions: Any,
+) -> Images:
+    """The TF1 library's name for a draw for each image, with gin bindings of its own.
+
+    Args:
+      images: Floats in [0, 1].
+      custom_distortion_fn: Changes one image, after the other distortions.
+      **distortions: As for `ApplyPhotometricImageDistortions`.
+
+    Returns:
+      The distorted images, in the form given.
+    """
+    distort = inspect.unwrap(ApplyPhotometricImageDistortions)
+    batches = distort(as_batches(images), **distortions)
+    if custom_distortion_fn:
+        batches = [tf.clip_by_value(tf.map_fn(custom_distortion_fn, x), 0, 1) for x in batches]
+    return as_given(images, batches)
+
+
+@gin.configurable
+def ApplyPhotometricImageDistortionsCheap(images: Images) -> Images:
+    """Returns float `images` in [0, 1] with each channel raised to a power from 0.5 to 1.5."""
+    batches = _float_batches(images, "ApplyPhotometricImageDistortionsCheap")
+    powers = [draw_uniform(batches[0], 0.5, 1.5) for _ in range(batches[0].shape[-1])]
+    raised = [
+        x ** tf.concat([per_example(p, x) for p in powers[: x.shape[-1]]], -1) for x in batches
+    ]
+    return as_given(images, raised)
 
 
 def _recolor(image: tf.Tensor, factor: tf.Tensor, turn: tf.Tensor) -> tf.Tensor:
     hue, saturation, value = tf.unstack(tf.image.rgb_to_hsv(image), axis=-1)
-    hue = (hue + _per_example(turn, hue)) % 1.0
-    saturation = tf.clip_by_value(saturation * _per_example(factor, saturation), 0, 1)
+    hue = (hue + per_example(turn, hue)) % 1.0
+    saturation = tf.clip_by_value(saturation * per_example(factor, saturation), 0, 1)
     return tf.image.hsv_to_rgb(tf.stack([hue, saturation, value], axis=-1))
 
 
@@ -164,18 +171,36 @@ def ApplyDepthImageDistortions(
     gamma_scale_inverse: float = 1000.0,
     min_depth_allowed: float = 0.25,
     max_depth_allowed: float = 2.5,
-) -> list[tf.Tensor]:
-    """Scales some examples by a Gamma draw and adds Gaussian noise to them, then clips them all."""
-    _check_float(depth_images, "ApplyDepthImageDistortions")
-    images, first = list(depth_images), depth_images[0]
-    chosen = _uniform(first, 0.0, 1.0) < random_noise_apply_probability
+) -> Images:
+    """Scales some examples by a Gamma draw and adds Gaussian noise to them, then clips them all.
+
+    Args:
+      depth_images: A list of float batches or images, or one of either.
+      random_noise_level: The noise's deviation. 0: no noise.
+      random_noise_apply_probability: The share of examples that are scaled and get noise.
+      scaling_noise: Whether to scale.
+      gamma_shape: The shape of the factor's Gamma distribution.
+      gamma_scale_inverse: Its rate. The mean factor is the shape over the rate.
+      min_depth_allowed: The least depth in the result.
+      max_depth_allowed: The greatest.
+
+    Returns:
+      The distorted images, in the form given.
+
+    Raises:
+      SpecError: If the images are not floats.
+    """
+    images = _float_batches(depth_images, "ApplyDepthImageDistortions")
+    first = images[0]
+    chosen = draw_uniform(first, 0.0, 1.0) < random_noise_apply_probability
     if scaling_noise:
         size = tf.shape(first)[:1]
         scale = tf.random.stateless_gamma(size, next_seed(), gamma_shape, gamma_scale_inverse)
-        images = [x * _per_example(tf.where(chosen, scale, 1.0), x) for x in images]
+        images = [x * per_example(tf.where(chosen, scale, 1.0), x) for x in images]
     if random_noise_level:
         images = [_add_noise(x, chosen, random_noise_level) for x in images]
-    return [tf.clip_by_value(x, min_depth_allowed, max_depth_allowed) for x in images]
+    images = [tf.clip_by_value(x, min_depth_allowed, max_depth_allowed) for x in images]
+    return as_given(depth_images, images)
 
 
 def mixup(batch: Any, alpha: float) -> Any:
@@ -183,6 +208,13 @@ def mixup(batch: Any, alpha: float) -> Any:
 
     An example's weight is max(λ, 1 - λ) for its own λ ~ Beta(alpha, alpha), in every float tensor.
     Other tensors keep the values of the example, which so has the larger share.
+
+    Args:
+      batch: Any structure of tensors with one batch axis, such as (features, labels).
+      alpha: Above 0. The larger, the more even the blends.
+
+    Returns:
+      The same structure, blended.
     """
     size = tf.shape(next(x for x in tf.nest.flatten(batch) if x is not None))[0]
     # Two Gamma(alpha) draws, as logarithms: for a small alpha the draws themselves underflow.
@@ -193,32 +225,22 @@ def mixup(batch: Any, alpha: float) -> Any:
     def blend(x: tf.Tensor | None) -> tf.Tensor | None:
         if x is None or not x.dtype.is_floating:
             return x
-        return x + _per_example(other, x) * (tf.reverse(x, [0]) - x)
+        return x + per_example(other, x) * (tf.reverse(x, [0]) - x)
 
     return tf.nest.map_structure(blend, batch)
 
 
-def _check_float(images: Images, where: str) -> None:
-    if not isinstance(images, Sequence):
-        raise SpecError(f"{where}: expected a list of batches, found {type(images).__name__}")
-    for image in images:
-        if not tf.as_dtype(image.dtype).is_floating or len(image.shape) < 4:
+def _float_batches(images: Images, where: str) -> list[tf.Tensor]:
+    batches = as_batches(images)
+    for batch in batches:
+        if not batch.dtype.is_floating:
             raise SpecError(
                 f"{where}: expected batches of float images, found "
-                f"{image.dtype.name}{list(image.shape)}"
+                f"{batch.dtype.name}{list(batch.shape)}"
             )
-
-
-def _uniform(batch: tf.Tensor, low: float, high: float) -> tf.Tensor:
-    return tf.random.stateless_uniform(tf.shape(batch)[:1], next_seed(), low, high)
-
-
-def _per_example(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Makes [batch] values broadcast against `like`."""
-    values = tf.reshape(values, [-1] + [1] * (len(like.shape) - 1))
-    return values if values.dtype == tf.bool else tf.cast(values, like.dtype)
+    return batches
 
 
 def _add_noise(image: tf.Tensor, chosen: tf.Tensor, level: float) -> tf.Tensor:
     noise = tf.random.stateless_normal(tf.shape(image), next_seed(), dtype=image.dtype)
-    return image + noise * _per_example(tf.where(chosen, float(level), 0.0), image)
+    return image + noise * per_example(tf.where(chosen, float(level), 0.0), image)

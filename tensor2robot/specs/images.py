@@ -1,17 +1,15 @@
 """Specs of encoded images."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tensor2robot.errors import SpecError
 from tensor2robot.specs.struct import TensorSpecStruct
-from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.structure import Structure, flat_specs
 from tensor2robot.specs.tensor_spec import ExtendedTensorSpec, describe
 
 
 def is_encoded_image_spec(spec: tf.TensorSpec) -> bool:
-    """Whether records hold this tensor as JPEG or PNG. A spec's name plays no part."""
+    """Returns whether records hold `spec` as JPEG or PNG. Its name plays no part."""
     return (getattr(spec, "data_format", None) or "").lower() in ("jpeg", "jpg", "png")
 
 
@@ -28,7 +26,7 @@ def check_image_spec(key: str, spec: ExtendedTensorSpec) -> None:
         )
 
 
-def with_integer_images(spec_structure: Any) -> TensorSpecStruct:
+def with_integer_images(spec_structure: Structure) -> TensorSpecStruct:
     """Returns flat specs in which float images are uint8, as records and cameras deliver them."""
     specs = flat_specs(spec_structure)
     for key, spec in specs.items():

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensor2robot.errors import SpecError, did_you_mean
 from tensor2robot.specs.struct import TensorSpecStruct
-from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.structure import Structure, flat_specs
 from tensor2robot.specs.tensor_spec import DEFAULTS, ExtendedTensorSpec, changed_fields
 from tensor2robot.specs.window import EpisodeWindow
 
@@ -17,10 +17,15 @@ gin.register(ExtendedTensorSpec)
 gin.register(EpisodeWindow)
 
 
-def specs_to_json(spec_structure: Any) -> dict[str, dict[str, Any]]:
-    """Returns `{path: {"shape": [...], "dtype": "float32", ...}}`, ready for `json.dump`.
+def specs_to_json(spec_structure: Structure) -> dict[str, dict[str, Any]]:
+    """Describes specs as plain data, ready for `json.dump`.
 
-    Keys keep their order, an unknown size is None, and fields at their default are left out.
+    Args:
+      spec_structure: Structure structure of specs.
+
+    Returns:
+      `{path: {"shape": [...], "dtype": "float32", ...}}`. Keys keep their order, an unknown size is
+        None, and fields at their default are left out.
     """
     return {key: _to_json(spec) for key, spec in flat_specs(spec_structure).items()}
 
@@ -37,7 +42,17 @@ def _to_json(spec: ExtendedTensorSpec) -> dict[str, Any]:
 
 
 def specs_from_json(specs: Mapping[str, Mapping[str, Any]]) -> TensorSpecStruct:
-    """The inverse of `specs_to_json`. A missing dtype is float32."""
+    """The inverse of `specs_to_json`.
+
+    Args:
+      specs: Each spec's fields, by path. A missing dtype is float32.
+
+    Returns:
+      A flat struct of specs.
+
+    Raises:
+      SpecError: If a field is unknown or its value is not valid.
+    """
     return TensorSpecStruct((key, _from_json(key, fields)) for key, fields in specs.items())
 
 
@@ -61,6 +76,15 @@ def convert_to_tensorspecstruct(inputs: Mapping[str, Any]) -> TensorSpecStruct:
 
     >>> convert_to_tensorspecstruct({"arm": {"joints": {"shape": [7], "name": "q"}}})
     TensorSpecStruct({'arm/joints': ExtendedTensorSpec((7,), tf.float32, name='q')})
+
+    Args:
+      inputs: That dict. A missing dtype is float32.
+
+    Returns:
+      A flat struct of specs.
+
+    Raises:
+      SpecError: If a leaf describes no spec.
     """
     specs = TensorSpecStruct()
     for key, value in inputs.items():

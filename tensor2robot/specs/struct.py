@@ -135,6 +135,32 @@ class TensorSpecStruct(dict[str, Any]):
         """Returns a flat, shallow dict."""
         return dict(self)
 
+    def to_proto(self) -> Any:
+        """Returns the TF1 library's message of these specs, which does not keep their order."""
+        from tensor2robot.specs import protos, tensor_spec
+
+        to_spec = tensor_spec.ExtendedTensorSpec.to_spec
+        return protos.TensorSpecStruct(
+            key_value={k: to_spec(v).to_proto() for k, v in self.items()}
+        )
+
+    @classmethod
+    def from_proto(cls, tensor_spec_struct_proto: Any) -> TensorSpecStruct:
+        """Returns the specs, sorted, of the TF1 library's message `tensor_spec_struct_proto`."""
+        from tensor2robot.specs.tensor_spec import ExtendedTensorSpec
+
+        specs = tensor_spec_struct_proto.key_value
+        return cls((key, ExtendedTensorSpec.from_proto(specs[key])) for key in sorted(specs))
+
+    @classmethod
+    def from_serialized_proto(cls, serialized_tensor_spec_struct_proto: bytes) -> TensorSpecStruct:
+        """Returns the specs that the bytes `serialized_tensor_spec_struct_proto` hold."""
+        from tensor2robot.specs import protos
+
+        return cls.from_proto(
+            protos.TensorSpecStruct.FromString(serialized_tensor_spec_struct_proto)
+        )
+
     def __or__(self, other: Any) -> TensorSpecStruct:  # type: ignore[override]
         return TensorSpecStruct({**self, **other})
 

@@ -7,12 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _keras
 from tensor2robot.errors import SpecError
-from tensor2robot.specs.struct import TensorSpecStruct
-
-# Not beside the struct, which a robot imports without Keras.
-_keras.register_mapping(TensorSpecStruct)
+from tensor2robot.specs import protos
 
 # The constructor's arguments after `shape` and `dtype`, with their normalised defaults.
 DEFAULTS: dict[str, Any] = {
@@ -110,9 +106,26 @@ class ExtendedTensorSpec(tf.TensorSpec):
         batch_size: int | None = None,
         varlen_default_value: Any = None,
     ) -> ExtendedTensorSpec:
-        """Copies any `tf.TensorSpec`; an argument left as None is inherited.
+        """Copies a spec. An argument left as None is inherited.
 
-        A positive `batch_size` prepends an axis of that size, a negative one an unknown axis.
+        Args:
+          spec: Any `tf.TensorSpec`.
+          shape: As in the constructor.
+          dtype: Likewise.
+          name: Likewise.
+          is_optional: Likewise.
+          is_sequence: Likewise.
+          is_extracted: Likewise.
+          data_format: Likewise.
+          dataset_key: Likewise.
+          batch_size: If positive, prepends an axis of that size; if negative, an unknown axis.
+          varlen_default_value: As in the constructor.
+
+        Returns:
+          The copy.
+
+        Raises:
+          SpecError: If `spec` is not a spec.
         """
         if not isinstance(spec, tf.TensorSpec):
             raise SpecError(f"from_spec: expected a tf.TensorSpec, found {type(spec).__name__}")
@@ -136,14 +149,15 @@ class ExtendedTensorSpec(tf.TensorSpec):
 
     @classmethod
     def from_tensor(cls, tensor: tf.Tensor, name: str | None = None) -> ExtendedTensorSpec:
-        """Describes a tensor, with all its axes."""
+        """Returns a spec with all of `tensor`'s axes, named `name` or else after its graph op."""
         if not tf.is_tensor(tensor):
             raise SpecError(f"from_tensor: expected a tensor, found {type(tensor).__name__}")
+        name = name or (tensor.op.name if tf.is_symbolic_tensor(tensor) else None)
         return cls(tensor.shape, tensor.dtype, name, is_extracted=True)
 
     @classmethod
     def to_spec(cls, instance: Any) -> ExtendedTensorSpec:
-        """Describes a spec, a tensor or an array."""
+        """Returns the spec of `instance`, which is a spec, a tensor or an array."""
         if isinstance(instance, cls):
             return instance
         if isinstance(instance, tf.TensorSpec):
@@ -151,9 +165,36 @@ class ExtendedTensorSpec(tf.TensorSpec):
         if isinstance(instance, np.ndarray | np.generic):
             dtype = tf.string if instance.dtype.kind in "OSU" else instance.dtype
             return cls(instance.shape, dtype, is_extracted=True)
-        if tf.is_tensor(instance):
-            return cls.from_tensor(instance)
+        if tf.is_tensor(instance):  # Unnamed, since an op's name is no record key.
+            return cls(instance.shape, instance.dtype, is_extracted=True)
         raise SpecError(f"Expected a spec, a tensor or an array, found {type(instance).__name__}")
+
+    @classmethod
+    def from_proto(cls, extended_tensor_spec_proto: Any) -> ExtendedTensorSpec:
+        """Returns the spec that the TF1 library's message `extended_tensor_spec_proto` holds."""
+        proto = extended_tensor_spec_proto
+        fields = {field.name: value for field, value in proto.ListFields() if value != ""}
+        return cls(**fields | {"shape": [None if size < 0 else size for size in proto.shape]})
+
+    @classmethod
+    def from_serialized_proto(
+        cls, serialized_extended_tensor_spec_proto: bytes
+    ) -> ExtendedTensorSpec:
+        """Returns the spec that the bytes `serialized_extended_tensor_spec_proto` hold."""
+        return cls.from_proto(
+            protos.ExtendedTensorSpec.FromString(serialized_extended_tensor_spec_proto)
+        )
+
+    def to_proto(self) -> Any:
+        """Returns the TF1 library's message.
+
+        That has no place for `is_sequence`, or for padding that is text. `specs_to_json` has.
+        """
+        fields = {k: v for k, v in changed_fields(self).items() if k != "is_sequence"}
+        if isinstance(self.varlen_default_value, str | bytes):
+            del fields["varlen_default_value"]
+        shape = [-1 if size is None else size for size in self.shape]
+        return protos.ExtendedTensorSpec(shape=shape, dtype=self.dtype.as_datatype_enum, **fields)
 
     def replace(self, **changes: Any) -> ExtendedTensorSpec:
         """Returns a copy with some fields changed. Unlike in `from_spec`, None is a value."""

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensor2robot.errors import SpecError
 from tensor2robot.specs.struct import TensorSpecStruct
 from tensor2robot.specs.structure import (
+    Structure,
     assert_valid_spec_structure,
     flat_specs,
     flatten_spec_structure,
@@ -16,7 +17,7 @@ from tensor2robot.specs.structure import (
 from tensor2robot.specs.tensor_spec import ExtendedTensorSpec
 
 
-def _map_specs(function: Any, structure: Any) -> Any:
+def _map_specs(function: Any, structure: Structure) -> Any:
     assert_valid_spec_structure(structure)
     return map_with_paths(
         lambda path, leaf: (
@@ -26,15 +27,24 @@ def _map_specs(function: Any, structure: Any) -> Any:
     )
 
 
-def tensorspec_from_tensors(tensors: Any) -> Any:
-    """Returns the specs of a structure of tensors or arrays."""
+def tensorspec_from_tensors(tensors: Structure) -> Structure:
+    """Returns the specs of `tensors`, a structure of tensors or arrays, in that structure."""
     return _map_specs(lambda _, spec: spec, tensors)
 
 
-def copy_tensorspec(spec_structure: Any, prefix: str = "", batch_size: int | None = None) -> Any:
-    """Copies specs, naming each `prefix/name`. `batch_size` is as in `from_spec`.
+def copy_tensorspec(
+    spec_structure: Structure, prefix: str = "", batch_size: int | None = None
+) -> Structure:
+    """Copies specs under new names.
 
-    An unnamed spec is read from the record key that equals its path, so it becomes `prefix/path`.
+    Args:
+      spec_structure: Structure structure of specs.
+      prefix: Each name becomes `prefix/name`. An unnamed spec is read from the record key that
+        equals its path, so it becomes `prefix/path`.
+      batch_size: If positive, prepends an axis of that size; if negative, an unknown axis.
+
+    Returns:
+      The copies, in the same structure.
     """
 
     def copy(path: str, spec: ExtendedTensorSpec) -> ExtendedTensorSpec:
@@ -44,15 +54,15 @@ def copy_tensorspec(spec_structure: Any, prefix: str = "", batch_size: int | Non
     return _map_specs(copy, spec_structure)
 
 
-def maybe_ignore_batch(spec_or_tensors: Any, ignore_batch: bool = False) -> Any:
-    """With `ignore_batch`, returns the structure's specs without axis 0."""
+def maybe_ignore_batch(spec_or_tensors: Structure, ignore_batch: bool = False) -> Structure:
+    """Returns `spec_or_tensors` itself or, with `ignore_batch`, its specs without axis 0."""
     if not ignore_batch:
         return spec_or_tensors
     return _map_specs(lambda _, spec: spec.replace(shape=spec.shape[1:]), spec_or_tensors)
 
 
-def filter_required_flat_tensor_spec(flat_tensor_spec: Any) -> TensorSpecStruct:
-    """Drops the optional specs of a flat structure."""
+def filter_required_flat_tensor_spec(flat_tensor_spec: Structure) -> TensorSpecStruct:
+    """Returns the flat dict `flat_tensor_spec` without its optional specs."""
     if not is_flat_spec_or_tensors_structure(flat_tensor_spec):
         raise SpecError("Expected a flat dict of specs; pass it through flatten_spec_structure")
     specs = flatten_spec_structure(flat_tensor_spec).items()
@@ -60,17 +70,26 @@ def filter_required_flat_tensor_spec(flat_tensor_spec: Any) -> TensorSpecStruct:
 
 
 def filter_spec_structure_by_dataset(
-    spec_structure: Any, dataset_key: str | None, filter_none: bool = True
+    spec_structure: Structure, dataset_key: str | None, filter_none: bool = True
 ) -> TensorSpecStruct:
-    """Keeps the specs that one data set holds. An empty key keeps all."""
+    """Picks the specs that one of several zipped data sets holds.
+
+    Args:
+      spec_structure: Structure structure of specs.
+      dataset_key: That data set's key. None or empty: all.
+      filter_none: Whether to drop leaves that are None.
+
+    Returns:
+      A flat struct.
+    """
     specs = flatten_spec_structure(spec_structure, filter_none).items()
     return TensorSpecStruct(
         (k, s) for k, s in specs if not dataset_key or getattr(s, "dataset_key", "") == dataset_key
     )
 
 
-def add_sequence_length_specs(spec_structure: Any) -> TensorSpecStruct:
-    """Adds a scalar int64 `<key>_length` for each sequence spec."""
+def add_sequence_length_specs(spec_structure: Structure) -> TensorSpecStruct:
+    """Returns `spec_structure` flat, with a scalar int64 `<key>_length` for each sequence."""
     specs = flat_specs(spec_structure)
     for key, spec in specs.items():
         if spec.is_sequence:
@@ -84,16 +103,24 @@ def add_sequence_length_specs(spec_structure: Any) -> TensorSpecStruct:
     return specs
 
 
-def replace_dtype(tensor_spec_struct: Any, from_dtype: tf.DType, to_dtype: tf.DType) -> Any:
-    """Changes the dtype of matching specs in a flat structure, in place, and returns it."""
+def replace_dtype(tensor_spec_struct: Any, from_dtype: tf.DType, to_dtype: tf.DType) -> Structure:
+    """Returns the flat `tensor_spec_struct`, with `from_dtype` changed in place to `to_dtype`."""
     for key, spec in list(tensor_spec_struct.items()):
         if spec is not None and spec.dtype == from_dtype:
             tensor_spec_struct[key] = ExtendedTensorSpec.from_spec(spec, dtype=to_dtype)
     return tensor_spec_struct
 
 
-def cast_float32_to_bfloat16(tensor_spec_struct: Any, output_spec: Any) -> Any:
-    """Casts, in place, the float32 tensors whose `output_spec` is bfloat16."""
+def cast_float32_to_bfloat16(tensor_spec_struct: Any, output_spec: Structure) -> Structure:
+    """Casts float32 tensors to bfloat16, in place.
+
+    Args:
+      tensor_spec_struct: Tensors by path.
+      output_spec: Only tensors that are bfloat16 here are cast.
+
+    Returns:
+      The struct that was given.
+    """
     for key, spec in flat_specs(output_spec).items():
         tensor = tensor_spec_struct.get(key)
         if tensor is not None and (tensor.dtype, spec.dtype) == (tf.float32, tf.bfloat16):
@@ -101,8 +128,8 @@ def cast_float32_to_bfloat16(tensor_spec_struct: Any, output_spec: Any) -> Any:
     return tensor_spec_struct
 
 
-def cast_bfloat16_to_float32(tensor_spec_struct: Any) -> Any:
-    """Casts, in place, every bfloat16 tensor of a flat structure."""
+def cast_bfloat16_to_float32(tensor_spec_struct: Any) -> Structure:
+    """Returns the flat `tensor_spec_struct`, with every bfloat16 tensor cast in place."""
     for key, tensor in list(tensor_spec_struct.items()):
         if tensor is not None and tensor.dtype == tf.bfloat16:
             tensor_spec_struct[key] = tf.cast(tensor, tf.float32)
@@ -110,7 +137,15 @@ def cast_bfloat16_to_float32(tensor_spec_struct: Any) -> Any:
 
 
 def pad_or_clip_tensor_to_spec_shape(tensor: tf.Tensor, tensor_spec: tf.TensorSpec) -> tf.Tensor:
-    """Cuts axis 1 of a batch to the spec's length, or pads it with `varlen_default_value`."""
+    """Brings a batch of lists to one length.
+
+    Args:
+      tensor: Of shape [batch, any length, ...].
+      tensor_spec: Its first axis is the length, and its `varlen_default_value` the padding.
+
+    Returns:
+      The tensor, cut or padded at the end of axis 1.
+    """
     length = tensor_spec.shape[0]
     tensor = tf.convert_to_tensor(tensor)[:, :length]
     paddings = [[0, 0]] * tensor.shape.rank

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensor2robot.errors import SpecError, did_you_mean
 from tensor2robot.specs.struct import TensorSpecStruct
 from tensor2robot.specs.structure import (
+    Structure,
     flat_specs,
     flatten_spec_structure,
     pack_flat_sequence_to_spec_structure,
@@ -25,7 +26,15 @@ def _mismatch(expected: Any, actual: Any, ignore_batch: bool) -> str | None:
 
 
 def assert_equal_spec_or_tensor(expected: Any, actual: Any) -> None:
-    """Checks dtype and shape. Unknown sizes pass; a sequence spec skips a tensor's time axis."""
+    """Checks one tensor's dtype and shape.
+
+    Args:
+      expected: A spec. Its unknown sizes pass, and a sequence skips a tensor's time axis.
+      actual: A tensor, an array or a spec.
+
+    Raises:
+      SpecError: If they differ.
+    """
     if problem := _mismatch(expected, actual, ignore_batch=False):
         raise SpecError(problem.capitalize())
 
@@ -49,7 +58,13 @@ def _check(expected: Any, actual: Any, ignore_batch: bool, exact: bool, what: st
 def assert_equal(expected: Any, actual: Any, ignore_batch: bool = False) -> None:
     """Checks that two structures have the same keys, dtypes and shapes.
 
-    `ignore_batch` passes over axis 0 of `actual`, here and in the functions below.
+    Args:
+      expected: Any structure of specs.
+      actual: Tensors, arrays or specs.
+      ignore_batch: Whether the tensors have a batch axis that the specs lack.
+
+    Raises:
+      SpecError: With every mismatch.
     """
     _check(expected, actual, ignore_batch, exact=True, what="The tensors")
 
@@ -57,35 +72,71 @@ def assert_equal(expected: Any, actual: Any, ignore_batch: bool = False) -> None
 def assert_required(
     expected: Any, actual: Any, ignore_batch: bool = False, *, what: str = "The tensors"
 ) -> None:
-    """Like `assert_equal`, but allows extras and absent optionals. The error starts with `what`."""
+    """Like `assert_equal`, but allows extra tensors and absent optional ones.
+
+    Args:
+      expected: Any structure of specs.
+      actual: Tensors, arrays or specs.
+      ignore_batch: Whether the tensors have a batch axis that the specs lack.
+      what: Names the tensors at the start of the error.
+
+    Raises:
+      SpecError: With every mismatch.
+    """
     _check(expected, actual, ignore_batch, exact=False, what=what)
 
 
 def validate_and_flatten(
-    expected_spec: Any,
-    actual_tensors_or_spec: Any,
+    expected_spec: Structure,
+    actual_tensors_or_spec: Structure,
     ignore_batch: bool = False,
     *,
     what: str = "The tensors",
 ) -> TensorSpecStruct:
-    """Checks with `assert_required`, and returns a flat struct that keeps any extras."""
+    """Checks tensors with `assert_required`, and flattens them.
+
+    Args:
+      expected_spec: Structure structure of specs.
+      actual_tensors_or_spec: Tensors, arrays or specs.
+      ignore_batch: Whether the tensors have a batch axis that the specs lack.
+      what: Names the tensors at the start of the error.
+
+    Returns:
+      A flat struct, which keeps any extra tensors.
+
+    Raises:
+      SpecError: With every mismatch.
+    """
     assert_required(expected_spec, actual_tensors_or_spec, ignore_batch, what=what)
     return flatten_spec_structure(actual_tensors_or_spec)
 
 
 def validate_and_pack(
-    expected_spec: Any,
-    actual_tensors_or_spec: Any,
+    expected_spec: Structure,
+    actual_tensors_or_spec: Structure,
     ignore_batch: bool = False,
     *,
     what: str = "The tensors",
-) -> Any:
-    """Checks with `assert_required`, and returns the tensors arranged as the specs are."""
+) -> Structure:
+    """Checks tensors with `assert_required`, and arranges them as the specs are.
+
+    Args:
+      expected_spec: Structure structure of specs.
+      actual_tensors_or_spec: Tensors, arrays or specs.
+      ignore_batch: Whether the tensors have a batch axis that the specs lack.
+      what: Names the tensors at the start of the error.
+
+    Returns:
+      The specs' structure, with None for each absent optional tensor.
+
+    Raises:
+      SpecError: With every mismatch.
+    """
     flat = validate_and_flatten(expected_spec, actual_tensors_or_spec, ignore_batch, what=what)
     return pack_flat_sequence_to_spec_structure(expected_spec, flat)
 
 
-def pack_batch(specs: Any, batch: Any, what: str) -> Any:
+def pack_batch(specs: Any, batch: Any, what: str) -> Structure:
     """Turns a batch of tensors or arrays into what a model's or preprocessor's methods take.
 
     That is tensors arranged as the specs are, with a struct in place of a plain dict, and with the

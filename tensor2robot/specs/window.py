@@ -48,11 +48,11 @@ class EpisodeWindow:
         return None if self.chunk is None else np.arange(self.chunk)
 
     def window_features(self, episode: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Turns [T, ...] arrays into [T, history, ...], and adds `history_mask`."""
+        """Returns the [T, ...] arrays of `episode` as [T, history, ...], with `history_mask`."""
         return _gather(episode, self.history_offsets, HISTORY_MASK)
 
     def window_labels(self, episode: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Turns [T, ...] arrays into [T, chunk, ...], and adds `chunk_mask`."""
+        """Returns the [T, ...] arrays of `episode` as [T, chunk, ...], with `chunk_mask`."""
         return _gather(episode, self.chunk_offsets, CHUNK_MASK)
 
 
