@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tensor2robot._gin import configurable
-from tensor2robot.errors import SpecError
+from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.meta_learning.policies.maml_policies import MAMLRegressionPolicy
 from tensor2robot.meta_learning.policies.meta_policy import Episode, Specs
+from tensor2robot.policies.chunks import ChunkPlayer
 from tensor2robot.policies.observations import History, step_specs
-from tensor2robot.policies.regression import pick_output
-from tensor2robot.policies.transitions import StepFiller
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.predictors.checks import Arrays
 
 
 @configurable
@@ -24,28 +24,35 @@ class FixedLengthSequentialRegressionPolicy(MAMLRegressionPolicy):
 
     Args:
       predictor: Of the model before adapting.
-      **kwargs: `pack_fn`, `output_key`, `action_space` and `seed`, as in `RegressionPolicy`.
+      **kwargs: As in `RegressionPolicy`, but for those that need action chunks.
     """
 
     def __init__(self, predictor: AbstractPredictor | None = None, **kwargs: Any) -> None:
         super().__init__(predictor, **kwargs)
         self._pack_fn, self._pack_task = kwargs.get("pack_fn"), None
 
-    def _start(self, predictor: AbstractPredictor) -> tuple[History, None]:
-        return History(predictor.feature_specs, _length(predictor.feature_specs)), None
+    def _start(self, predictor: AbstractPredictor) -> tuple[History, ChunkPlayer]:
+        specs = predictor.feature_specs
+        if self._background:
+            raise ConfigError("background needs action chunks, which this policy does not play")
+        return History(specs, _length(specs)), ChunkPlayer()
 
-    def _predict(self, predictor: AbstractPredictor, history: History) -> np.ndarray:
+    def _features(self, history: History) -> Arrays:
         features = history.features()  # These end with the present step.
         length = len(next(iter(features.values())))
-        present = min(self._timestep, length) - 1
-        steps = np.minimum(np.arange(length) + length - 1 - present, length - 1)
-        outputs = predictor.predict({key: value[steps] for key, value in features.items()})
-        return pick_output(outputs, self._output_key)[present, ...]
+        steps = np.minimum(np.arange(length) + length - min(self._timestep, length), length - 1)
+        return {key: value[steps] for key, value in features.items()}
+
+    def _actions(
+        self, predictor: AbstractPredictor, outputs: Mapping[str, np.ndarray]
+    ) -> np.ndarray:
+        present = min(self._timestep, _length(predictor.feature_specs)) - 1
+        return self._outputs.join(outputs, True)[present, ...]
 
     def _adapt(self, episodes: list[Episode]) -> AbstractPredictor:
         features, labels = self._sample_specs()
         length = _length(features | labels)
-        fill = StepFiller(step_specs(features, length), step_specs(labels, length), False)
+        fill = self._filler(step_specs(features, length), step_specs(labels, length))
         stacked = [e if isinstance(e, Mapping) else self._stacked(e, fill) for e in episodes]
 
         def samples(specs: Specs) -> dict[str, Any]:

@@ -50,9 +50,9 @@ class MAMLRegressionPolicy(MetaLearningPolicy, RegressionPolicy):
         self._episodes = episodes
         return adapted
 
-    def _pack(self, state: Any, context: Any, timestep: int) -> Any:
+    def pack(self, state: Any, context: Any = None, timestep: int = 0) -> Any:
         if self._pack_task is None:
-            return super()._pack(state, context, timestep)
+            return super().pack(state, context, timestep)
         task = flatten(self._pack_task(state, self._episodes, timestep), "pack_features's result")
         return _side(task, "inference/features/")
 
@@ -61,7 +61,12 @@ class MAMLRegressionPolicy(MetaLearningPolicy, RegressionPolicy):
 class ScheduledExplorationMAMLRegressionPolicy(
     MAMLRegressionPolicy, ScheduledExplorationRegressionPolicy
 ):
-    """`MAMLRegressionPolicy` with the noise of `ScheduledExplorationRegressionPolicy`."""
+    """`MAMLRegressionPolicy` with the noise of `ScheduledExplorationRegressionPolicy`.
+
+    Args:
+      predictor: Of the model before adapting.
+      **kwargs: For those two.
+    """
 
     def __init__(self, predictor: AbstractPredictor | None = None, **kwargs: Any) -> None:
         super().__init__(predictor, **kwargs)
@@ -69,7 +74,12 @@ class ScheduledExplorationMAMLRegressionPolicy(
 
 @configurable
 class MAMLCEMPolicy(MetaLearningPolicy, CEMPolicy):
-    """A `CEMPolicy` whose critic adapts on the actions and rewards of past episodes."""
+    """A `CEMPolicy` whose critic adapts on the actions and rewards of past episodes.
+
+    Args:
+      predictor: Of the critic before adapting.
+      **kwargs: For `CEMPolicy`.
+    """
 
     def __init__(self, predictor: AbstractPredictor | None = None, **kwargs: Any) -> None:
         super().__init__(predictor, **kwargs)

@@ -24,6 +24,11 @@ class MetaLearningPolicy(Policy):
 
     If the predictor follows a folder, each new version adapts on the same episodes before it takes
     over. With `swap_between_episodes`, it takes over at `reset`.
+
+    Args:
+      predictor: Of the model before adapting, or of a task that kept its demonstrations.
+      action_space: As in `Policy`.
+      seed: As in `Policy`.
     """
 
     _adapted: AbstractPredictor | None = None
@@ -40,6 +45,10 @@ class MetaLearningPolicy(Policy):
           episode_data: A list of episodes, or the path of recorded ones. An episode is a list of
             (obs, action, reward, next_obs, done, debug), of which the first two are enough, or a
             dict of [steps, ...] arrays by the specs' paths or record keys.
+
+        Raises:
+          DataError: If an episode has neither form.
+          SpecError: If its values do not suit the model.
         """
         if isinstance(episode_data, str | os.PathLike):
             return self._replace(self._required_predictor().adapt_to_episodes(episode_data))
@@ -54,7 +63,7 @@ class MetaLearningPolicy(Policy):
     def reset(self) -> None:
         super().reset()
         if self._required_predictor().global_step >= 0:  # So that the first action does not wait.
-            self._acting_predictor().start_episode()
+            self.acting_predictor.start_episode()
 
     def restore(self) -> bool:
         derived = [p for p in (self._adapted, self._unadapted) if p is not None]
@@ -72,7 +81,8 @@ class MetaLearningPolicy(Policy):
     def model_path(self) -> str | None:
         return super().model_path if self._adapted is None else self._adapted.model_path
 
-    def _acting_predictor(self) -> AbstractPredictor:
+    @property
+    def acting_predictor(self) -> AbstractPredictor:
         if self._adapted is not None:
             return self._adapted
         predictor = self._required_predictor()
@@ -82,6 +92,7 @@ class MetaLearningPolicy(Policy):
 
     def _replace(self, adapted: AbstractPredictor | None) -> None:
         old, self._adapted = self._adapted, adapted
+        self._drop_plan()
         if old is not None:
             old.close()  # Or it would go on adapting to every new version.
 
@@ -89,9 +100,7 @@ class MetaLearningPolicy(Policy):
         predictor = self._required_predictor()
         window = predictor.episode_window or EpisodeWindow()
         features, labels = self._sample_specs()
-        fill = StepFiller(
-            step_specs(features, window.history), step_specs(labels, window.chunk), False
-        )
+        fill = self._filler(step_specs(features, window.history), step_specs(labels, window.chunk))
         specs = features | labels
         is_sequence = any(spec.is_sequence for spec in specs.values())
 
@@ -105,6 +114,9 @@ class MetaLearningPolicy(Policy):
 
         return predictor.adapt_to_episodes([arrays(episode) for episode in episodes])
 
+    def _filler(self, features: Specs, labels: Specs) -> StepFiller:
+        return StepFiller(features, labels, False, self.action_keys)
+
     def _sample_specs(self) -> tuple[Specs, Specs]:
         """The features and labels that adapting takes."""
         manifest = self._required_predictor()._adaptable_manifest
@@ -114,7 +126,7 @@ class MetaLearningPolicy(Policy):
     def _stacked(self, episode: Sequence[Any], fill: StepFiller) -> dict[str, list[np.ndarray]]:
         """Each feature's and label's value at every step."""
         steps = [
-            fill(step._replace(obs=self._pack(step.obs, None, timestep)))
+            fill(step._replace(obs=self.pack(step.obs, None, timestep)))
             for timestep, step in enumerate(episode)
         ]
         return {

@@ -10,8 +10,9 @@ from tensor2robot._gin import configurable
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.policies.actions import ActionLayout, is_action
 from tensor2robot.policies.observations import ObservationReader, step_specs
+from tensor2robot.policies.outputs import pick_output
 from tensor2robot.policies.policy import Policy
-from tensor2robot.policies.regression import check_takes_samples, pick_output
+from tensor2robot.policies.regression import check_takes_samples
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, check_finite
 
@@ -40,6 +41,9 @@ class CEMPolicy(Policy):
       pack_fn: In place of `pack_features`. It takes `t2r_model` first.
       output_key: The prediction to maximise.
       **kwargs: `action_space` and `seed`, as in `Policy`.
+
+    Raises:
+      ConfigError: If `cem_iters` is below 1 or `num_elites` below 2.
     """
 
     def __init__(
@@ -76,7 +80,7 @@ class CEMPolicy(Policy):
         self, state: Any, context: Any, timestep: int | None, carried: Arrays
     ) -> tuple[np.ndarray, Arrays]:
         """Returns the best action, and the critic's values of `carried` after it."""
-        predictor = self._acting_predictor()
+        predictor = self.acting_predictor
         layout = self._layout(predictor)
         count = self._num_samples or layout.batch_size or _DEFAULT_SAMPLES
         if count < self._num_elites:
@@ -167,14 +171,22 @@ class LSTMCEMPolicy(CEMPolicy):
         return action
 
     def sample_action(self, obs: Any, explore_prob: float | None = None) -> tuple[Any, Any]:
-        """Returns the action, and for the records the hidden state that it was chosen in."""
+        """Acts as `Policy.sample_action` does.
+
+        Args:
+          obs: The observation.
+          explore_prob: The chance of a random action.
+
+        Returns:
+          The action, and for the records the hidden state that it was chosen in.
+        """
         action, _ = super().sample_action(obs, explore_prob)
         return action, {HIDDEN_STATE: self._hidden_before}
 
     def _zeros(self) -> np.ndarray:
         if self._hidden_state_size is not None:
             return np.zeros(self._hidden_state_size, np.float32)
-        specs = self._acting_predictor().feature_specs
+        specs = self.acting_predictor.feature_specs
         for key, spec in specs.items():
             if _last_part(key) == HIDDEN_STATE:
                 return np.zeros([size or 0 for size in spec.shape], spec.dtype)

@@ -23,6 +23,9 @@ class OUExploreRegressionPolicy(RegressionPolicy):
       sigma: The deviation of each step's change, in the action's units.
       use_noise: Whether to add it at all.
       **kwargs: For `RegressionPolicy`.
+
+    Raises:
+      ConfigError: If `theta` is out of range.
     """
 
     def __init__(
@@ -56,7 +59,12 @@ class OUExploreRegressionPolicy(RegressionPolicy):
 class ScheduledExplorationRegressionPolicy(RegressionPolicy):
     """Adds Gaussian noise of deviation max(`stddev_0` + `slope` × the training step, 0).
 
-    The other arguments are as in `OUExploreRegressionPolicy`.
+    Args:
+      predictor: As in `RegressionPolicy`.
+      action_size: If given, it is checked against the predictions.
+      stddev_0: The deviation at training step 0, in the action's units.
+      slope: Its change with each training step.
+      **kwargs: For `RegressionPolicy`.
     """
 
     def __init__(
@@ -85,6 +93,9 @@ class PerEpisodeSwitchPolicy(Policy):
       explore_prob: From 0 to 1.
       predictor: If given, it is passed to both.
       **kwargs: `action_space` and `seed`, which reach both too.
+
+    Raises:
+      ConfigError: If `explore_prob` is out of range.
     """
 
     def __init__(
@@ -126,8 +137,12 @@ class PerEpisodeSwitchPolicy(Policy):
         for policy in (self._explorer, self._greedy):
             policy.seed(int(self._random.integers(2**32)))
 
-    def _pack(self, state: Any, context: Any, timestep: int) -> Any:
-        return self._greedy._pack(state, context, timestep)
+    def pack(self, state: Any, context: Any = None, timestep: int = 0) -> Any:
+        return self._greedy.pack(state, context, timestep)
+
+    @property
+    def action_keys(self) -> tuple[str, ...]:
+        return self._greedy.action_keys
 
     def _ready(self) -> Policy:
         """The episode's policy, with the settings that were made on this one."""

@@ -27,11 +27,21 @@ def step_specs(specs: Mapping[str, ArraySpec], window_size: int | None) -> dict[
 
 def leaves(value: Any) -> dict[str, Any] | None:
     """A structured value's parts by path, or None for a plain array."""
-    if isinstance(value, tuple) and not hasattr(value, "_asdict") and any(map(np.ndim, value)):
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    if isinstance(value, tuple) and not all(map(_is_number, value)):
         value = dict(enumerate(value))
-    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        return flatten(value, "The observation")
-    return None
+    if not isinstance(value, Mapping):
+        return None
+    nested = {
+        key: part if (inner := leaves(part)) is None else inner for key, part in value.items()
+    }
+    return flatten(nested, "The observation")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (
+        getattr(value, "ndim", None) == 0 and not isinstance(value, str | bytes)
+    )
 
 
 def find(values: Mapping[str, Any], path: str, name: str | None) -> str | None:

@@ -17,12 +17,15 @@ class Policy(abc.ABC):
 
     Args:
       predictor: Such as `load_predictor` returns. A scripted policy needs none.
-      action_space: Limits the actions: a Gymnasium space, or a pair (low, high).
-        Rollouts give a policy that has none the environment's.
+      action_space: Limits the actions: a Gymnasium space, a pair (low, high), or a dict of those
+        by label. Rollouts give a policy that has none the environment's.
       seed: For whatever the policy draws at random.
 
     Attributes:
       explore: Whether an exploring policy explores. Evaluation turns it off.
+
+    Raises:
+      ConfigError: If `predictor` or `action_space` is something else.
     """
 
     def __init__(
@@ -43,13 +46,29 @@ class Policy(abc.ABC):
 
     @abc.abstractmethod
     def SelectAction(self, state: Any, context: Any = None, timestep: int | None = None) -> Any:
-        """Returns the action for the observation `state`.
+        """Returns the action for an observation.
 
-        `context` and `timestep`, which is counted from `reset` if not given, go to `pack_features`.
+        Args:
+          state: The observation.
+          context: For `pack_features`.
+          timestep: Likewise. None: it is counted from `reset`.
+
+        Raises:
+          SpecError: If the observation does not suit the model.
+          NonFiniteError: If it or the prediction holds NaN or infinity.
+          NoActionError: If the policy has no action, and was not told how to hold still.
         """
 
     def sample_action(self, obs: Any, explore_prob: float | None = None) -> tuple[Any, Any]:
-        """Returns (action, debug). With probability `explore_prob` the action is a random one."""
+        """Acts as `SelectAction` does, or at random.
+
+        Args:
+          obs: The observation.
+          explore_prob: The chance of a random action, while `explore` is on.
+
+        Returns:
+          The action, and None or a dict of what the policy adds to the step's `debug`.
+        """
         action = self.SelectAction(obs, None, None)  # Even if unused: the history needs this step.
         if self.explore and explore_prob and self._random.random() < explore_prob:
             action = self._limits.sample(self._random)
@@ -65,7 +84,11 @@ class Policy(abc.ABC):
         return self._predictor is None or self._predictor.restore()
 
     def init_randomly(self) -> None:
-        """Acts with untrained weights, until `restore` finds trained ones."""
+        """Acts with untrained weights, until `restore` finds trained ones.
+
+        Raises:
+          ConfigError: If the predictor does not have the model, as an export's does not.
+        """
         if self._predictor is None:
             return
         if not hasattr(self._predictor, "init_randomly"):
@@ -76,15 +99,41 @@ class Policy(abc.ABC):
         self._predictor.init_randomly()
 
     def seed(self, seed: int | None) -> None:
-        """Starts the policy's random draws again from `seed`."""
+        """Starts the policy's random draws again.
+
+        Args:
+          seed: Decides them. None: they differ from run to run.
+        """
         self._random = np.random.default_rng(seed)
+
+    def pack(self, state: Any, context: Any = None, timestep: int = 0) -> Any:
+        """Returns an observation as one step's features, as the model and the records get it.
+
+        Args:
+          state: The observation. One that matches the features already is returned as it is.
+          context: For `pack_features`.
+          timestep: Likewise.
+        """
+        return state
 
     @property
     def predictor(self) -> AbstractPredictor | None:
+        """The one that the policy was given."""
         return self._predictor
 
     @property
+    def acting_predictor(self) -> AbstractPredictor:
+        """The one that gives the actions: for a policy that adapts, the adapted one."""
+        return self._required_predictor()
+
+    @property
+    def action_keys(self) -> tuple[str, ...]:
+        """The predictions that make up a flat action, in order. Empty if none were given."""
+        return ()
+
+    @property
     def action_space(self) -> Any:
+        """What limits the actions, or None. It can be set."""
         return self._action_space
 
     @action_space.setter
@@ -98,14 +147,11 @@ class Policy(abc.ABC):
 
     @property
     def model_path(self) -> str | None:
+        """Where the weights came from, or None with no predictor."""
         return None if self._predictor is None else self._predictor.model_path
 
-    def _pack(self, state: Any, context: Any, timestep: int) -> Any:
-        """An observation as one step's features, or as it is if it matches them already."""
-        return state
-
-    def _acting_predictor(self) -> AbstractPredictor:
-        return self._required_predictor()
+    def _drop_plan(self) -> None:  # noqa: B027
+        """Forgets the actions that were planned ahead, since the task has changed."""
 
     def _required_predictor(self) -> AbstractPredictor:
         if self._predictor is None:
@@ -117,7 +163,13 @@ class Policy(abc.ABC):
 
 @configurable
 class RandomPolicy(Policy):
-    """Draws each action uniformly from the action space."""
+    """Draws each action uniformly from the action space.
+
+    Args:
+      predictor: Not used for acting. Rollouts record by its specs.
+      action_space: As in `Policy`. A space with no finite limits draws as it does itself.
+      seed: For the draws.
+    """
 
     def SelectAction(self, state: Any, context: Any = None, timestep: int | None = None) -> Any:
         return self._limits.sample(self._random)

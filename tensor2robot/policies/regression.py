@@ -1,5 +1,7 @@
 """The policy of a model that predicts its actions."""
 
+import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from tensor2robot._gin import configurable
-from tensor2robot.errors import ConfigError, SpecError, did_you_mean
+from tensor2robot.errors import ConfigError
+from tensor2robot.policies.background import BackgroundPlayer
+from tensor2robot.policies.caution import Caution, Hold, OnUnsure, Status
 from tensor2robot.policies.chunks import ChunkPlayer
+from tensor2robot.policies.limits import Action
 from tensor2robot.policies.observations import History
+from tensor2robot.policies.outputs import ActionOutputs, OutputKey, output_keys
 from tensor2robot.policies.policy import Policy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.predictors.checks import Arrays
 from tensor2robot.specs.window import EpisodeWindow
+
+_JOIN_STEPS = 4
 
 
 @configurable
@@ -20,18 +29,31 @@ class RegressionPolicy(Policy):
     """Acts as the model predicts, with the history and action chunks that it was trained with.
 
     An observation is an array if the model has one feature. Otherwise it is a dict, keyed by the
-    specs' paths or record keys.
+    specs' paths or record keys. Likewise, an action that has several labels is a dict by label.
 
     Args:
       predictor: Of a model that does not adapt, or one that `adapt` returned.
       t2r_model: Needed only for its `pack_features`, if it has one.
       pack_fn: In place of that: turns (state, context, timestep) into one step's features.
-      output_key: The prediction that is the action.
+      output_key: The prediction that is the action, or a list of those to join into one vector, in
+        the robot's order. None: those of the action's labels, or else `inference_output`.
       replan_every: How many actions of a chunk to take before predicting again. None: all of them,
-        or one when blending.
+        or one when blending or in the background.
       blend: If set, each action is a mean over the chunks that cover its step, and the i-th oldest
         has the weight exp(-blend * i). 0 is a plain mean; below 0 favours the newest.
+      background: Whether a thread predicts the next chunk while this one plays. Only an episode's
+        first step then waits. A chunk's actions for steps that were played meanwhile are skipped.
+      join_steps: Over how many steps such a chunk fades in. None: 4, or 0 for discrete actions.
+      max_novelty: The policy is unsure above this `novelty`. None: 1 with `on_unsure`, else never.
+      on_unsure: Called with (observation, novelty) at each unsure step. What it returns is the
+        action; after None, the policy holds still if it has `hold`, and otherwise acts as usual.
+      hold: How to hold still while unsure, or when the background's actions run out: "zero" for
+        relative actions, "last" for absolute ones, or a function of (observation, last action).
+        None: running out raises `NoActionError`.
       **kwargs: `action_space` and `seed`, as in `Policy`.
+
+    Raises:
+      ConfigError: If a setting is out of range, or would have no effect.
     """
 
     def __init__(
@@ -39,75 +61,130 @@ class RegressionPolicy(Policy):
         predictor: AbstractPredictor | None = None,
         t2r_model: Any = None,
         pack_fn: Callable[[Any, Any, int], Any] | None = None,
-        output_key: str = "inference_output",
+        output_key: OutputKey = None,
         replan_every: int | None = None,
         blend: float | None = None,
+        *,
+        background: bool = False,
+        join_steps: int | None = None,
+        max_novelty: float | None = None,
+        on_unsure: OnUnsure = None,
+        hold: Hold = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(predictor, **kwargs)
-        if replan_every is not None and (not isinstance(replan_every, int) or replan_every < 1):
-            raise ConfigError(f"replan_every: expected None or 1 or more, found {replan_every!r}")
+        for name, value, least in ("replan_every", replan_every, 1), ("join_steps", join_steps, 0):
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise ConfigError(f"{name}: expected None or {least} or more, found {value!r}")
         if blend is not None and (isinstance(blend, bool) or not math.isfinite(blend)):
             raise ConfigError(f"blend: expected None or a number such as 0.01, found {blend!r}")
+        if (blend if background else join_steps) is not None:
+            raise ConfigError("With background=True, join_steps joins chunks; without it, blend")
         self._pack_fn = pack_fn or getattr(t2r_model, "pack_features", None)
-        self._output_key, self._replan_every, self._blend = output_key, replan_every, blend
+        self._output_keys = output_keys(output_key)
+        self._replan_every, self._blend = replan_every, blend
+        self._background, self._join_steps = background, join_steps
+        self._caution = Caution(max_novelty, on_unsure, hold, background)
         self._history: History | None = None
-        self._chunks: ChunkPlayer | None = None
+        self._player, self._outputs = ChunkPlayer(), ActionOutputs((), {})
+        self._zero = np.zeros(())
+        self._last: Action | None = None
+        self._last_joined: np.ndarray | None = None
         self._timestep = 0
 
     def reset(self) -> None:
         super().reset()
         self._history, self._timestep = None, 0
+        self._last = self._last_joined = None
+        self._caution.reset()
 
     def SelectAction(self, state: Any, context: Any = None, timestep: int | None = None) -> Any:
-        predictor = self._acting_predictor()
+        predictor = self.acting_predictor
         if self._history is None:
-            self._history, self._chunks = self._start(predictor)
+            self._outputs = ActionOutputs(
+                self._output_keys, predictor.label_specs, self._limits.has_parts
+            )
+            self._history, self._player = self._start(predictor)
         timestep = self._timestep if timestep is None else timestep
-        self._history.add(self._pack(state, context, timestep))
+        self._history.add(self.pack(state, context, timestep))
         self._timestep += 1
-        if self._chunks is None:
-            action = self._predict(predictor, self._history)
-        else:
-            if self._chunks.needs_chunk:
-                self._chunks.add(self._predict(predictor, self._history))
-            action = self._chunks.pop()
-        return self._limits(self._perturbed(action) if self.explore else action)
+        features = functools.partial(self._features, self._history)
+        if (outputs := self._player.fetch(predictor.predict, features)) is not None:
+            self._caution.read(outputs)
+            chunk = self._player.checked(self._actions(predictor, outputs))
+            self._player.add(chunk, self._last_joined)
+            self._zero = np.zeros(chunk.shape[1:])
+        action = self._limits(self._choose(state))
+        self._last = copy.deepcopy(action)  # The caller may change the one that it gets.
+        return action
 
-    def _pack(self, state: Any, context: Any, timestep: int) -> Any:
+    def pack(self, state: Any, context: Any = None, timestep: int = 0) -> Any:
         return state if self._pack_fn is None else self._pack_fn(state, context, timestep)
+
+    @property
+    def action_keys(self) -> tuple[str, ...]:
+        return self._output_keys
+
+    @property
+    def novelty(self) -> float | None:
+        """That of the latest prediction. None before the first, or if the model gives none."""
+        return self._caution.novelty
+
+    @property
+    def status(self) -> Status:
+        """The latest step's: "acting", "unsure", or "waiting" for the background's next chunk."""
+        return self._caution.status
+
+    def _choose(self, state: Any) -> Action:
+        """This step's action before the limits: the planned one, or what caution says."""
+        zero = self._outputs.split(self._zero)
+        if (action := self._caution.instead(state, self._last, zero)) is not None:
+            self._player.clear()
+        elif (planned := self._player.pop()) is None:
+            action = self._caution.waiting(state, self._last, zero)
+        else:
+            self._caution.acting()
+            self._last_joined = planned
+            return self._outputs.split(self._perturbed(planned) if self.explore else planned)
+        if action is not self._last:
+            self._last_joined = self._outputs.joined_like(action, self._zero)
+        return action
+
+    def _drop_plan(self) -> None:
+        self._player.restart()
 
     def _perturbed(self, action: np.ndarray) -> np.ndarray:
         return action
 
-    def _start(self, predictor: AbstractPredictor) -> tuple[History, ChunkPlayer | None]:
+    def _start(self, predictor: AbstractPredictor) -> tuple[History, ChunkPlayer]:
         check_takes_samples(predictor, "MAMLRegressionPolicy")
         window = predictor.episode_window or EpisodeWindow()
-        history = History(predictor.feature_specs, window.history)
-        if window.chunk is not None:
-            return history, ChunkPlayer(window.chunk, self._replan_every, self._blend)
-        if self._blend is not None or (self._replan_every or 1) > 1:
-            raise ConfigError(
-                "blend and replan_every need action chunks, but the model predicts one step. Train "
-                "it with episode_window=EpisodeWindow(chunk=...)."
-            )
-        return history, None
+        return History(predictor.feature_specs, window.history), self._new_player(window.chunk)
 
-    def _predict(self, predictor: AbstractPredictor, history: History) -> np.ndarray:
-        output = pick_output(predictor.predict(history.features()), self._output_key)
-        if history.is_sequence and any(spec.is_sequence for spec in predictor.label_specs.values()):
-            return output[-1, ...]  # The model gave an action for every step so far.
-        return output
+    def _new_player(self, chunk: int | None) -> ChunkPlayer:
+        if chunk is None:
+            if self._background or self._blend is not None or (self._replan_every or 1) > 1:
+                raise ConfigError(
+                    "background, blend and replan_every need action chunks, but the model predicts "
+                    "one step. Train it with episode_window=EpisodeWindow(chunk=...)."
+                )
+        elif self._background:
+            usual = _JOIN_STEPS if self._limits.is_continuous else 0
+            steps = usual if self._join_steps is None else self._join_steps
+            return BackgroundPlayer(chunk, self._replan_every, steps)
+        return ChunkPlayer(chunk, self._replan_every, self._blend)
 
+    def _features(self, history: History) -> Arrays:
+        return history.features()
 
-def pick_output(outputs: Mapping[str, np.ndarray], key: str) -> np.ndarray:
-    """Returns `outputs[key]`, or says which there are."""
-    if key not in outputs:
-        raise SpecError(
-            f"The policy expected the prediction {key!r}, found {sorted(outputs)}."
-            + (did_you_mean(key, outputs) or " Set its output_key, or use another policy.")
-        )
-    return outputs[key]
+    def _actions(
+        self, predictor: AbstractPredictor, outputs: Mapping[str, np.ndarray]
+    ) -> np.ndarray:
+        """The chunk, or the one action, that the predictions hold."""
+        is_sequence = self._history is not None and self._history.is_sequence
+        if is_sequence and any(spec.is_sequence for spec in predictor.label_specs.values()):
+            return self._outputs.join(outputs, True)[-1, ...]  # It has one for every step so far.
+        return self._outputs.join(outputs, self._player.has_steps)
 
 
 def check_takes_samples(predictor: AbstractPredictor, meta_policy: str) -> None:
