@@ -1,14 +1,19 @@
 """Making environments from gin, and the methods that ours may add to Gymnasium's."""
 
+import copy
 import importlib
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
 import gymnasium
+from gymnasium.utils.env_checker import data_equivalence
 
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies import Policy
+
+_log = logging.getLogger("tensor2robot")
 
 for _wrapper in list(vars(gymnasium.wrappers).values()):
     if isinstance(_wrapper, type) and issubclass(_wrapper, gymnasium.Wrapper):
@@ -28,6 +33,9 @@ def make_env(
         can, unless `render_mode` is given.
       wrappers: Innermost first, such as `[@TimeLimit, @AddRenderObservation]`.
       **kwargs: For `gymnasium.make`, or for the class.
+
+    Raises:
+      ConfigError: If `env` names nothing, or does not give one environment.
     """
     if isinstance(env, str):
         made = _from_name(env, kwargs)
@@ -74,9 +82,38 @@ def method_of(env: Any, name: str) -> Any:
     return getattr(env, name, None)
 
 
+def seed_env(env: Any, seed: int) -> None:
+    """Makes the next `reset(seed=seed)` repeatable, or warns that it is not."""
+
+    def reseed() -> None:
+        if callable(own_way := method_of(env, "seed")):  # As in the older Gym, and in Meta-World.
+            own_way(seed)
+
+    starts = []
+    for _ in range(2):
+        reseed()
+        start = env.reset(seed=seed)
+        starts.append(copy.deepcopy(start[0] if isinstance(start, tuple) else start))
+    reseed()
+    if not data_equivalence(*starts):
+        _log.warning(
+            "%s ignores its seed: two resets with one seed gave different observations, so this "
+            "run cannot be repeated. Its reset should call super().reset(seed=seed), and draw from "
+            "self.np_random.",
+            env,
+        )
+
+
 @gin.configurable
 class DemonstrationPolicy(Policy):
-    """Acts as `env.get_demonstration()` says. An action of None ends the episode."""
+    """Acts as `env.get_demonstration()` says. An action of None ends the episode.
+
+    Args:
+      env: It, or an environment that it wraps, has that method.
+
+    Raises:
+      ConfigError: If none has.
+    """
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__()

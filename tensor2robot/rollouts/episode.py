@@ -23,9 +23,23 @@ def run_episode(
     watch: Callable[[Any], None] | None = None,
     options: dict[str, Any] | None = None,
 ) -> list[Transition]:
-    """Runs until the environment or the policy ends it.
+    """Runs until the environment ends the episode, or the policy does with an action of None.
 
-    `seed` and `options` go to the environment's `reset`, and `watch` is shown every observation.
+    Args:
+      env: A Gymnasium environment.
+      policy: Has `sample_action`, and may have `reset`.
+      seed: For the environment's `reset`.
+      explore_prob: The chance of a random action at each step.
+      watch: Is shown every observation, the last one too.
+      options: For the environment's `reset`.
+
+    Returns:
+      Each step. The last is `terminated` or `truncated`; a policy that stops truncates.
+
+    Raises:
+      ConfigError: If the environment does not follow Gymnasium's interface.
+      DataError: If the policy gives no first action.
+      NonFiniteError: If a reward is NaN or infinite.
     """
     given = {k: v for k, v in {"seed": seed, "options": options}.items() if v is not None}
     observation, _ = _unpacked(env.reset(**given), "reset", 2)
@@ -42,13 +56,18 @@ def run_episode(
         if action is None:
             if not transitions:
                 raise DataError(f"{type(policy).__name__} gave no action for the first step")
-            return [*transitions[:-1], transitions[-1]._replace(done=True)]
+            last = transitions.pop()
+            return [
+                *transitions,
+                last._replace(done=True, debug={**(last.debug or {}), "truncated": True}),
+            ]
         taken = copy.deepcopy(action)
         following, reward, terminated, truncated, info = _unpacked(env.step(action), "step", 5)
         if not math.isfinite(reward):
             raise NonFiniteError(f"{env} gave the reward {reward} at step {len(transitions)}")
         following, done = copy.deepcopy(following), bool(terminated or truncated)
         debug = {**(debug or {}), **{key: _copied(value) for key, value in info.items()}}
+        debug |= {"terminated": bool(terminated), "truncated": bool(truncated)}
         transitions.append(Transition(observation, taken, float(reward), following, done, debug))
         observation = following
         if len(transitions) == _SUSPICIOUSLY_LONG:

@@ -61,6 +61,10 @@ def collect_eval_loop(
 
     Returns:
       The training step of the last policy that was run.
+
+    Raises:
+      ConfigError: If there is no folder, no policy or nothing to run.
+      ExportError: If no policy at all came within `timeout_secs`.
     """
     stages = [
         stage

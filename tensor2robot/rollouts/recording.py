@@ -1,5 +1,6 @@
-"""Writing episodes as records that a model's specs read back. This needs TensorFlow."""
+"""Writing episodes as records that a model's specs read back."""
 
+import logging
 import os
 import time
 import uuid
@@ -7,43 +8,58 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from tensor2robot import _files
+from tensor2robot import specs as t2r_specs
 from tensor2robot.data import EpisodeWriter, TFRecordReplayWriter
-from tensor2robot.errors import SpecError
-from tensor2robot.export.array_spec import ArraySpec, array_specs
-from tensor2robot.policies import Transition
+from tensor2robot.policies import Policy, Transition
 from tensor2robot.policies.actions import ActionLayout, is_action
-from tensor2robot.policies.observations import leaves, step_specs
+from tensor2robot.policies.observations import step_specs
+from tensor2robot.policies.outputs import OUTCOMES
 from tensor2robot.policies.transitions import StepFiller, success_of
-from tensor2robot.specs import EpisodeWindow, ExtendedTensorSpec, specs_to_json
+from tensor2robot.rollouts.spaces import Column, columns
+from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.window import EpisodeWindow
 
 Specs = dict[str, ArraySpec]
+Step = dict[str, Column]
+
+_NEXT, _OBSERVATION = "next/", "observation"
+_RESERVED = {*OUTCOMES, "action", "is_demo", "task", "next", ""}
+
+_log = logging.getLogger("tensor2robot")
 
 
 class EpisodeRecorder:
     """Writes each episode to a folder, as `EpisodeWriter` does.
 
     A step has the record keys of `t2r_model`, or else of the policy's predictor, or else the
-    observation's own. It also has `action`, `reward`, `done` and `is_demo`.
+    observation's own. It also has `action`, `is_demo` and `Transition.outcome`, and with
+    `record_next`, what was observed after it under `next/`.
     """
 
-    def __init__(self, folder: str, t2r_model: Any, policy: Any) -> None:
-        self._folder, self._policy = folder, policy
-        self._specs = _model_specs(t2r_model) if t2r_model else _predictor_specs(policy)
+    def __init__(
+        self, folder: str, env: Any, t2r_model: Any, policy: Any, record_next: bool
+    ) -> None:
+        self._folder, self._record_next = folder, record_next
+        self._policy = policy if isinstance(policy, Policy) else None
+        self._observation_space = getattr(env, "observation_space", None)
+        self._action_space = getattr(env, "action_space", None)
+        self._specs = _model_specs(t2r_model) if t2r_model else _predictor_specs(self._policy)
         self._writer: EpisodeWriter | None = None
+        self._left_out: list[str] = []
 
     def write(self, transitions: list[Transition], task: str, is_demo: bool) -> None:
+        describe = self._by_specs if self._specs else self._by_spaces
         steps = [
-            _outcome(step, is_demo) | self._described(step, timestep)
-            for timestep, step in enumerate(transitions)
+            self._outcome(step, is_demo) | described
+            for step, described in zip(transitions, describe(transitions), strict=True)
         ]
-        if self._writer is None:
-            self._writer = EpisodeWriter(self._folder, self._step_spec(transitions[0], steps[0]))
-        self._writer.start_episode(task)
+        writer = self._writer = self._writer or self._open(steps[0])
+        writer.start_episode(task)
         for step in steps:
-            self._writer.add_step(step)
-        self._writer.end_episode()
+            writer.add_step({k: c.value for k, c in step.items() if k not in self._left_out})
+        writer.end_episode()
 
     def end_task(self) -> None:
         """Each episode is on disk already."""
@@ -52,37 +68,60 @@ class EpisodeRecorder:
         if self._writer is not None:
             self._writer.close()
 
-    def _described(self, step: Transition, timestep: int) -> dict[str, Any]:
-        if self._specs is None:
-            return _own_keys(step)
-        if hasattr(self._policy, "_pack"):
-            step = step._replace(obs=self._policy._pack(step.obs, None, timestep))
-        sides = self._sides(step)
-        return {
-            specs[key].name or key: value
-            for specs, values in zip(sides, StepFiller(*sides, True)(step), strict=True)
-            for key, value in values.items()
-        }
+    def _open(self, step: Step) -> EpisodeWriter:
+        writer = EpisodeWriter(self._folder)
+        if not writer.step_spec:
+            writer.close()
+            return EpisodeWriter(self._folder, {k: _stored(k, c.spec) for k, c in step.items()})
+        extra = [key for key in step if key in ("terminated", "truncated") or key.startswith(_NEXT)]
+        self._left_out = [key for key in extra if key not in writer.step_spec]
+        if self._left_out:
+            _log.warning(
+                "The episodes in %s lack %s, so the new ones are recorded without them too. To "
+                "keep them, use another folder.",
+                self._folder,
+                self._left_out,
+            )
+        return writer
 
-    def _sides(self, step: Transition) -> tuple[Specs, Specs]:
-        """The specs, without the axis that a critic's `action_batch_size` adds."""
+    def _outcome(self, step: Transition, is_demo: bool) -> Step:
+        action = columns(self._action_space, step.action, "action")
+        action = {key.replace("action/action/", "action/", 1): c for key, c in action.items()}
+        return action | _plain(step.outcome | {"is_demo": is_demo})
+
+    def _by_spaces(self, transitions: list[Transition]) -> Iterable[Step]:
+        for step in transitions:
+            # Some environments tell of success only as they end, and each step needs the same keys.
+            success = bool(success_of(step.debug or {}))
+            described = self._observed(step.obs) | _plain({"success": success})
+            after = self._observed(step.next_obs) if self._record_next else {}
+            yield described | {_NEXT + key: column for key, column in after.items()}
+
+    def _observed(self, observation: Any) -> Step:
+        """An observation's parts go by their own keys, unless the records use one of those."""
+        found = columns(self._observation_space, observation, _OBSERVATION)
+        own = {key.removeprefix(f"{_OBSERVATION}/"): column for key, column in found.items()}
+        return found if _RESERVED & {key.partition("/")[0] for key in own} else own
+
+    def _by_specs(self, transitions: list[Transition]) -> Iterable[Step]:
         features, labels = self._specs or ({}, {})
         actions = {key: spec for key, spec in features.items() if is_action(key)}
-        if actions and not isinstance(step.action, Mapping):
-            features = features | ActionLayout(actions, int(np.size(step.action))).specs
-        return features, labels
-
-    def _step_spec(self, first: Transition, values: Mapping[str, Any]) -> Any:
-        if self._specs is None:
-            return None
-        declared = {s.name or key: s for side in self._sides(first) for key, s in side.items()}
-        specs = {}
-        for key, value in values.items():
-            array = np.asarray(value)
-            spec = declared.get(key) or ArraySpec(array.shape, _stored_dtype(array.dtype))
-            dtype = tf.string if spec.dtype == object else spec.dtype
-            specs[key] = ExtendedTensorSpec(spec.shape, dtype, key, data_format=spec.data_format)
-        return specs
+        if actions and not isinstance(first := transitions[0].action, Mapping):
+            # This drops the axis that a critic's `action_batch_size` adds.
+            features = features | ActionLayout(actions, int(np.size(first))).specs
+        seen = [*(step.obs for step in transitions), transitions[-1].next_obs]
+        if self._policy:
+            seen = [self._policy.pack(obs, None, timestep) for timestep, obs in enumerate(seen)]
+        fill = StepFiller(features, labels, True, self._policy.action_keys if self._policy else ())
+        for timestep, step in enumerate(transitions):
+            step = step._replace(obs=seen[timestep], next_obs=seen[timestep + 1])
+            sides = zip((features, labels), fill(step), ("", ""), strict=True)
+            after = fill.following(step) if self._record_next else {}
+            yield {
+                prefix + (specs[key].name or key): Column(specs[key], value)
+                for specs, values, prefix in [(features, after, _NEXT), *sides]
+                for key, value in values.items()
+            }
 
 
 class TransitionRecorder:
@@ -99,7 +138,7 @@ class TransitionRecorder:
         if not self._is_open:
             # The time alone would let two files of one second replace each other.
             name = f"{time.strftime('%Y-%m-%d-%H-%M-%S')}_{uuid.uuid4().hex[:8]}"
-            tf.io.gfile.makedirs(os.path.dirname(self._prefix))
+            _files.make_dirs(os.path.dirname(self._prefix))
             self._writer.open(f"{self._prefix}_{name}")
             self._is_open = True
         self._writer.write(protos)
@@ -113,25 +152,12 @@ class TransitionRecorder:
         self.end_task()
 
 
-def _outcome(step: Transition, is_demo: bool) -> dict[str, Any]:
-    parts = leaves(step.action)
-    action = {f"action/{k}": v for k, v in parts.items()} if parts else {"action": step.action}
-    return action | {"reward": step.reward, "done": step.done, "is_demo": is_demo}
+def _stored(key: str, spec: ArraySpec) -> ArraySpec:
+    return ArraySpec(spec.shape, spec.dtype, key, data_format=spec.data_format)
 
 
-def _own_keys(step: Transition) -> dict[str, Any]:
-    values = leaves(step.obs) or {"observation": step.obs}
-    if taken := sorted(set(values) & {"action", "reward", "done", "is_demo", "success", "task"}):
-        raise SpecError(
-            f"The observation's keys {taken} are ones that the records use. Rename them with "
-            "gymnasium's TransformObservation, or pass t2r_model."
-        )
-    # Some environments tell of success only as they end, and every step needs the same keys.
-    return values | {"success": bool(success_of(step.debug or {}))}
-
-
-def _stored_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32) if dtype.kind == "f" else dtype
+def _plain(values: Mapping[str, Any]) -> Step:
+    return {key: columns(None, value, key)[key] for key, value in values.items()}
 
 
 def _per_step(features: Specs, labels: Specs, window: EpisodeWindow | None) -> tuple[Specs, Specs]:
@@ -141,15 +167,18 @@ def _per_step(features: Specs, labels: Specs, window: EpisodeWindow | None) -> t
 
 def _model_specs(model: Any) -> tuple[Specs, Specs]:
     preprocessor = getattr(model, "sample_preprocessor", None) or model.preprocessor
-    return _per_step(
-        array_specs(specs_to_json(preprocessor.get_in_feature_specification("train"))),
-        array_specs(specs_to_json(preprocessor.get_in_label_specification("train"))),
-        model.episode_window,
+    features, labels = (
+        {key: ArraySpec.of(spec) for key, spec in t2r_specs.flatten_spec_structure(specs).items()}
+        for specs in (
+            preprocessor.get_in_feature_specification("train"),
+            preprocessor.get_in_label_specification("train"),
+        )
     )
+    return _per_step(features, labels, model.episode_window)
 
 
-def _predictor_specs(policy: Any) -> tuple[Specs, Specs] | None:
-    if getattr(policy, "predictor", None) is None:
+def _predictor_specs(policy: Policy | None) -> tuple[Specs, Specs] | None:
+    if policy is None or policy.predictor is None:
         return None
-    predictor = policy._acting_predictor()
+    predictor = policy.acting_predictor
     return _per_step(predictor.feature_specs, predictor.label_specs, predictor.episode_window)

@@ -1,6 +1,5 @@
 """A run's results: as text, as files, and for TensorBoard."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,20 +19,7 @@ def describe_metrics(metrics: Mapping[str, Any]) -> list[str]:
 
 def write_report(path: str, report: Mapping[str, Any]) -> None:
     """Writes JSON, and the folders that it needs."""
-    if "://" not in path:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     write_json(path, report, FORMAT_VERSION)
-
-
-def write_video(path: str, gif: bytes) -> None:
-    """Writes a GIF beside a report."""
-    open_file: Any = open
-    if "://" in path:
-        import tensorflow as tf  # Only here, so that scoring a LiteRT file starts at once.
-
-        open_file = tf.io.gfile.GFile
-    with open_file(path, "wb") as file:
-        file.write(gif)
 
 
 def write_summaries(folder: str, report: Mapping[str, Any]) -> None:

@@ -36,6 +36,7 @@ def run_env(
     record: bool | None = None,
     num_videos: int = 0,
     seed: int | None = None,
+    record_next: bool = True,
 ) -> dict[str, Any]:
     """Runs episodes, and returns a report with each one's scores and their `metrics`.
 
@@ -60,7 +61,12 @@ def run_env(
       record: Whether to write the episodes. None: if `tag` is "collect".
       num_videos: How many of the first episodes the GIF shows.
       seed: Seeds the environment and the policy. Collections differ from step to step, and from
-        evaluations, which all start alike.
+        evaluations, which all start alike. An environment that ignores it gets a warning.
+      record_next: Whether each recorded step also holds the observation after it, under `next/`.
+
+    Raises:
+      ConfigError: If an argument is unusable, or the environment is not Gymnasium's kind.
+      SpecError: If the environment does not suit the model.
     """
     check_counts(1, num_episodes=num_episodes)
     policy = RandomPolicy() if policy is None else policy
@@ -75,7 +81,9 @@ def run_env(
         seed=seed,
         num_videos=num_videos,
     )
-    session.record(record, t2r_model, episode_to_transitions_fn, replay_writer, f"policy_{tag}")
+    session.record(
+        record, record_next, t2r_model, episode_to_transitions_fn, replay_writer, f"policy_{tag}"
+    )
     notes: dict[str, Any] = {"is_demo": True} if isinstance(policy, DemonstrationPolicy) else {}
     with session.running(num_episodes):
         for number in range(num_episodes):
@@ -108,6 +116,7 @@ def run_meta_env(
     record: bool | None = None,
     num_videos: int = 0,
     seed: int | None = None,
+    record_next: bool = True,
 ) -> dict[str, Any]:
     """On each of several tasks, adapts a policy on demonstrations and runs rounds of episodes.
 
@@ -122,14 +131,31 @@ def run_meta_env(
         keys that start with `condition_ep`.
       policy: One without `adapt` runs unchanged. None: only demonstrations are run.
       demo_policy_cls: Takes `env` and returns the demonstrator. None: `DemonstrationPolicy`.
+      explore_schedule: As in `run_env`.
+      episode_to_transitions_fn: As in `run_env`. Each task's protos get one file in `root_dir`.
+      replay_writer: As in `run_env`.
+      root_dir: As in `run_env`.
+      task: This worker's number, as in `run_env`.
+      global_step: As in `run_env`.
       num_episodes: Not used. It is here so that `collect_eval_loop` can call either function.
       num_tasks: How many tasks.
       num_adaptations_per_task: How many rounds.
       num_episodes_per_adaptation: How many episodes in each.
       num_demos: How many demonstrations of each task.
       break_after_one_task: As `num_tasks=1`.
+      tag: As in `run_env`.
+      write_tf_summary: As in `run_env`.
+      t2r_model: As in `run_env`.
+      record: As in `run_env`.
+      num_videos: As in `run_env`.
+      seed: As in `run_env`. It also decides the tasks.
+      record_next: As in `run_env`.
 
-    The other arguments are as in `run_env`.
+    Returns:
+      A report like `run_env`'s.
+
+    Raises:
+      ConfigError: If the environment has no tasks, or there is nothing to run.
     """
     check_counts(1, num_tasks=num_tasks, num_episodes_per_adaptation=num_episodes_per_adaptation)
     check_counts(0, num_demos=num_demos, num_adaptations_per_task=num_adaptations_per_task)
@@ -154,7 +180,7 @@ def run_meta_env(
     num_rounds = 0 if policy is None else num_adaptations_per_task
     if not num_shown and not num_rounds:
         raise ConfigError("run_meta_env has nothing to run: it needs a policy, or demonstrations")
-    session.record(record, t2r_model, episode_to_transitions_fn, replay_writer)
+    session.record(record, record_next, t2r_model, episode_to_transitions_fn, replay_writer)
     num_tasks = 1 if break_after_one_task else num_tasks
     by_task = []
     with session.running(num_tasks * (num_shown + num_rounds * num_episodes_per_adaptation)):

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import tqdm
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies import Policy, Transition
 from tensor2robot.rollouts import reports
-from tensor2robot.rollouts.environments import check_env
+from tensor2robot.rollouts.environments import check_env, seed_env
 from tensor2robot.rollouts.episode import run_episode, score
 from tensor2robot.rollouts.video import Video
 
@@ -55,7 +56,7 @@ class Session:
             )
         check_counts(0, task=task, seed=seed or 0, num_videos=num_videos)
         self._env, self._policy, self._task, self._tag = env, policy, task, tag
-        self._root = os.path.expanduser(root_dir) if root_dir else ""
+        self._root = _files.normalize(root_dir) if root_dir else ""
         self._step = max(
             getattr(policy, "global_step", 0) if global_step is None else global_step, 0
         )
@@ -78,7 +79,13 @@ class Session:
         return int(self._seeds.integers(2**32))
 
     def record(
-        self, record: bool | None, t2r_model: Any, to_protos: Any, writer: Any, folder: str = ""
+        self,
+        record: bool | None,
+        record_next: bool,
+        t2r_model: Any,
+        to_protos: Any,
+        writer: Any,
+        folder: str = "",
     ) -> None:
         """Sets up the records. Those that `to_protos` makes go in `folder`, under the root."""
         if writer is not None and to_protos is None:
@@ -90,7 +97,9 @@ class Session:
         from tensor2robot.rollouts.recording import EpisodeRecorder, TransitionRecorder
 
         if to_protos is None:
-            self._recorder = EpisodeRecorder(self._root, t2r_model, self._policy)
+            self._recorder = EpisodeRecorder(
+                self._root, self._env, t2r_model, self._policy, record_next
+            )
         else:
             prefix = os.path.join(self._root, folder, f"gs{self._step}_t{self._task}")
             self._recorder = TransitionRecorder(prefix, to_protos, writer)
@@ -108,6 +117,8 @@ class Session:
                     policy.seed(self._policy_seed)
                 stack.callback(setattr, policy, "explore", policy.explore)
                 policy.explore = policy.explore and self._tag != EVAL
+            if self._is_seeded and self._env_seed is not None:
+                seed_env(self._env, self._env_seed)
             if self._recorder:
                 stack.callback(self._recorder.close)
             bar = tqdm.tqdm(desc=self._tag, total=total, unit="episode", disable=None, leave=False)
@@ -160,7 +171,7 @@ class Session:
         reports.write_report(f"{stem}.json", report)
         files = [f"{stem}.json"]
         if gif := self._video.encode():
-            reports.write_video(f"{stem}.gif", gif)
+            _files.write_bytes(f"{stem}.gif", gif)
             files.append(f"{stem}.gif")
         elif self._wants_video:
             _log.info("No GIF: it needs an rgb_array renderer, or a picture in the observation.")

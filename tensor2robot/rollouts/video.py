@@ -19,7 +19,11 @@ _log = logging.getLogger("tensor2robot")
 
 
 class Video:
-    """Shows what the environment renders, or else the first picture in its observations."""
+    """Shows what the environment renders, or else the first picture in its observations.
+
+    Args:
+      env: It is rendered if its `render_mode` is "rgb_array". None: only observations are shown.
+    """
 
     def __init__(self, env: Any = None) -> None:
         self._env = env
@@ -30,7 +34,11 @@ class Video:
         self._steps, self._stride = 0, 1
 
     def watch(self, observation: Any) -> None:
-        """Adds a step to the open episode. A long one keeps every second step, then fourth, ..."""
+        """Adds a step to the open episode. A long one keeps every second step, then fourth, ...
+
+        Args:
+          observation: A picture, or a dict that holds one. Not used if the environment renders.
+        """
         if (pixels := self._pixels(observation)) is not None:
             if len(self._open) >= _MAX_FRAMES:
                 self._stride *= 2
@@ -39,7 +47,12 @@ class Video:
         self._steps += 1
 
     def end_episode(self, title: str, result: Mapping[str, Any]) -> None:
-        """Captions the open episode's frames, and pauses on the last, which tells the result."""
+        """Captions the open episode's frames, and pauses on the last, which tells the result.
+
+        Args:
+          title: The caption's first line.
+          result: The episode's `reward`, and its `success` if that is known.
+        """
         verdict = {True: ", success", False: ", failure", None: ""}[result.get("success")]
         for step, image in self._open.items():
             is_last = step == self._steps - 1
