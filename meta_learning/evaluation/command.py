@@ -3,14 +3,15 @@
 import argparse
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import gin
 
+from tensor2robot import _files
 from tensor2robot.bin import rollout_stage
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.meta_learning.evaluation import FineTuningControl, evaluate_recorded_tasks
+from tensor2robot.meta_learning.evaluation.motion_controls import ActionKinds
 from tensor2robot.meta_learning.evaluation.tables import describe_report
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, load_task_split
 from tensor2robot.predictors import load_predictor
@@ -29,17 +30,30 @@ def score_recorded(args: argparse.Namespace) -> None:
         "tasks": _tasks(args, split, dataset.names),
         "num_demos": args.num_demos,
         "seed": args.seed,
+        "label_key": args.label_key,
+        "actions": args.actions and _action_kinds(args.actions),
         "fine_tuning": args.fine_tune and _control(args.fine_tune, split, predictor.global_step),
     }
     options = {key: value for key, value in options.items() if value is not None}
     report = evaluate_recorded_tasks(predictor, dataset, **options)
     print(describe_report(report))
-    if predictor.can_adapt and not report["fine_tuning"]:
+    if report["num_demos"] and not report["fine_tuning"]:
         _log.info("For the fine-tuning control, add --fine_tune DIR and the run's --gin_configs.")
     if args.out:
-        path = os.path.join(args.out, "reports", f"recorded_gs{predictor.global_step}.json")
+        path = os.path.join(
+            _files.normalize(args.out), "reports", f"recorded_gs{predictor.global_step}.json"
+        )
         write_report(path, report)
         print(f"Wrote {path}")
+
+
+def _action_kinds(words: list[str]) -> ActionKinds:
+    """Reads `relative`, `relative,relative,absolute` or `arm=relative gripper=absolute`."""
+    parts = [word.rpartition("=") for word in words]
+    by_label = {key: [k.strip().lower() for k in kinds.split(",")] for key, _, kinds in parts}
+    if len(by_label) < len(words) or ("" in by_label and len(words) > 1):
+        raise ConfigError(f"--actions: expected one KIND, or LABEL=KIND for each, found {words}")
+    return by_label.get("", by_label)
 
 
 def _trained_task_key() -> str | None:
@@ -49,8 +63,10 @@ def _trained_task_key() -> str | None:
 
 def _split(args: argparse.Namespace) -> dict[str, list[str]] | None:
     # An exporter's version is <model_dir>/export/<name>/<version>.
-    folders = list(Path(args.export).absolute().parents)[:3]
-    around = next((folder for folder in folders if (folder / "task_split.json").is_file()), None)
+    path = _files.normalize(args.export)
+    path = path if _files.is_remote(path) else os.path.abspath(path)
+    folders = [path := os.path.dirname(path) for _ in range(3)]
+    around = next((f for f in folders if _files.exists(os.path.join(f, "task_split.json"))), None)
     return load_task_split(folder) if (folder := args.model_dir or around) else None
 
 

@@ -1,35 +1,33 @@
 """A predictor's error on recorded tasks, by task and by the number of demonstrations."""
 
-import collections
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import gin
 import numpy as np
 import tqdm
 
-from tensor2robot.errors import ConfigError, NonFiniteError
-from tensor2robot.meta_learning.evaluation.scoring import (
-    ErrorFn,
-    Record,
-    Scorer,
-    SquaredError,
-    joined,
-)
+from tensor2robot.errors import ConfigError, NonFiniteError, SpecError
+from tensor2robot.meta_learning.evaluation.controls import LOOKUPS, MOTIONS, Controls
+from tensor2robot.meta_learning.evaluation.motion_controls import ActionKinds
+from tensor2robot.meta_learning.evaluation.scoring import ErrorFn, Scorer
+from tensor2robot.meta_learning.evaluation.squared_error import SquaredError
+from tensor2robot.meta_learning.evaluation.trials import ADAPTED, NO_DEMOS, Errors, Trials
 from tensor2robot.meta_learning.tasks import TaskDataset
 from tensor2robot.meta_learning.tasks.split import name_of
+from tensor2robot.policies.outputs import action_labels
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.rollouts import summarize
+from tensor2robot.predictors.checks import check_finite
+from tensor2robot.rollouts.statistics import summarize
+from tensor2robot.specs.array_spec import ArraySpec
 
 if TYPE_CHECKING:
     from tensor2robot.meta_learning.evaluation.fine_tuning import FineTuningControl
 
-ADAPTED, NO_DEMOS, WRONG_DEMOS, FINE_TUNED = "adapted", "no_demos", "wrong_demos", "fine_tuned"
 _DEFAULT_DEMOS = (1, 2, 4)
 
-# Each record's errors, over the draws in which it was scored, by (condition, demonstrations).
-Errors = dict[tuple[str, int], dict[int, list[float]]]
+Summaries = dict[str, dict[str, Any]]
 
 
 @gin.configurable
@@ -42,14 +40,18 @@ def evaluate_recorded_tasks(
     fine_tuning: "FineTuningControl | None" = None,
     num_draws: int = 3,
     output_key: str | None = None,
-    label_key: str | None = None,
+    label_key: str | Sequence[str] | None = None,
     error_fn: ErrorFn | None = None,
     seed: int = 0,
+    actions: ActionKinds = None,
+    controls: bool = True,
 ) -> dict[str, Any]:
     """Adapts on some of each task's records, and measures the error on the others.
 
     The same records are scored in every condition: `adapted`, `no_demos`, `wrong_demos` (another
-    task's) and `fine_tuned`. A predictor that does not adapt has `no_demos` alone.
+    task's) and `fine_tuned`. A predictor that does not adapt has `no_demos` alone. The controls
+    that need no training are scored on them too: `still`, `constant_velocity` and, from the same
+    demonstrations, `nearest_neighbor` and `plain_kernel`.
 
     Args:
       predictor: Of the model before adapting.
@@ -58,106 +60,109 @@ def evaluate_recorded_tasks(
       num_demos: The numbers of demonstrations to try. None: those of 1, 2 and 4 that fit.
       fine_tuning: Adds that control.
       num_draws: How many times to draw each task's demonstrations.
-      output_key: The prediction to score. None: the label's own, or else `inference_output`.
-      label_key: The label to compare it with. None: the first.
+      output_key: The prediction to score. None: each label's own, or else `inference_output`.
+      label_key: The label, or the labels, to score. None: all that the model predicts, which
+        must cover the action.
       error_fn: In place of their mean squared difference: takes one record's (outputs, labels).
       seed: Decides the draws.
+      actions: "absolute" if an action is a target, such as a pose, or "relative" if it is a change
+        or a velocity. A list gives each number its own kind, and a dict each label. None: `still`
+        and `constant_velocity` are scored both ways, as `..._if_absolute` and `..._if_relative`.
+      controls: Whether to score the controls that need no training.
 
     Returns:
       JSON data. `metrics` has a summary over tasks for each `<condition>/<demonstrations>`, and
-      `tasks` the same for each task, over its records. `gains` has, for each control, its error
-      minus the adapted one, task by task. `diverged` counts the draws in which adapting did.
+      `tasks` the same for each task, over its records. `controls` has those two for the controls
+      that need no training, and why any was `left_out`. `labels` lists what was scored, and if
+      there are several, `by_label` has each one's own summaries. `gains` has, for each control, its
+      error minus the model's, task by task. `diverged` counts the draws in which adapting did.
+
+    Raises:
+      ConfigError: If an argument does not suit the model, or a label has no prediction.
+      DataError: If a task is missing, or has no record to spare for scoring.
+      NonFiniteError: If an error is NaN or infinite.
     """
     names = list(dict.fromkeys(map(name_of, dataset.names if tasks is None else tasks)))
     if isinstance(tasks, str) or not names or num_draws < 1:
         raise ConfigError(
             f"Expected a list of tasks and 1 or more draws, found {tasks!r} and {num_draws}"
         )
-    counts = _counts(num_demos, min(map(dataset.count, names))) if predictor.can_adapt else []
+    adapts = predictor.can_adapt and not predictor.demonstrations
+    counts = _counts(num_demos, min(map(dataset.count, names))) if adapts else []
     if not counts and (num_demos or fine_tuning):
-        raise ConfigError(f"{predictor.model_path} does not adapt, so it takes no demonstrations")
-    unadapted = predictor.adapt() if counts else predictor
-    scorer = Scorer(dataset, unadapted, error_fn or SquaredError(output_key, label_key), seed)
-    scorer.check_sizes(names, max(counts, default=0))
-    settings = None
-    if fine_tuning:
-        scorer.errors(unadapted.predict, scorer.read(names[0])[:1])  # Fail before pre-training.
-        settings = fine_tuning.prepare(scorer, names, counts)
-    trial = _Trial(scorer, predictor, unadapted, counts, num_draws if counts else 1, fine_tuning)
+        raise ConfigError(
+            f"{predictor.model_path} does not adapt, or has its task, so it takes no demonstrations"
+        )
+    with predictor.adapt() if counts else contextlib.nullcontext(predictor) as unadapted:
+        specs = {k: ArraySpec.of(spec) for k, spec in unadapted.get_label_specification().items()}
+        squared = SquaredError(output_key, label_key, action_labels(specs))
+        scorer = Scorer(dataset, unadapted, error_fn or squared, seed)
+        scorer.check_sizes(names, max(counts, default=0))
+        pairs, untrained = _try_one_record(scorer, unadapted, names[0], squared, actions)
+        untrained = untrained if controls else None
+        settings = fine_tuning.prepare(scorer, names, counts) if fine_tuning else None
+        draws = num_draws if counts else 1
+        trials = Trials(scorer, predictor, unadapted, counts, draws, fine_tuning, untrained)
+        errors = _run(trials, scorer, names, bool(counts))
 
-    by_task = {}
-    # Each task's wrong demonstrations are those of the one before, in a shuffled ring.
-    ring = [names[index] for index in np.random.default_rng(seed).permutation(len(names))]
-    wrong = trial.demos(ring[-1], scorer.read(ring[-1])) if counts and len(ring) > 1 else None
-    for name in tqdm.tqdm(ring, "Scoring", unit="task", disable=None, leave=False):
-        records = scorer.read(name)
-        try:
-            errors = trial.run(name, records, wrong)
-            by_task[name] = {
-                f"{condition}/{count}": summarize(map(np.mean, by_record.values()))
-                for (condition, count), by_record in errors.items()
-            }
-        except NonFiniteError as error:
-            raise NonFiniteError(f"Task {name!r}: {error}") from error
-        wrong = wrong and trial.demos(name, records)
-    if counts:
-        unadapted.close()
+    keys = [k for k in errors[names[0]] if untrained is None or untrained.is_kept(k)]
+    own = [key for key in keys if not key.startswith((*MOTIONS, *LOOKUPS))]
+    labels = [] if error_fn else list(pairs)
     return {
         "model_path": predictor.model_path,
         "global_step": predictor.global_step,
         "error": "mean squared error" if error_fn is None else "error",
+        "labels": labels,
         "seed": seed,
         "num_demos": counts,
-        **_over_tasks([by_task[name] for name in names], counts),
-        "diverged": trial.diverged,
+        **_summaries(errors, own),
+        "controls": untrained
+        and {
+            "actions": actions,
+            **_summaries(errors, [key for key in keys if key not in own]),
+            "left_out": untrained.left_out,
+        },
+        "by_label": {
+            label: {key: summarize(_means(errors, key, column)) for key in keys}
+            for column, label in enumerate(labels if len(labels) > 1 else (), 1)
+        },
+        "gains": _gains(errors, keys, counts),
+        "diverged": trials.diverged,
         "fine_tuning": settings,
-        "tasks": {name: by_task[name] for name in names},
     }
 
 
-class _Trial:
-    def __init__(
-        self,
-        scorer: Scorer,
-        predictor: AbstractPredictor,
-        unadapted: AbstractPredictor,
-        counts: list[int],
-        num_draws: int,
-        fine_tuning: "FineTuningControl | None",
-    ) -> None:
-        self._scorer, self._predictor, self._unadapted = scorer, predictor, unadapted
-        self._counts, self._most = counts, max(counts, default=0)
-        self._num_draws, self._fine_tuning = num_draws, fine_tuning
-        self.diverged = 0
+def _try_one_record(
+    scorer: Scorer, model: AbstractPredictor, task: str, squared: SquaredError, actions: ActionKinds
+) -> tuple[dict[str, str], Controls]:
+    """Fails before any long work. Returns each scored label's output key, and the controls."""
+    _, labels = record = scorer.read(task)[0]
+    (outputs,) = scorer.outputs(model.predict, [record])
+    scorer.error_fn(outputs, labels)
+    try:
+        squared(outputs, labels)
+    except (ConfigError, SpecError):  # Only the user's own error_fn knows what to compare.
+        controls = Controls({}, labels, None, False)
+        controls.leave_out([*MOTIONS, *LOOKUPS], "no prediction has the form of a label")
+        return {}, controls
+    pairs, window = squared.pairs(outputs, labels), model.episode_window
+    return pairs, Controls(pairs, labels, actions, bool(window and window.chunk))
 
-    def demos(self, name: str, records: list[Record]) -> list[list[Record]]:
-        """The demonstrations of each draw."""
-        orders = (self._scorer.order(name, draw) for draw in range(self._num_draws))
-        return [[records[index] for index in order[: self._most]] for order in orders]
 
-    def run(self, name: str, records: list[Record], wrong: list[list[Record]] | None) -> Errors:
-        errors: Errors = collections.defaultdict(lambda: collections.defaultdict(list))
-
-        def score(
-            condition: str, count: int, predict: Callable[..., Any], asked: list[int]
-        ) -> None:
-            found = self._scorer.errors(predict, [records[index] for index in asked])
-            for index, error in zip(asked, found, strict=True):
-                errors[condition, count][index].append(error)
-
-        for draw, shown in enumerate(self.demos(name, records)):
-            add = functools.partial(score, asked=self._scorer.order(name, draw)[self._most :])
-            add(NO_DEMOS, 0, self._unadapted.predict)
-            for count in self._counts:
-                with self._predictor.adapt(*joined(shown[:count])) as adapted:
-                    add(ADAPTED, count, adapted.predict)
-                    self.diverged += bool(adapted.report.get("diverged"))
-                if wrong:
-                    with self._predictor.adapt(*joined(wrong[draw][:count])) as misled:
-                        add(WRONG_DEMOS, count, misled.predict)
-                if self._fine_tuning:
-                    add(FINE_TUNED, count, self._fine_tuning.fine_tune(shown[:count]))
-        return errors
+def _run(trials: Trials, scorer: Scorer, names: list[str], adapts: bool) -> dict[str, Errors]:
+    errors = {}
+    # Each task's wrong demonstrations are those of the one before, in a shuffled ring.
+    ring = [names[index] for index in np.random.default_rng(scorer.seed).permutation(len(names))]
+    wrong = trials.demos(ring[-1], scorer.read(ring[-1])) if adapts and len(ring) > 1 else None
+    for name in tqdm.tqdm(ring, "Scoring", unit="task", disable=None, leave=False):
+        records = scorer.read(name)
+        try:
+            errors[name] = trials.run(name, records, wrong)
+            check_finite(errors[name], "The error of")
+        except NonFiniteError as error:
+            raise NonFiniteError(f"Task {name!r}: {error}") from error
+        wrong = wrong and trials.demos(name, records)
+    return {name: errors[name] for name in names}
 
 
 def _counts(num_demos: Sequence[int] | None, smallest_task: int) -> list[int]:
@@ -169,12 +174,23 @@ def _counts(num_demos: Sequence[int] | None, smallest_task: int) -> list[int]:
     return [count for count in counts if count]  # With none, it is scored in any case.
 
 
-def _over_tasks(results: list[dict[str, Any]], counts: list[int]) -> dict[str, Any]:
-    means = {key: np.array([result[key]["mean"] for result in results]) for key in results[0]}
-    gains = {
-        f"{control}/{count}": summarize(means[key] - means[f"{ADAPTED}/{count}"])
-        for count in counts
-        for control in (NO_DEMOS, WRONG_DEMOS, FINE_TUNED)
-        if (key := f"{control}/{0 if control == NO_DEMOS else count}") in means
+def _means(errors: dict[str, Errors], key: str, column: int = 0) -> np.ndarray:
+    return np.array([task[key][:, column].mean() for task in errors.values()])
+
+
+def _summaries(errors: dict[str, Errors], keys: list[str]) -> dict[str, Summaries]:
+    return {
+        "metrics": {key: summarize(_means(errors, key)) for key in keys},
+        "tasks": {n: {key: summarize(e[key][:, 0]) for key in keys} for n, e in errors.items()},
     }
-    return {"metrics": {key: summarize(values) for key, values in means.items()}, "gains": gains}
+
+
+def _gains(errors: dict[str, Errors], keys: list[str], counts: list[int]) -> Summaries:
+    gains = {}
+    for count in counts or [0]:
+        model = f"{ADAPTED if count else NO_DEMOS}/{count}"
+        for key in keys:
+            control, _, demos = key.rpartition("/")
+            if key != model and int(demos) in (0, count):
+                gains[f"{control}/{count}"] = summarize(_means(errors, key) - _means(errors, model))
+    return gains

@@ -1,17 +1,15 @@
 """One task's records: which are shown, which are asked about, and the error on those."""
 
-import dataclasses
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensor2robot.errors import ConfigError, DataError, SpecError, did_you_mean
+from tensor2robot.errors import DataError
 from tensor2robot.meta_learning.tasks import TaskDataset
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
-from tensor2robot.specs.window import CHUNK_MASK
 
 Record = tuple[Arrays, Arrays]
 Predict = Callable[[Arrays], Mapping[str, np.ndarray]]
@@ -20,54 +18,19 @@ ErrorFn = Callable[[Mapping[str, np.ndarray], Arrays], float]
 _BATCH_SIZE = 128
 
 
-@dataclasses.dataclass(frozen=True)
-class SquaredError:
-    """The mean squared difference between a prediction and a label, in the label's units."""
-
-    output_key: str | None
-    label_key: str | None
-
-    def __call__(self, outputs: Mapping[str, np.ndarray], labels: Arrays) -> float:
-        label_key = self.label_key or next((key for key in labels if key != CHUNK_MASK), "")
-        keys = [label_key, "inference_output", *(outputs if len(outputs) == 1 else ())]
-        output_key = self.output_key or next((key for key in keys if key in outputs), keys[1])
-        for what, key, values in [("label", label_key, labels), ("output", output_key, outputs)]:
-            if key not in values:
-                raise ConfigError(
-                    f"{what}_key: expected one of {list(values)}, found {key!r}."
-                    + did_you_mean(key, values)
-                )
-        label, output = labels[label_key], outputs[output_key]
-        if label.size != output.size:
-            raise SpecError(
-                f"Cannot compare the output {output_key!r} {list(output.shape)} with the label "
-                f"{label_key!r} {list(label.shape)}. Set output_key and label_key, or an error_fn."
-            )
-        squares = np.square(output.reshape(label.shape).astype(np.float64) - label)
-        mask = labels.get(CHUNK_MASK, np.ones(len(label)))
-        return float(np.average(squares.reshape(*mask.shape, -1).mean(-1), weights=mask))
-
-
 class Scorer:
     """Reads tasks by a predictor's sample specs, divides their records, and scores predictions."""
 
     def __init__(
         self, dataset: TaskDataset, predictor: AbstractPredictor, error_fn: ErrorFn, seed: int
     ) -> None:
-        self.dataset, self.seed, self._error_fn = dataset, seed, error_fn
+        self.dataset, self.seed, self.error_fn = dataset, seed, error_fn
         self._specs = predictor.get_feature_specification(), predictor.get_label_specification()
         self._window = predictor.episode_window
 
     def read(self, name: str) -> list[Record]:
         records = self.dataset.read(name, *self._specs, self._window)
-        # Reading sorts the keys, but it is the label declared first that is scored by default.
-        return [
-            (
-                dict(features),
-                {key: labels[key] for key in [*self._specs[1], *labels] if key in labels},
-            )
-            for features, labels in records
-        ]
+        return [(dict(features), dict(labels)) for features, labels in records]
 
     def check_sizes(self, names: Sequence[str], most_demos: int) -> None:
         """Raises unless each task has a record to spare for scoring."""
@@ -89,18 +52,20 @@ class Scorer:
         return list(map(int, generator.permutation(self.dataset.count(name))))
 
     def errors(self, predict: Predict, records: Sequence[Record]) -> list[float]:
-        """Each record's error. Single samples of one shape are predicted together."""
+        """Each record's error."""
+        pairs = zip(self.outputs(predict, records), records, strict=True)
+        return [float(self.error_fn(outputs, labels)) for outputs, (_, labels) in pairs]
+
+    def outputs(self, predict: Predict, records: Sequence[Record]) -> Iterator[Arrays]:
+        """Each record's predictions. Single samples of one shape are predicted together."""
         sizes = [_size(features) for features, _ in records]
         shapes = {tuple(v.shape for v in features.values()) for features, _ in records}
         step = _BATCH_SIZE if set(sizes) == {1} and len(shapes) == 1 else 1
-        errors = []
         for start in range(0, len(records), step):
             group = records[start : start + step]
             outputs = _in_batches(predict, joined(group)[0])
-            for index, (_, labels) in enumerate(group):
-                own = {k: v[index : index + 1] for k, v in outputs.items()} if step > 1 else outputs
-                errors.append(float(self._error_fn(own, labels)))
-        return errors
+            for index in range(len(group)):
+                yield {k: v[index : index + 1] for k, v in outputs.items()} if step > 1 else outputs
 
 
 def joined(records: Sequence[Record]) -> Record:

@@ -3,48 +3,89 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensor2robot.meta_learning.evaluation.recorded_tasks import (
-    ADAPTED,
-    FINE_TUNED,
-    NO_DEMOS,
-    WRONG_DEMOS,
-)
+from tensor2robot.meta_learning.evaluation.trials import ADAPTED, NO_DEMOS
 from tensor2robot.rollouts.statistics import describe_mean
+
+Report = Mapping[str, Any]
 
 _MAX_TASKS = 20
 
 
-def describe_report(report: Mapping[str, Any]) -> str:
-    """Tables of the conditions, of what adapting gains over each control, and of the tasks."""
-    metrics, tasks, counts = report["metrics"], report["tasks"], report["num_demos"]
-    unadapted = f"{NO_DEMOS}/0"
-    size = f"{len(tasks)} task{'s' * (len(tasks) > 1)}"
-    title = f"{report['error'].capitalize()} on {size}, with 95% intervals"
-    if not counts:
-        parts = [f"{title}: {describe_mean(metrics[unadapted])}"]
-    else:
-        cells = metrics | {f"{NO_DEMOS}/{count}": metrics[unadapted] for count in counts}
-        parts = [
-            f"{title}:\n{_by_condition(cells, counts)}",
-            "Each control's error minus the adapted one, task by task (above 0: adapting is "
-            f"better):\n{_by_condition(report['gains'], counts)}",
-        ]
-    keys = [unadapted, *(f"{ADAPTED}/{count}" for count in counts)]
+def describe_report(report: Report) -> str:
+    """Tables of the conditions, of what the model gains over each control, and of the tasks."""
+    tasks, counts, labels = report["tasks"], report["num_demos"], report["labels"]
+    controls = report["controls"] or {"metrics": {}}
+    scope = f"{report['error'].capitalize()} on {_counted(len(tasks), 'task')}"
+    over = f", over {', '.join(labels)}" if labels else ""
+    cells = report["metrics"] | controls["metrics"]
+    parts = [f"{scope}{over}, with 95% intervals:\n{_by_condition(cells, counts)}"]
+    parts += [
+        f"Of {label} alone:\n{_by_condition(own, counts)}"
+        for label, own in report["by_label"].items()
+    ]
+    if report["gains"]:
+        parts.append(
+            "Each control's error minus the model's, task by task (above 0: the model is "
+            f"better):\n{_by_condition(report['gains'], counts)}"
+        )
+    keys = [f"{NO_DEMOS}/0", *(f"{ADAPTED}/{count}" for count in counts)]
     worst = sorted(tasks, key=lambda name: -tasks[name][keys[-1]]["mean"])[:_MAX_TASKS]
     rows = [[name, *(describe_mean(tasks[name][key]) for key in keys)] for name in worst]
     which = "Each task" if len(tasks) <= _MAX_TASKS else f"The {_MAX_TASKS} hardest tasks"
-    header = ["task", NO_DEMOS, *(f"{count} demo{'s' * (count > 1)}" for count in counts)]
+    header = ["task", NO_DEMOS, *(_counted(count, "demo") for count in counts)]
     parts.append(f"{which}, with intervals over its records:\n{_table([header, *rows])}")
+    return "\n\n".join([*parts, *_notes(report), *_verdict(report)])
+
+
+def _notes(report: Report) -> list[str]:
+    controls = report["controls"] or {"metrics": {}, "left_out": {}}
+    left_out = controls["left_out"]
+    notes = [
+        f"Left out: {', '.join(name for name in left_out if left_out[name] == why)}, since {why}."
+        for why in dict.fromkeys(left_out.values())
+    ]
+    if any("_if_" in key for key in controls["metrics"]):
+        notes.append(
+            "Read the rows `_if_absolute` if an action is a target, such as a pose, and the rows "
+            "`_if_relative` if it is a change or a velocity. --actions says which, and drops the "
+            "others."
+        )
     if report["diverged"]:
-        parts.append(f"Adapting diverged {report['diverged']} times, and kept its best step.")
-    return "\n\n".join(parts)
+        notes.append(f"Adapting diverged {report['diverged']} times, and kept its best step.")
+    return notes
 
 
-def _by_condition(cells: Mapping[str, Any], counts: list[int]) -> str:
-    conditions = [ADAPTED, NO_DEMOS, WRONG_DEMOS, FINE_TUNED]
-    conditions = [condition for condition in conditions if f"{condition}/{counts[0]}" in cells]
-    rows = [[str(n), *(describe_mean(cells[f"{c}/{n}"]) for c in conditions)] for n in counts]
-    return _table([["demos", *conditions], *rows])
+def _verdict(report: Report) -> list[str]:
+    """Sorts the controls by whether the interval of the gain over each leaves out 0."""
+    most = max(report["num_demos"], default=0)
+    groups: dict[str, list[str]] = {"better than": [], "WORSE than": [], "not told apart from": []}
+    better, worse, unclear = groups.values()
+    for key, gain in report["gains"].items():
+        control, _, count = key.rpartition("/")
+        if int(count) == most:
+            is_clear = gain["ci95"] is not None and abs(gain["mean"]) > gain["ci95"]
+            (unclear if not is_clear else better if gain["mean"] > 0 else worse).append(control)
+    lines = [f"\n  {words}: {', '.join(names)}" for words, names in groups.items() if names]
+    start = f"With {_counted(most, 'demo')}, the model is" if most else "The model is"
+    return [start + "".join(lines)] if lines else []
+
+
+def _by_condition(cells: Report, counts: list[int]) -> str:
+    """A row for each condition. One that takes no demonstrations is the same in every column."""
+    conditions = dict.fromkeys(key.rpartition("/")[0] for key in cells)
+    rows = [
+        [
+            name,
+            *(describe_mean(cells.get(f"{name}/{n}") or cells[f"{name}/0"]) for n in counts or [0]),
+        ]
+        for name in sorted(conditions, key=lambda name: name != ADAPTED)
+    ]
+    header = [["", *(_counted(count, "demo") for count in counts)]] if counts else []
+    return _table([*header, *rows])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -6,7 +6,7 @@ import importlib
 from tensor2robot.bin import rollout_stage
 from tensor2robot.errors import ConfigError
 
-_DATA_FLAGS = ("task_key", "tasks", "subset", "model_dir", "fine_tune")
+_DATA_FLAGS = ("task_key", "tasks", "subset", "model_dir", "fine_tune", "actions", "label_key")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="which of the split's tasks (default: test)",
     )
     group.add_argument("--tasks", nargs="+", metavar="NAME", help="in place of the split's")
+    group.add_argument(
+        "--actions",
+        nargs="+",
+        metavar="[LABEL=]KIND",
+        help="absolute (a target, such as a pose) or relative (a change or a velocity), for the "
+        "controls that stay still and keep their velocity (default: show both)",
+    )
+    group.add_argument(
+        "--label_key", nargs="+", metavar="LABEL", help="the labels to score (default: all)"
+    )
     group.add_argument(
         "--fine_tune",
         metavar="DIR",

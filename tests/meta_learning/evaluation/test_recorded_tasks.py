@@ -10,7 +10,8 @@ import tensor2robot as t2r
 from tensor2robot.bin import t2r as command
 from tensor2robot.errors import ConfigError, DataError, SpecError
 from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
-from tensor2robot.meta_learning.evaluation.scoring import SquaredError, joined
+from tensor2robot.meta_learning.evaluation.scoring import joined
+from tensor2robot.meta_learning.evaluation.squared_error import SquaredError
 from tensor2robot.meta_learning.evaluation.tables import describe_report
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
 from tensor2robot.training import BestExporter
@@ -69,7 +70,7 @@ def test_no_record_is_both_shown_and_scored(predictor, tmp_path):
     assert "wrong_demos/1" not in report["metrics"]
 
 
-def test_a_model_that_does_not_adapt_is_scored_on_the_label_that_it_declares_first(data):
+def test_a_model_that_does_not_adapt_is_scored_on_the_label_that_is_the_action(data):
     pair = t2r.ExtendedTensorSpec((2,), "float32")
     labels = {"target": pair.replace(name="action"), "other": pair.replace(name="joints")}
     frozen = types.SimpleNamespace(
