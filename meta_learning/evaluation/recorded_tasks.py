@@ -8,6 +8,7 @@ import gin
 import numpy as np
 import tqdm
 
+from tensor2robot.data.schema import name_of
 from tensor2robot.errors import ConfigError, NonFiniteError, SpecError
 from tensor2robot.meta_learning.evaluation.controls import LOOKUPS, MOTIONS, Controls
 from tensor2robot.meta_learning.evaluation.motion_controls import ActionKinds
@@ -15,7 +16,6 @@ from tensor2robot.meta_learning.evaluation.scoring import ErrorFn, Scorer
 from tensor2robot.meta_learning.evaluation.squared_error import SquaredError
 from tensor2robot.meta_learning.evaluation.trials import ADAPTED, NO_DEMOS, Errors, Trials
 from tensor2robot.meta_learning.tasks import TaskDataset
-from tensor2robot.meta_learning.tasks.split import name_of
 from tensor2robot.policies.outputs import action_labels
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import check_finite
@@ -87,7 +87,7 @@ def evaluate_recorded_tasks(
         raise ConfigError(
             f"Expected a list of tasks and 1 or more draws, found {tasks!r} and {num_draws}"
         )
-    adapts = predictor.can_adapt and not predictor.demonstrations
+    adapts = predictor.can_adapt and not getattr(predictor, "demonstrations", ())
     counts = _counts(num_demos, min(map(dataset.count, names))) if adapts else []
     if not counts and (num_demos or fine_tuning):
         raise ConfigError(

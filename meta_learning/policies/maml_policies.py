@@ -13,6 +13,7 @@ from tensor2robot.policies.exploration import ScheduledExplorationRegressionPoli
 from tensor2robot.policies.regression import RegressionPolicy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import flatten
+from tensor2robot.specs.task_keys import CONDITION_FEATURES, CONDITION_LABELS, INFERENCE_FEATURES
 
 
 @configurable
@@ -45,7 +46,7 @@ class MAMLRegressionPolicy(MetaLearningPolicy, RegressionPolicy):
             return super()._adapt(episodes)
         task = flatten(self._pack_task(first[0][0], episodes, 0), "pack_features's result")
         adapted = self._required_predictor().adapt(
-            _side(task, "condition/features/"), _side(task, "condition/labels/")
+            _side(task, CONDITION_FEATURES), _side(task, CONDITION_LABELS)
         )
         self._episodes = episodes
         return adapted
@@ -54,7 +55,7 @@ class MAMLRegressionPolicy(MetaLearningPolicy, RegressionPolicy):
         if self._pack_task is None:
             return super().pack(state, context, timestep)
         task = flatten(self._pack_task(state, self._episodes, timestep), "pack_features's result")
-        return _side(task, "inference/features/")
+        return _side(task, INFERENCE_FEATURES)
 
 
 @configurable
@@ -85,11 +86,12 @@ class MAMLCEMPolicy(MetaLearningPolicy, CEMPolicy):
         super().__init__(predictor, **kwargs)
 
 
-def _side(task: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
-    """The samples under `prefix`, without the task axis."""
+def _side(task: Mapping[str, Any], group: str) -> dict[str, np.ndarray]:
+    """The samples under `group`, without the task axis."""
+    prefix = f"{group}/"
     side = {
         k.removeprefix(prefix): np.asarray(v)[0] for k, v in task.items() if k.startswith(prefix)
     }
-    if not side and prefix.endswith("features/"):
+    if not side and group != CONDITION_LABELS:
         raise SpecError(f"pack_features: expected keys under {prefix!r}, found {sorted(task)}")
     return side

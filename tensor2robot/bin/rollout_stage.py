@@ -13,14 +13,17 @@ from typing import Any
 from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError
 
-ENV_FLAGS = ("env", "policy", "num_episodes", "num_tasks", "num_videos")
+ENV_FLAGS = ("env", "policy", "output_key", "num_episodes", "num_tasks", "num_videos")
 
 _log = logging.getLogger("tensor2robot")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "export", metavar="EXPORT", nargs="?", help="the policy: an export or a LiteRT file"
+        "export",
+        metavar="EXPORT",
+        nargs="?",
+        help="the policy: an export, a saved task or a ws:// URL",
     )
     add_gin_arguments(parser)
     parser.add_argument(
@@ -37,6 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--policy",
         choices=("demo", "random"),
         help="in place of EXPORT: the environment's get_demonstration(), or random actions",
+    )
+    group.add_argument(
+        "--output_key",
+        nargs="+",
+        metavar="KEY",
+        help="the predictions that make up the action, in the environment's order",
     )
     group.add_argument(
         "--num_episodes", type=int, help="in all, or of each task (default: 100, or 1)"
@@ -114,6 +123,8 @@ def _policy(args: argparse.Namespace, env: Any) -> Any:
     from tensor2robot.predictors import load_predictor
     from tensor2robot.rollouts import DemonstrationPolicy
 
+    if args.output_key and not args.export:
+        raise ConfigError("--output_key needs EXPORT. For a policy in gin, bind its output_key.")
     if args.policy:
         if args.export:
             raise ConfigError(f"Expected EXPORT or --policy, found both: {args.export}")
@@ -121,7 +132,9 @@ def _policy(args: argparse.Namespace, env: Any) -> Any:
     create = bound("collect_eval_loop.policy_class")
     if args.export:
         predictor = load_predictor(args.export)
-        policy = (create or _policy_class(predictor))(predictor=predictor)
+        keys = args.output_key
+        told = {"output_key": keys if keys[1:] else keys[0]} if keys else {}
+        policy = (create or _policy_class(predictor))(predictor=predictor, **told)
     elif create is None:
         raise ConfigError(
             "Expected a policy: EXPORT, --policy, or collect_eval_loop.policy_class in gin"
@@ -140,8 +153,9 @@ def _policy_class(predictor: Any) -> Callable[..., Any]:
     from tensor2robot import policies
     from tensor2robot.policies.actions import is_action
     from tensor2robot.policies.cem import HIDDEN_STATE
+    from tensor2robot.specs.task_keys import INFERENCE_FEATURES
 
-    keys = [key.removeprefix("inference/features/") for key in predictor.feature_specs]
+    keys = [key.removeprefix(f"{INFERENCE_FEATURES}/") for key in predictor.feature_specs]
     is_critic = any(map(is_action, keys))
     if predictor.can_adapt:
         meta_policies = importlib.import_module("tensor2robot.meta_learning.policies")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensor2robot.errors import SpecError
-from tensor2robot.export.array_spec import ArraySpec
+from tensor2robot.specs.array_spec import ArraySpec
 
 
 def is_action(path: str) -> bool:

@@ -118,7 +118,7 @@ class ActionLimits:
             if self.shape is not None:
                 raise ConfigError(
                     f"The model's action has the parts {list(values)}, but the action space is one "
-                    "array. Give their order in it as the policy's output_key, a list of them."
+                    "array. List them in its order as the policy's output_key, or --output_key."
                 )
             return {key: self(value) for key, value in values.items()}
         paths = dict.fromkeys(self._paths(""))

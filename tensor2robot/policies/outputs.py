@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.errors import ConfigError, SpecError, did_you_mean
-from tensor2robot.export.array_spec import ArraySpec
 from tensor2robot.policies.actions import is_action
 from tensor2robot.policies.observations import find, step_specs
+from tensor2robot.specs.array_spec import ArraySpec
 
-DEFAULT_OUTPUT, NOVELTY = "inference_output", "novelty"
+DEFAULT_OUTPUT = "inference_output"
 OUTCOMES = ("reward", "done", "terminated", "truncated", "success")
 
 OutputKey = str | Sequence[str] | None

@@ -19,6 +19,7 @@ from tensor2robot.policies.outputs import ActionOutputs, OutputKey, output_keys
 from tensor2robot.policies.policy import Policy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
+from tensor2robot.specs.task_keys import CONDITION_FEATURES
 from tensor2robot.specs.window import EpisodeWindow
 
 _JOIN_STEPS = 4
@@ -187,9 +188,15 @@ class RegressionPolicy(Policy):
         return self._outputs.join(outputs, self._player.has_steps)
 
 
+def takes_tasks(predictor: AbstractPredictor) -> bool:
+    """Whether `predict` wants a task's demonstrations with every call."""
+    keys = predictor.feature_specs
+    return predictor.can_adapt and any(key.startswith(f"{CONDITION_FEATURES}/") for key in keys)
+
+
 def check_takes_samples(predictor: AbstractPredictor, meta_policy: str) -> None:
-    """Raises if `predict` still wants a task's demonstrations with every call."""
-    if predictor.can_adapt and any(k.startswith("condition/") for k in predictor.feature_specs):
+    """Raises unless the predictor takes plain samples."""
+    if takes_tasks(predictor):
         raise ConfigError(
             f"{predictor.model_path} holds a model that adapts. Give the policy what "
             f"predictor.adapt(...) returns, or use {meta_policy}."

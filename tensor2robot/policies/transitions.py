@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor2robot.errors import SpecError
-from tensor2robot.export.array_spec import ArraySpec
 from tensor2robot.policies.actions import ActionLayout, is_action
 from tensor2robot.policies.observations import find, leaves, match
 from tensor2robot.policies.outputs import action_labels, named_actions
 from tensor2robot.predictors.checks import flatten
+from tensor2robot.specs.array_spec import ArraySpec
 
 Specs = Mapping[str, ArraySpec]
 
