@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from benchmarks import passes
 from benchmarks.memory import peak_mb
 from tensor2robot.data.pictures import encode_image
 from tensor2robot.specs import ExtendedTensorSpec
@@ -181,6 +182,7 @@ def run(quick: bool = False) -> dict[str, dict[str, float]]:
             "jpeg_640x512": _throughput(folder / "large", 512, 640, 100 * scale, 3 * scale),
             "ten_times_the_data": _scaling(folder, 2000 * scale),
             "episode_writer": _episode_writer(folder / "episodes", 15 * scale),
+            **passes.run(quick),
         }
 
 

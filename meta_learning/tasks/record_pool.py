@@ -45,12 +45,27 @@ class RecordPool(Pool):
     def _steps(self, unit: tf.Tensor, steps: tf.Tensor) -> Samples:
         """Some samples of an episode, with images still encoded."""
         assert isinstance(self._reader, StepReader)
-        drawn = {}
-        for key, values in self._reader.parse_samples(self._records(unit[None])[0]).items():
-            values = tf.gather(values, tf.maximum(steps, 0))
+        drawn = self._reader.parse_samples(self._records(unit[None])[0], steps)
+        for key, values in drawn.items():
             is_real = tf.reshape(steps >= 0, [-1] + [1] * (len(values.shape) - 1))
             drawn[key] = tf.where(is_real, values, tf.zeros([], values.dtype))
         return drawn
+
+    def chunks(self, size: int) -> tf.data.Dataset:
+        reader = self._reader
+        if not isinstance(reader, StepReader):
+            return super().chunks(size)
+
+        @plain
+        def pieces(unit: tf.Tensor) -> tf.data.Dataset:
+            # Fetching each piece would parse a long episode again and again.
+            samples = reader.parse_samples(self._records(unit[None])[0])
+            length = tf.shape(next(iter(samples.values())), tf.int64)[0]
+            cut = plain(lambda start: {k: v[start : start + size] for k, v in samples.items()})
+            return tf.data.Dataset.range(0, length, size).map(cut)
+
+        units = tf.data.Dataset.range(len(self._places), output_type=tf.int32)
+        return units.flat_map(pieces).map(plain(lambda s: reader.finish(s)), num_parallel_calls=2)
 
     def _records(self, units: tf.Tensor) -> tf.Tensor:
         records = tf.numpy_function(self._read, [units], tf.string, stateful=False)

@@ -111,7 +111,7 @@ class TaskDataset:
         joined = join_specs(under(specs, "features"), under(specs, "labels"))
         joined = present_specs(joined, [self._schema])
         reader = create_reader(self._schema, joined, window)
-        reader.check()
+        reader.check_first_record()  # Indexing has checked every record's frame.
         is_by_step = isinstance(reader, StepReader)
         lengths = np.array([_length(entry, reader) for entry in entries]) if is_by_step else None
         layout = Layout(names, np.array([self.count(name) for name in names]), lengths)

@@ -52,12 +52,16 @@ class RecordReader:
                 lambda: diagnosis.find_usable(self.files, self.faults)
             )
             return
+        self.check_first_record()
+        diagnosis.check_framing(self.files)
+
+    def check_first_record(self) -> None:
+        """Raises if the specs are plainly not this data's."""
         file, number, record, message = self.schema.first
         if self.mismatches(message):
             # Damage can look like a mismatch, and only the full search tells them apart.
             fault = diagnosis.eagerly(lambda: next(self.faults(file), None))
             raise fault.error if fault else self._explain(file, number, record, None)
-        diagnosis.check_framing(self.files)
         for spec in self.specs.values():
             if spec.varlen_default_value is not None and not self.schema.has(spec.name):
                 logging.getLogger("tensor2robot").warning(
@@ -212,10 +216,10 @@ class StepReader(EpisodeReader):
         super().__init__(schema, step_specs(*split_groups(specs), window))
         self.last_step_flag = schema.last_step_flag(self.stored, is_training_data=True)
 
-    def parse_samples(self, record: tf.Tensor) -> Tensors:
-        """Turns one record into a sample for each step, with images still encoded."""
+    def parse_samples(self, record: tf.Tensor, steps: tf.Tensor | None = None) -> Tensors:
+        """Turns one record into the samples of some steps, or of all, with images still encoded."""
         episode = self.parse_episode(record)
-        return windows.episode_to_samples(episode, self._sample_specs, self._window)
+        return windows.episode_to_samples(episode, self._sample_specs, self._window, steps)
 
     def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         records = self.records(seed, epoch)

@@ -16,27 +16,27 @@ def step_specs(feature_spec: Any, label_spec: Any, window: EpisodeWindow | None)
 
 
 def episode_to_samples(
-    episode: Mapping[str, tf.Tensor], specs: Specs, window: EpisodeWindow | None
+    episode: Mapping[str, tf.Tensor],
+    specs: Specs,
+    window: EpisodeWindow | None,
+    steps: tf.Tensor | None = None,
 ) -> dict[str, tf.Tensor]:
-    """Returns a sample for each step, as `EpisodeWindow` defines it, under the joined specs' keys.
+    """Returns the samples of some steps, or of all, under the joined specs' keys.
 
     `episode` holds [T, ...] tensors by record key. Images may still be encoded.
     """
     window, (features, labels) = window or EpisodeWindow(), split_groups(specs)
     length = tf.shape(next(iter(episode.values())))[0]
-    samples = {}
+    steps, samples = tf.range(length) if steps is None else steps, {}
     for group, side, offsets, mask_key in (
         ("features", features, window.history_offsets, HISTORY_MASK),
         ("labels", labels, window.chunk_offsets, CHUNK_MASK),
     ):
-        if offsets is not None:
-            steps = tf.range(length)[:, None] + tf.constant(offsets, tf.int32)
-            clipped = tf.clip_by_value(steps, 0, length - 1)
+        wanted = steps if offsets is None else steps[:, None] + tf.constant(offsets, tf.int32)
+        clipped = tf.clip_by_value(wanted, 0, length - 1)
         for key, spec in side.items():
-            if offsets is None:
-                values = episode[str(spec.name)]
-            elif key == mask_key:
-                values = tf.cast(tf.equal(steps, clipped), spec.dtype)
+            if offsets is not None and key == mask_key:
+                values = tf.cast(tf.equal(wanted, clipped), spec.dtype)
             else:
                 values = tf.gather(episode[str(spec.name)], clipped)
             samples[f"{group}/{key}"] = values

@@ -12,6 +12,7 @@ from tensor2robot.data import (
 )
 from tensor2robot.errors import DataError, SpecError
 from tensor2robot.specs import ExtendedTensorSpec as Spec
+from tensor2robot.specs import add_sequence_length_specs
 from tests.data.records import encoded, example, pixels
 
 
@@ -168,3 +169,11 @@ def test_compressed_buffers_decompress_to_nearly_the_same_images():
     restored, labels = create_decompress_fn(specs, None)(small)
     np.testing.assert_allclose(restored.image, batch["image"], atol=0.01)
     assert labels is None and restored.q is batch["q"]
+
+
+def test_a_declared_length_is_counted_and_a_stream_of_that_name_is_not():
+    specs = add_sequence_length_specs({"state": Spec(1, tf.float32, "grip", is_sequence=True)})
+    assert parse(specs, example({"grip": [[0.0]] * 3}))["state_length"].tolist() == [3]
+    specs = {key: Spec((), tf.float32, is_sequence=True) for key in ("cable", "cable_length")}
+    parsed = parse(specs, example({"cable": [[1.0]], "cable_length": [[2.5]]}))
+    assert parsed["cable_length"].tolist() == [[2.5]]

@@ -11,20 +11,11 @@ import pytest
 from tensor2robot import data
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.specs.array_spec import ArraySpec
+from tests.data.recording import record
 
 KEYS = ["x", "x_length", "x/y", "joint:0", "self", "keys", "steps", "größe 1", "a,b[0]", "_", "0"]
 DTYPES = ["bool", "i1", "u1", ">i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", ">f8", "f8", "text"]
 SHAPES = [(), (1,), (3,), (0,), (2, 0), (2, 3), (1, 2, 2), (8, 9), (8, 9, 3)]
-
-
-def record(folder, *episodes, task="t", **options):
-    with data.EpisodeWriter(folder, **options) as writer:
-        for steps in episodes:
-            writer.start_episode(task)
-            for step in steps:
-                writer.add_step(step)
-            writer.end_episode()
-    return folder
 
 
 def both_ways(path, specs=None):
