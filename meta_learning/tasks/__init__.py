@@ -4,8 +4,6 @@ from tensor2robot.meta_learning.tasks.few_shot_generator import FewShotInputGene
 from tensor2robot.meta_learning.tasks.function_generator import FunctionTaskInputGenerator
 from tensor2robot.meta_learning.tasks.meta_example import make_meta_example
 from tensor2robot.meta_learning.tasks.meta_specs import (
-    CONDITION_MASK,
-    INFERENCE_MASK,
     create_maml_feature_spec,
     create_maml_label_spec,
 )
@@ -23,6 +21,7 @@ from tensor2robot.meta_learning.tasks.preprocessors import (
 from tensor2robot.meta_learning.tasks.split import TaskSplit, load_task_split
 from tensor2robot.meta_learning.tasks.task_dataset import TaskDataset
 from tensor2robot.meta_learning.tasks.task_generator import TaskInputGenerator
+from tensor2robot.specs.task_keys import CONDITION_MASK, INFERENCE_MASK
 
 __all__ = [
     "CONDITION_MASK",

@@ -11,8 +11,6 @@ from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.tasks.meta_specs import (
-    CONDITION_MASK,
-    INFERENCE_MASK,
     join_features,
     join_samples,
     under,
@@ -24,6 +22,7 @@ from tensor2robot.meta_learning.tasks.preprocessors import (
 )
 from tensor2robot.specs import TensorSpecStruct
 from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.task_keys import CONDITION_MASK, INFERENCE_MASK
 
 # Makes the condition and inference sides of the batch with a given number: [tasks, samples, ...].
 DrawFn = Callable[[tf.Tensor], tuple[Samples, Samples]]
@@ -61,7 +60,7 @@ class AbstractTaskInputGenerator(AbstractInputGenerator):
         if not isinstance(preprocessor, MAMLPreprocessorV2):
             raise ConfigError(
                 f"{name} yields batches of tasks, so it expected a meta model, found "
-                f"{type(t2r_model).__name__}. Wrap that in MAMLModel."
+                f"{type(t2r_model).__name__}. Wrap that in TaskModel or MAMLModel."
             )
         base = preprocessor.base_preprocessor
         self._base_specs = join_samples(

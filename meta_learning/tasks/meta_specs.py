@@ -1,12 +1,4 @@
-"""The layout of a batch of N tasks, each with C condition and I inference samples.
-
-    features: condition/features/<k>  [N, C, ...]      labels: <k>  [N, I, ...]
-              condition/labels/<k>    [N, C, ...]
-              inference/features/<k>  [N, I, ...]
-
-The features may also hold two bool masks that are in no spec, [N, C] and [N, I], which are False
-for padding.
-"""
+"""The specs of a batch of tasks, whose keys are in `specs.task_keys`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,12 +7,7 @@ import tensorflow as tf
 
 from tensor2robot.specs import TensorSpecStruct, add_sequence_length_specs
 from tensor2robot.specs.structure import flat_specs
-
-CONDITION_FEATURES = "condition/features"
-CONDITION_LABELS = "condition/labels"
-INFERENCE_FEATURES = "inference/features"
-CONDITION_MASK = "condition/mask"
-INFERENCE_MASK = "inference/mask"
+from tensor2robot.specs.task_keys import CONDITION_FEATURES, CONDITION_LABELS, INFERENCE_FEATURES
 
 
 def create_maml_feature_spec(feature_spec: Any, label_spec: Any) -> TensorSpecStruct:
@@ -28,6 +15,10 @@ def create_maml_feature_spec(feature_spec: Any, label_spec: Any) -> TensorSpecSt
 
     Each gains a sample axis of unknown size. A sequence spec becomes a plain one whose time axis
     follows the sample axis, beside an optional `<k>_length`.
+
+    Args:
+      feature_spec: The base model's feature specs.
+      label_spec: The base model's label specs.
     """
     return join_features(
         _with_sample_axis(feature_spec, "condition_features"),
@@ -37,7 +28,11 @@ def create_maml_feature_spec(feature_spec: Any, label_spec: Any) -> TensorSpecSt
 
 
 def create_maml_label_spec(label_spec: Any) -> TensorSpecStruct:
-    """Returns a meta model's label specs: those of the inference samples."""
+    """Returns a meta model's label specs: those of the inference samples.
+
+    Args:
+      label_spec: The base model's label specs.
+    """
     return _with_sample_axis(label_spec, "meta_labels")
 
 

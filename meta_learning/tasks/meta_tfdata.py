@@ -25,7 +25,12 @@ def _map_tensors(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> 
 
 
 def merge_first_n_dims(structure: Any, n: int) -> Any:
-    """Merges the first `n` axes of each tensor that has as many."""
+    """Merges the first `n` axes of each tensor that has as many.
+
+    Args:
+      structure: A nest of tensors. Other leaves pass.
+      n: The number of axes to merge.
+    """
 
     def merge(tensor: tf.Tensor) -> tf.Tensor:
         shape = shape_of(tensor)
@@ -35,7 +40,12 @@ def merge_first_n_dims(structure: Any, n: int) -> Any:
 
 
 def expand_batch_dims(structure: Any, batch_sizes: Sequence[Any] | tf.Tensor) -> Any:
-    """Splits axis 0 of each tensor into axes of `batch_sizes`. Scalars pass."""
+    """Splits axis 0 of each tensor into axes of `batch_sizes`. Scalars pass.
+
+    Args:
+      structure: A nest of tensors.
+      batch_sizes: The sizes of the new axes.
+    """
     sizes = tf.unstack(batch_sizes) if tf.is_tensor(batch_sizes) else list(batch_sizes)
 
     def expand(tensor: tf.Tensor) -> tf.Tensor:
@@ -46,17 +56,36 @@ def expand_batch_dims(structure: Any, batch_sizes: Sequence[Any] | tf.Tensor) ->
 
 
 def flatten_batch_examples(tensor_collection: Any) -> Any:
-    """Turns [tasks, samples, ...] into [tasks * samples, ...]. Tensors of rank 1 pass."""
+    """Turns [tasks, samples, ...] into [tasks * samples, ...]. Tensors of rank 1 pass.
+
+    Args:
+      tensor_collection: A nest of tensors.
+    """
     return merge_first_n_dims(tensor_collection, 2)
 
 
 def unflatten_batch_examples(tensor_collection: Any, num_samples_per_task: Any) -> Any:
-    """Turns [tasks * samples, ...] into [tasks, samples, ...]."""
+    """Turns [tasks * samples, ...] into [tasks, samples, ...].
+
+    Args:
+      tensor_collection: A nest of tensors.
+      num_samples_per_task: The size of the second axis.
+    """
     return expand_batch_dims(tensor_collection, [-1, num_samples_per_task])
 
 
 def multi_batch_apply(f: Callable[..., Any], num_batch_dims: int, *args: Any, **kwargs: Any) -> Any:
-    """Calls `f`, which takes one batch axis, on tensors that share `num_batch_dims` of them."""
+    """Calls `f`, which takes one batch axis, on tensors that share `num_batch_dims` of them.
+
+    Args:
+      f: The function. Its results get the batch axes back.
+      num_batch_dims: How many leading axes are batch axes.
+      *args: For `f`. What is not a tensor passes as it is.
+      **kwargs: Likewise.
+
+    Raises:
+      SpecError: If no argument has that many axes.
+    """
     tensors = (x for x in tf.nest.flatten((args, kwargs)) if _is_array(x))
     first = next((x for x in tensors if len(x.shape) >= num_batch_dims), None)
     if first is None:

@@ -10,11 +10,6 @@ import tensorflow as tf
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.meta_learning.tasks.meta_specs import (
-    CONDITION_FEATURES,
-    CONDITION_LABELS,
-    CONDITION_MASK,
-    INFERENCE_FEATURES,
-    INFERENCE_MASK,
     create_maml_feature_spec,
     create_maml_label_spec,
     join_features,
@@ -28,6 +23,14 @@ from tensor2robot.meta_learning.tasks.meta_tfdata import (
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
 from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.task_keys import (
+    ADAPTED_OUTPUT,
+    CONDITION_FEATURES,
+    CONDITION_LABELS,
+    CONDITION_MASK,
+    INFERENCE_FEATURES,
+    INFERENCE_MASK,
+)
 
 
 @gin.configurable
@@ -36,6 +39,12 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
 
     The sample axes may be unknown or empty. Masks pass through. Fitting, state and postprocessing
     are the base's.
+
+    Args:
+      base_preprocessor: The base model's.
+
+    Raises:
+      ConfigError: If it blends the examples of a batch.
     """
 
     def __init__(self, base_preprocessor: AbstractPreprocessor) -> None:
@@ -68,7 +77,12 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
     def create_meta_map_fn(
         self, num_condition_samples_per_task: int, num_inference_samples_per_task: int
     ) -> Callable[..., tuple[TensorSpecStruct, TensorSpecStruct]]:
-        """Returns a function for `Dataset.map` that makes one task of a batch, condition first."""
+        """Returns a function for `Dataset.map` that makes one task of a batch, condition first.
+
+        Args:
+          num_condition_samples_per_task: How many of the batch's samples the model adapts on.
+          num_inference_samples_per_task: How many follow them.
+        """
         first, second = num_condition_samples_per_task, num_inference_samples_per_task
         _check_counts("create_meta_map_fn", first, second)
 
@@ -129,7 +143,11 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
         return expand_batch_dims((new_features, new_labels), sizes)
 
     def postprocess(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Applies the base's `postprocess` to each pass's outputs, and to the selected ones."""
+        """Applies the base's `postprocess` to each pass's outputs, and to the selected ones.
+
+        Args:
+          outputs: A meta model's predictions, as [tasks, samples, ...].
+        """
         results = dict(outputs)
         for prefix in dict.fromkeys(filter(None, map(_pass_of, outputs))):
             processed = self._postprocess_pass(under(outputs, prefix))
@@ -197,6 +215,11 @@ class FixedLenMetaExamplePreprocessor(MAMLPreprocessorV2):
 
     Sample i of the base's key `<k>` has the in-key `<k>/<i>` and the record key
     `condition_ep<i>/<name>` or `inference_ep<i>/<name>`. The samples are stacked on axis 1.
+
+    Args:
+      base_preprocessor: The base model's.
+      num_condition_samples_per_task: How many condition samples each record holds.
+      num_inference_samples_per_task: How many inference samples.
     """
 
     def __init__(
@@ -263,7 +286,7 @@ def _pass_of(key: str) -> str:
     """The prefix that a meta model gave to one of its base's outputs, or ""."""
     parts = key.split("/")
     depth = 2 if parts[0] == "full_condition_outputs" else 1
-    is_pass = key.startswith(("full_condition_output", "full_inference_output"))
+    is_pass = key.startswith(("full_condition_output", ADAPTED_OUTPUT))
     return "/".join(parts[:depth]) if is_pass and len(parts) > depth else ""
 
 

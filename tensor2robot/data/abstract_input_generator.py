@@ -20,7 +20,15 @@ _PREPROCESSING = 0x0DA7A  # Keeps these draws apart from the model's, which shar
 
 
 def get_batch_size(params: Params, batch_size: int) -> int:
-    """Returns the batch size that a trainer put in `params`, or else `batch_size`."""
+    """Returns the batch size that a trainer put in `params`, or else `batch_size`.
+
+    Args:
+      params: What an input function was called with.
+      batch_size: The default.
+
+    Raises:
+      ConfigError: If it is not a whole number above 0.
+    """
     return check_batch_size((params or {}).get("batch_size") or batch_size)
 
 
@@ -36,7 +44,11 @@ class Request(NamedTuple):
 
 @gin.configurable
 class AbstractInputGenerator(abc.ABC):
-    """Makes batches for a model. A subclass writes `create_dataset`."""
+    """Makes batches for a model. A subclass writes `create_dataset`.
+
+    Args:
+      batch_size: The number of samples in a batch.
+    """
 
     def __init__(self, batch_size: int = 32) -> None:
         self._batch_size = check_batch_size(batch_size)
@@ -61,10 +73,19 @@ class AbstractInputGenerator(abc.ABC):
         `params["start_step"] = n` they start at batch n of that same stream, which is how a run
         resumes. In other modes they are one ordered pass, whose last batch may be short unless
         `params["drop_remainder"]`. `params["batch_size"]` overrides the generator's.
+
+        Args:
+          mode: "train", "eval" or "infer".
+          params: Any of the entries above.
         """
 
     def set_specification_from_model(self, t2r_model: Any, mode: str) -> None:
-        """Takes the in-specs, the preprocessing and the episode window from a model."""
+        """Takes the in-specs, the preprocessing and the episode window from a model.
+
+        Args:
+          t2r_model: The model that the batches are for.
+          mode: "train", "eval" or "infer".
+        """
         preprocessor = t2r_model.preprocessor
         self._feature_spec = preprocessor.get_in_feature_specification(mode)
         self._label_spec = preprocessor.get_in_label_specification(mode)
@@ -72,22 +93,46 @@ class AbstractInputGenerator(abc.ABC):
         self._episode_window = getattr(t2r_model, "episode_window", None)
 
     def set_feature_specifications(self, feature_spec: Any) -> None:
-        """Sets the features' in-specs, where there is no model."""
+        """Sets the features' in-specs, where there is no model.
+
+        Args:
+          feature_spec: A structure of specs.
+        """
         self._feature_spec = feature_spec
 
     def set_label_specifications(self, label_spec: Any) -> None:
-        """Sets the labels' in-specs, where there is no model."""
+        """Sets the labels' in-specs, where there is no model.
+
+        Args:
+          label_spec: A structure of specs, or None.
+        """
         self._label_spec = label_spec
 
     def set_preprocess_fn(self, preprocess_fn: Callable[..., Any] | None) -> None:
-        """Sets the function from a batch's (features, labels) to what the model takes."""
+        """Sets the function from a batch's (features, labels) to what the model takes.
+
+        Args:
+          preprocess_fn: It runs in the input pipeline. None: batches stay as they are read.
+        """
         self._preprocess_fn = preprocess_fn
 
     def prepare(self, model_dir: str, is_chief: bool = True) -> None:  # noqa: B027
-        """Saves or reloads whatever must stay the same for a whole run. Trainers call it first."""
+        """Saves or reloads whatever must stay the same for a whole run. Trainers call it first.
+
+        Args:
+          model_dir: The run's folder.
+          is_chief: Whether this process is the one that writes there.
+        """
 
     def create_dataset_input_fn(self, mode: str) -> Callable[..., tf.data.Dataset]:
-        """Returns `fn(params=None)`, which gives `create_dataset`, preprocessed and prefetched."""
+        """Returns `fn(params=None)`, which gives `create_dataset`, preprocessed and prefetched.
+
+        Args:
+          mode: "train", "eval" or "infer".
+
+        Raises:
+          ConfigError: If no specs have been set.
+        """
         self._check_specs()
         preprocess_fn = self._preprocess_fn
 
@@ -104,7 +149,11 @@ class AbstractInputGenerator(abc.ABC):
         return self.create_dataset("eval")
 
     def explain_failure(self, error: tf.errors.OpError) -> T2RError | None:
-        """Finds out, however slowly, why fetching a batch failed. None: the data is not why."""
+        """Finds out, however slowly, why fetching a batch failed. None: the data is not why.
+
+        Args:
+          error: What the input pipeline raised.
+        """
         return None
 
     def _check_specs(self) -> None:
@@ -139,7 +188,6 @@ def _preprocess(
     numbered = dataset.enumerate(request.start_step)
     try:
         return numbered.map(plain(preprocess), tf.data.AUTOTUNE, deterministic=True)
-    except (
-        tf.errors.OperatorNotAllowedInGraphError
-    ):  # It branches on a tensor: that needs AutoGraph.
+    except tf.errors.OperatorNotAllowedInGraphError:
+        # It branches on a tensor, which needs AutoGraph.
         return numbered.map(preprocess, tf.data.AUTOTUNE, deterministic=True)

@@ -36,6 +36,11 @@ def create_compress_fn(feature_spec: Any, label_spec: Any, quality: int = 90) ->
     """Returns `fn(features, labels)`, which turns each image, batched or not, into a string.
 
     An image is encoded in its spec's `data_format`, and uint16 always as PNG.
+
+    Args:
+      feature_spec: Those with a `data_format` of "jpeg" or "png" are the images.
+      label_spec: Likewise, or None.
+      quality: For JPEG, from 1 to 100.
     """
 
     def compress(images: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
@@ -57,5 +62,10 @@ def create_compress_fn(feature_spec: Any, label_spec: Any, quality: int = 90) ->
 
 @gin.configurable
 def create_decompress_fn(feature_spec: Any, label_spec: Any) -> Callable[..., Any]:
-    """Returns the inverse of `create_compress_fn`'s function."""
+    """Returns the inverse of `create_compress_fn`'s function.
+
+    Args:
+      feature_spec: The specs that `create_compress_fn` was given.
+      label_spec: Likewise.
+    """
     return _map_images(decode_images, feature_spec, label_spec)

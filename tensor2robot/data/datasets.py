@@ -47,7 +47,7 @@ def read_dataset(
     """Returns one ordered, complete pass: batches of features, or of (features, labels).
 
     Args:
-      path: A file, folder, glob, list or comma list of TFRecords, or an RLDS folder.
+      path: A file, folder, glob, list or comma list of TFRecords, or `FOLDER:SPLIT`.
       feature_spec: None reads every key, by `infer_specs`. On episodes, sequence specs give one
         row for each episode, and other specs give one for each step.
       label_spec: None gives features alone.

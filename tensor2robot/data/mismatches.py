@@ -133,7 +133,9 @@ def _check_list(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str | Non
 def _check_raw(data: bytes, spec: ArraySpec) -> str | None:
     size = raw_size(spec)
     if format_of(spec) == FLOAT_PNG:
-        return image_mismatch(data, spec)
+        if data[24:26] != b"\x08\x06":  # The header's bit depth and colour type.
+            return f"expected {describe(spec)} as the four channels of a PNG, found other bytes"
+        return image_mismatch(data, spec.replace(shape=(*spec.shape[:2], 1)))
     if format_of(spec) == "zlib":
         try:
             data = zlib.decompressobj().decompress(data, 2 * size)

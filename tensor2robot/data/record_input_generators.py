@@ -35,6 +35,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
       shuffle_buffer_size: In encoded samples. None: what 256 MB holds, and at most 20,000.
       skip_bad_records: Reads everything once beforehand, logs how many records are bad, and leaves
         them out. Otherwise a bad record stops the run.
+      **kwargs: `batch_size`.
     """
 
     def __init__(
@@ -153,7 +154,12 @@ def warn_of_shared_records(train: object, evaluation: object) -> None:
 
 @gin.configurable
 class FractionalRecordInputGenerator(DefaultRecordInputGenerator):
-    """Reads the first `file_fraction` of the files, rounded down."""
+    """Reads the first `file_fraction` of the files, rounded down.
+
+    Args:
+      file_fraction: Above 0, and up to 1.
+      **kwargs: For `DefaultRecordInputGenerator`.
+    """
 
     def __init__(self, file_fraction: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -180,6 +186,7 @@ class WeightedRecordInputGenerator(DefaultRecordInputGenerator):
       file_patterns: A list or comma list with one entry for each data set.
       weights: Each data set's share of the samples, on any scale. None: equal shares.
       seed: In place of the run's seed.
+      **kwargs: For `DefaultRecordInputGenerator`.
     """
 
     def __init__(
@@ -230,6 +237,7 @@ class MultiEvalRecordInputGenerator(DefaultRecordInputGenerator):
     Args:
       eval_map: Patterns by name.
       eval_name: The set to read. None: `multi_eval_name` in the variable `TF_CONFIG`, if any.
+      **kwargs: For `DefaultRecordInputGenerator`.
     """
 
     def __init__(

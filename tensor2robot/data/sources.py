@@ -47,7 +47,7 @@ def split_patterns(patterns: Patterns) -> list[str]:
 
 
 def _names_something(pattern: str) -> bool:
-    return bool(_files.glob(pattern)) or _files.is_dir(rlds.folder_and_split(pattern)[0])
+    return bool(_glob(pattern)) or _files.is_dir(rlds.folder_and_split(pattern)[0])
 
 
 def find_record_files(patterns: Patterns) -> list[RecordFile]:
