@@ -205,7 +205,7 @@ def _to_array(spec: ArraySpec, value: Any, has_steps: bool) -> np.ndarray:
     return cast
 
 
-def to_entries(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> list[list[Any]]:
+def to_entries(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> list[Any]:
     """For each of some checked tensors [n, ...], the entries of the list that holds it."""
     if is_image(spec) and steps.dtype != STRINGS:
         pictures.check_encodable(steps, spec)
@@ -224,7 +224,7 @@ def to_entries(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> list[li
         pack = zlib.compress if format_of(spec) == "zlib" else bytes
         return [[pack(step.tobytes())] for step in steps]
     rows = steps.reshape(len(steps), steps[:1].size).astype(list_dtype(spec))
-    return list(rows.tolist())
+    return list(rows)
 
 
 def to_feature_list(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> bytes:

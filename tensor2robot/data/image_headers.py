@@ -1,4 +1,8 @@
-"""What JPEG and PNG headers say, for a whole batch at once and without decoding a pixel."""
+"""What JPEG and PNG headers say, for a whole batch at once and without decoding a pixel.
+
+TensorFlow's decoders allocate whatever size a header claims and narrow 16 bits to 8 in silence, and
+it has no op that reads a PNG's header.
+"""
 
 import struct
 from typing import NamedTuple

@@ -8,12 +8,10 @@ import tensorflow as tf
 from tensor2robot._mapping import map_side_by_side
 from tensor2robot.data.image_headers import all_usual_jpegs, read_headers
 from tensor2robot.data.limits import DataLimits
-from tensor2robot.data.pictures import LUMA, jpeg_string, numpy_to_image_string
+from tensor2robot.data.pictures import LUMA
 from tensor2robot.data.storage import describe, format_of, is_floating, named_specs
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.images import scale_image
-
-__all__ = ["decode_images", "jpeg_string", "numpy_to_image_string"]
 
 _SMALL_PIXELS = 128 * 128  # Up to here, reading every header costs a fair share of decoding.
 

@@ -50,6 +50,7 @@ _POOL.Add(text_format.Parse(_DEFINITION, descriptor_pb2.FileDescriptorProto()))
 # An Example has the bytes of a SequenceExample with only a context, so this class does for both.
 SequenceExample = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("SequenceExample"))
 FeatureList = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("FeatureList"))
+_Bytes = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Bytes"))
 
 
 def to_message(record: bytes) -> Any:
@@ -66,11 +67,16 @@ def entries_of(feature: Any) -> tuple[np.dtype | None, Sequence[Any]]:
     return (_LIST_DTYPES[kind], getattr(feature, kind).value) if kind else (None, ())
 
 
-def fill(feature: Any, dtype: np.dtype, entries: Sequence[Any]) -> None:
+def fill(feature: Any, dtype: np.dtype, entries: Any) -> None:
     """Puts entries into an empty feature, as a list of that dtype."""
     values = getattr(feature, _LIST_NAMES[dtype])
     values.SetInParent()
-    values.value.extend(entries)
+    if dtype == FLOATS and len(entries):
+        # A list of floats lies as one string of their bytes does, and a depth map has many.
+        packed = _Bytes(value=[np.asarray(entries, "<f4").tobytes()])
+        values.MergeFromString(packed.SerializeToString())
+    else:
+        values.value.extend(entries.tolist() if isinstance(entries, np.ndarray) else entries)
 
 
 def features_of(message: Any) -> Iterator[tuple[str, bool, Sequence[Any]]]:

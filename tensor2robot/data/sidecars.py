@@ -24,12 +24,18 @@ def write_sidecar(folder: str, shard_prefix: str, specs: Mapping[str, Any], **de
     _files.write_json(os.path.join(folder, SIDECAR), content, _FORMAT_VERSION)
 
 
+def read_details(folder: str) -> dict[str, Any]:
+    """All that a folder's sidecar says. Nothing if it has none."""
+    path = os.path.join(folder, SIDECAR)
+    return _files.read_json(path, DataError, _FORMAT_VERSION) if _files.exists(path) else {}
+
+
 def read_splits(folder: str) -> dict[str, list[str]] | None:
     """The files of each split that a folder's sidecar lists. None: it has no sidecar."""
     path = os.path.join(folder, SIDECAR)
-    if not _files.exists(path):
+    if not (content := read_details(folder)):
         return None
-    splits = _files.read_json(path, DataError, _FORMAT_VERSION).get("splits", {})
+    splits = content.get("splits", {})
     try:
         return {split: [os.path.join(folder, n) for n in names] for split, names in splits.items()}
     except (AttributeError, TypeError) as error:
@@ -39,9 +45,8 @@ def read_splits(folder: str) -> dict[str, list[str]] | None:
 def read_sidecar(folder: str) -> tuple[str, Specs] | None:
     """Returns the prefix and the specs of a folder's sidecar, if it has one."""
     path = os.path.join(folder, SIDECAR)
-    if not _files.exists(path):
+    if not (content := read_details(folder)):
         return None
-    content = _files.read_json(path, DataError, _FORMAT_VERSION)
     try:
         return str(content["shard_prefix"]), {
             key: ArraySpec.of({**fields, "dtype": fields["dtype"], "name": key})

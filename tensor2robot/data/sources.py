@@ -47,6 +47,9 @@ def split_patterns(patterns: Patterns) -> list[str]:
 
 
 def _names_something(pattern: str) -> bool:
+    folder, name = os.path.split(pattern)
+    if "," not in name and _files.is_dir(folder):  # Even if misspelt, it is one path.
+        return True
     return bool(_glob(pattern)) or _files.is_dir(rlds.folder_and_split(pattern)[0])
 
 

@@ -29,6 +29,11 @@ def is_litter(name: str) -> bool:
     return bool(_LITTER.search(name))
 
 
+def original_name(name: str) -> str:
+    """A file's name without the mark, if any, that a file manager gives to a copy."""
+    return _COPY_MARK.sub("", name)
+
+
 @functools.cache
 def note(message: str) -> None:
     """Tells the user once, however often the data is opened."""
@@ -47,7 +52,7 @@ def without_copies(files: Sequence[RecordFile]) -> list[RecordFile]:
 
     def is_copy(file: RecordFile) -> bool:
         folder, name = os.path.split(file.path)
-        original = by_path.get(os.path.join(folder, _COPY_MARK.sub("", name)), file)
+        original = by_path.get(os.path.join(folder, original_name(name)), file)
         return original != file and original.size == file.size and _is_same(original, file)
 
     copies = {file.path: None for file in files if is_copy(file)}
