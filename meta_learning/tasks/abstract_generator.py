@@ -76,7 +76,7 @@ class AbstractTaskInputGenerator(AbstractInputGenerator):
         return self._base_specs
 
     def create_dataset(self, mode: str, params: Mapping[str, Any] | None = None) -> tf.data.Dataset:
-        request = self._request(mode, params)
+        request = self.resolve_params(mode, params)
         batch_size = request.batch_size
         draw = self._create_draw_fn(mode, batch_size)
         if mode == "train":

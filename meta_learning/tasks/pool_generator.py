@@ -81,7 +81,7 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
 
     def _pool(self, mode: str) -> Pool:
         names = self._names("train" if mode == "train" else self._eval_subset)
-        key = tuple(names), repr((self._sample_specs, self._episode_window))
+        key = tuple(names), repr((self._sample_specs, self.episode_window))
         if key not in self._pools:
             self._pools[key] = eagerly(lambda: self._create_pool(self._large_enough(names)))
         return self._pools[key]

@@ -42,7 +42,7 @@ class SinusoidInputGenerator(AbstractInputGenerator):
         self._num_shots, self._num_queries = num_shots, num_queries
 
     def create_dataset(self, mode: str, params: Any = None) -> tf.data.Dataset:
-        request = self._request(mode, params)
+        request = self.resolve_params(mode, params)
         subset = stream("train" if request.is_training else "validation")
 
         @tf.autograph.experimental.do_not_convert

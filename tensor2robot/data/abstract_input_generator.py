@@ -55,7 +55,7 @@ class AbstractInputGenerator(abc.ABC):
         self._feature_spec: Any = None
         self._label_spec: Any = None
         self._preprocess_fn: Callable[..., Any] | None = None
-        self._episode_window: EpisodeWindow | None = None
+        self.episode_window: EpisodeWindow | None = None
 
     @property
     def batch_size(self) -> int:
@@ -90,7 +90,7 @@ class AbstractInputGenerator(abc.ABC):
         self._feature_spec = preprocessor.get_in_feature_specification(mode)
         self._label_spec = preprocessor.get_in_label_specification(mode)
         self._preprocess_fn = functools.partial(preprocessor.preprocess, mode=mode)
-        self._episode_window = getattr(t2r_model, "episode_window", None)
+        self.episode_window = getattr(t2r_model, "episode_window", None)
 
     def set_feature_specifications(self, feature_spec: Any) -> None:
         """Sets the features' in-specs, where there is no model.
@@ -139,7 +139,7 @@ class AbstractInputGenerator(abc.ABC):
         def input_fn(params: Params = None) -> tf.data.Dataset:
             dataset = self.create_dataset(mode, params)
             if preprocess_fn is not None:
-                dataset = _preprocess(dataset, preprocess_fn, self._request(mode, params))
+                dataset = _preprocess(dataset, preprocess_fn, self.resolve_params(mode, params))
             return dataset.prefetch(2)
 
         return input_fn
@@ -163,7 +163,16 @@ class AbstractInputGenerator(abc.ABC):
                 "set_specification_from_model(model, mode) first."
             )
 
-    def _request(self, mode: str, params: Params) -> Request:
+    def resolve_params(self, mode: str, params: Params) -> Request:
+        """Returns what `create_dataset` was asked for, with the defaults filled in.
+
+        Args:
+          mode: As `create_dataset` got it.
+          params: Likewise.
+
+        Raises:
+          ConfigError: If the mode is unknown, or no specs have been set.
+        """
         if mode not in ("train", "eval", "infer"):
             raise ConfigError(f"mode: expected 'train', 'eval' or 'infer', found {mode!r}")
         self._check_specs()

@@ -213,7 +213,7 @@ def _stacked(lists: Sequence[Sequence[Any]], spec: ArraySpec) -> np.ndarray:
 
 
 def _from_bytes(strings: np.ndarray, spec: ArraySpec) -> np.ndarray:
-    values = np.zeros((len(strings), *spec.shape), spec.dtype)  # type: ignore[type-var]
+    values = np.zeros([len(strings), *(size or 0 for size in spec.shape)], spec.dtype)
     for index in np.flatnonzero(strings.astype(bool)):
         data = strings[index]
         if format_of(spec) == FLOAT_PNG:

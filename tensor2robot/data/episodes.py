@@ -42,9 +42,7 @@ def read_episodes(
     schema, specs = open_episodes(path, step_spec)
     name = None if TASK in specs else schema.task_key
     if importlib.util.find_spec("tensorflow") is None:
-        episodes = load_episodes(
-            schema.files, specs, decode_images, skip_bad_records=skip_bad_records
-        )
+        episodes = load_episodes(path, step_spec, decode_images, skip_bad_records=skip_bad_records)
         return (_sorted(e.steps | ({TASK: e.task.encode()} if name else {})) for e in episodes)
 
     from tensor2robot.data import diagnosis, parsing, reader, streams

@@ -42,7 +42,7 @@ class GeneratorInputGenerator(AbstractInputGenerator):
         self._failure: T2RError | None = None
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
-        request = self._request(mode, params)
+        request = self.resolve_params(mode, params)
         specs = array_specs(self._feature_spec, "features/") | array_specs(
             self._label_spec, "labels/"
         )

@@ -11,7 +11,11 @@ from tensor2robot.data.storage import FLOATS, INTEGERS, STRINGS
 
 NOT_AN_EXAMPLE = "expected an Example or a SequenceExample, found other bytes"
 
-_LIST_NAMES = {FLOATS: "float_list", INTEGERS: "int64_list", STRINGS: "bytes_list"}
+_LIST_NAMES: dict[np.dtype, str] = {
+    FLOATS: "float_list",
+    INTEGERS: "int64_list",
+    STRINGS: "bytes_list",
+}
 _LIST_DTYPES = {name: dtype for dtype, name in _LIST_NAMES.items()}
 
 _DEFINITION = """

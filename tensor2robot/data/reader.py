@@ -64,9 +64,10 @@ class RecordReader:
             raise fault.error if fault else self._explain(file, number, record, None)
         for spec in self.specs.values():
             if spec.varlen_default_value is not None and not self.schema.has(spec.name):
+                others = set(self.schema.declared or self.schema.specs) - {spec.name}
                 logging.getLogger("tensor2robot").warning(
                     f"{file.path}: the first records have no values under {spec.name!r}, so it is "
-                    f"all padding.{did_you_mean(spec.name, set(self.schema.specs) - {spec.name})}"
+                    f"all padding.{did_you_mean(str(spec.name), others)}"
                 )
 
     def records(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:

@@ -69,7 +69,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         return sum(reader.num_skipped for reader in self._readers)
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
-        request = self._request(mode, params)
+        request = self.resolve_params(mode, params)
         readers = self._open()
         samples = self._zip(request) if self._dataset_map else self._samples(request)
         if request.start_step:
@@ -117,12 +117,12 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         specs = join_specs(self._feature_spec, self._label_spec)
         sources = [(self._find_files(patterns), part) for patterns, part in self._sources(specs)]
         # Each evaluation opens its data anew, and need not check unchanged files again.
-        if (purpose := repr((sources, self._episode_window))) != self._opened_for:
+        if (purpose := repr((sources, self.episode_window))) != self._opened_for:
             schemas = [Schema(files) for files, _ in sources]
             readers = []
             for schema, (_, part) in zip(schemas, sources, strict=True):
                 part = present_specs(part, [schema] if self._dataset_map else schemas)
-                readers.append(create_reader(schema, part, self._episode_window))
+                readers.append(create_reader(schema, part, self.episode_window))
                 readers[-1].check(self._skip_bad_records)
             self._readers, self._opened_for = readers, purpose
         return self._readers

@@ -13,7 +13,7 @@ from tensor2robot.data.framing import NOT_A_RECORD_FILE, RecordFile, find_compre
 from tensor2robot.data.strays import is_litter, note, some, warn_of_missing_shards, without_copies
 from tensor2robot.errors import DataError, did_you_mean
 
-Patterns = PathLike | Iterable[PathLike] | list[RecordFile]
+Patterns = PathLike | Iterable[PathLike]
 
 # These are framed as TFRecords but hold no data: TF-Agents specs, summaries, unfinished files.
 _NEVER_DATA = re.compile(r"\.(spec|tmp|partial)$|\.tfevents\.", re.IGNORECASE)
@@ -30,7 +30,7 @@ def split_patterns(patterns: Patterns) -> list[str]:
     if not isinstance(patterns, str | os.PathLike):
         if isinstance(patterns, bytes) or not isinstance(patterns, Iterable):
             raise DataError(f"Expected a file, a folder, a glob or a list, found {patterns!r}")
-        return [single for pattern in patterns for single in split_patterns(pattern)]  # type: ignore[arg-type]
+        return [single for pattern in patterns for single in split_patterns(pattern)]
     parts, singles, start = os.fspath(patterns).removeprefix("tfrecord:").split(","), [], 0
     while start < len(parts):
         # The longest run of parts that names something. Few paths have more commas than this.
@@ -59,8 +59,6 @@ def find_record_files(patterns: Patterns) -> list[RecordFile]:
     A pattern is a file, a folder, a glob, or `folder:split`. Other files
     in a folder or a glob are passed over with a note.
     """
-    if isinstance(patterns, list) and patterns and all(isinstance(p, RecordFile) for p in patterns):
-        return patterns  # type: ignore[return-value]
     singles = split_patterns(patterns)
     if not singles:
         raise DataError(f"Expected a file, a folder or a glob of TFRecords, found {patterns!r}")

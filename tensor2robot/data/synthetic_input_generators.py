@@ -21,7 +21,7 @@ class _SyntheticInputGenerator(AbstractInputGenerator):
     def _values(self, shape: list[int], dtype: tf.DType, seed: tf.Tensor) -> tf.Tensor: ...
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
-        request, length = self._request(mode, params), self._sequence_length
+        request, length = self.resolve_params(mode, params), self._sequence_length
         specs = array_specs(self._feature_spec, "features/") | array_specs(
             self._label_spec, "labels/"
         )

@@ -118,7 +118,8 @@ def step_specs(
     window: EpisodeWindow | None = None,
 ) -> dict[str, ArraySpec]:
     """Returns the per-step specs behind a model's windowed ones, by record key, without masks."""
-    window, steps = window or EpisodeWindow(), {}
+    window = window or EpisodeWindow()
+    steps: dict[str, ArraySpec] = {}
     sides = (features, window.history, HISTORY_MASK), (labels, window.chunk, CHUNK_MASK)
     for specs, size, mask_key in sides:
         for key, spec in specs.items():

@@ -77,7 +77,7 @@ class MockInputGenerator(AbstractInputGenerator):
         return positions.astype(np.float32), np.repeat(np.array([[1], [0]], np.float32), 64, axis=0)
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
-        request, (positions, labels) = self._request(mode, params), self.create_numpy_data()
+        request, (positions, labels) = self.resolve_params(mode, params), self.create_numpy_data()
 
         def gather(rows: tf.Tensor) -> tuple[TensorSpecStruct, TensorSpecStruct]:
             features = TensorSpecStruct(dict.fromkeys(self._keys, tf.gather(positions, rows)))
