@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tensor2robot.data import RecordWriter
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.export import export_model
 from tensor2robot.predictors import load_predictor
+from tensor2robot.rollouts import summarize
 from tensor2robot.training import train_eval_model
 
 Metrics = dict[str, dict[str, Any]]
@@ -79,6 +80,17 @@ def train(model: Any, tasks: Any, folder: Path, seed: int, **settings: Any) -> N
 def exported(model: Any, folder: Path, name: str = "export") -> Any:
     """Exports what `train` left in `folder`, and loads it as a robot would."""
     return load_predictor(export_model(model, folder / "model", folder / name))
+
+
+def learn(model: Any, data: Any, folder: Path, seed: int, **settings: Any) -> Any:
+    """Trains, exports, and returns the export's predictor."""
+    train(model, data, folder, seed, **settings)
+    return exported(model, folder)
+
+
+def summarized(results: Mapping[str, Iterable[Any]]) -> Metrics:
+    """Each metric's mean and interval, from its value in each trial."""
+    return {metric: summarize(values) for metric, values in results.items()}
 
 
 def new_figure(width: float, height: float) -> Figure:

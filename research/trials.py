@@ -1,7 +1,7 @@
 """Demonstrations, the policies that serve as controls, and GIFs of trials."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +53,12 @@ class Replay:
         return next(self._actions), None
 
 
+def note_results(results: dict[str, list[bool]], trial: Mapping[str, Played]) -> None:
+    """Adds how each of one trial's episodes ended to the results of its name."""
+    for name, episode in trial.items():
+        results.setdefault(name, []).append(episode.success)
+
+
 def one_shot_trials(
     env: Any, policy: Any, seed: int, subset: str, count: int, controls: bool = True
 ) -> tuple[dict[str, list[bool]], list[dict[str, Played]]]:
@@ -70,7 +76,8 @@ def one_shot_trials(
     results: dict[str, list[bool]] = {}
     filmed, other = [], demonstrate(count - 1)
     for task in experiment.progress(count, "Testing"):
-        film, layout = task < NUM_FILMED, experiment.seed_of(seed, subset, task, 2)
+        film = task < NUM_FILMED and env.render_mode == "rgb_array"
+        layout = experiment.seed_of(seed, subset, task, 2)
         demo, trials = demonstrate(task, film), {}
         policy.adapt([demo.steps])
         trials["success"] = play(env, policy, layout, film)
@@ -79,8 +86,7 @@ def one_shot_trials(
             trials["success_wrong_demo"] = play(env, policy, layout)
             trials["success_replay"] = play(env, Replay(demo), layout)
             trials["success_expert"] = play(env, expert, layout)
-        for name, trial in trials.items():
-            results.setdefault(name, []).append(trial.success)
+        note_results(results, trials)
         filmed += [{"demonstration": demo, "trial": trials["success"]}] * film
         other = demo
     return results, filmed

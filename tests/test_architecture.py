@@ -1,7 +1,9 @@
 """The layout's rules, and the promise that a public name stays."""
 
 import ast
+import collections
 import doctest
+import graphlib
 import importlib
 import inspect
 import os
@@ -9,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests import sources
+from tests.sources import ROOT
+
 LAYERS = [
     "specs",
     "checkpoints",
@@ -21,40 +25,102 @@ LAYERS = [
     "predictors",
     "policies",
     "rollouts",
+    "serving",
     "training",
+    "sweeps",
     "bin",
-    "testing",
     "utils",
     "meta_learning",
+    "testing",
     "research",
 ]
 SYSTEMS = sorted(path.parent.name for path in (ROOT / "research").glob("*/__init__.py"))
 PUBLIC = [
     "",
-    *(f".{name}" for name in LAYERS if name not in ("bin", "utils")),
+    *(f".{name}" for name in LAYERS if name not in ("sweeps", "bin", "utils")),
     *(f".utils.{name}" for name in ("image", "tensorspec_utils", "tfdata", "train_eval")),
     *(f".research.{name}" for name in SYSTEMS),
+    ".data.importers",
     ".errors",
     ".randomness",
 ]
 
 
-def sources(layer):
-    return sorted((ROOT / "tensor2robot" / layer).rglob("*.py"))
+# The TF1 library's programs use these in their subclasses, so they are public despite their names.
+PROTECTED = {
+    "_feature_spec",
+    "_label_spec",
+    "_model_feature_specification_fn",
+    "_model_label_specification_fn",
+    "_preprocess_fn",
+    "_select_inference_output",
+    "_transform_in_feature_specification",
+    "_transform_in_label_specification",
+}
+TENSORFLOWS = {"_get"}  # A namesake of ours is not what these uses mean.
+
+
+def test_every_package_has_its_place_in_the_order():
+    packages = {module.split(".")[0] for module in sources.modules() if "." in module}
+    assert packages <= set(LAYERS)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_package_imports_only_from_those_above_it(layer):
     forbidden = {*LAYERS[LAYERS.index(layer) + 1 :], "utils"} - {layer}
-    for path in sources(layer):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for alias in node.names:
-                    top, second, *_ = f"{start}{alias.name}.".split(".")
-                    assert top not in LAYERS, f"{path} must import it through tensor2robot"
-                    assert top != "tensor2robot" or second not in forbidden, f"{path}: {second}"
-                    assert (top, second) != ("gin", "tf"), path
+    for module in (m for m in sources.modules() if m.startswith(f"{layer}.")):
+        for name in sources.imports(module):
+            top, second, *_ = f"{name}.".split(".")
+            assert top not in LAYERS, f"{module} must import {name} through tensor2robot"
+            assert top != "tensor2robot" or second not in forbidden, f"{module}: {name}"
+            assert (top, second) != ("gin", "tf"), module
+
+
+def is_private(name):
+    is_named_tuples = name in ("_asdict", "_fields", "_replace")
+    return name.startswith("_") and not name.endswith("__") and not is_named_tuples
+
+
+def attributes(tree):
+    """Yields (name, whether it is defined here) for each attribute, method and variable."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+            yield node.attr, is_own and isinstance(node.ctx, ast.Store)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name, True
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id, True
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            yield str(getattr(node.args[1], "value", "")), False
+
+
+def test_no_package_uses_anothers_underscore_names():
+    """Modules at the top, such as `_files`, are for all. Their own underscore names are not."""
+    owners, found = collections.defaultdict(set), set()
+    for module, tree in sources.modules().items():
+        for name, is_defined in attributes(tree):
+            if is_defined and is_private(name) and name not in PROTECTED | TENSORFLOWS:
+                owners[name].add(sources.package_of(module))
+    for module, tree in sources.modules().items():
+        package = sources.package_of(module)
+        for name in sources.own_imports(module):
+            if sources.package_of(name) != package and any(map(is_private, name.split(".")[1:])):
+                found.add(f"{module} imports {name}")
+        for name, _ in attributes(tree):
+            if name in owners and package not in owners[name]:
+                found.add(f"{module} uses {name} of {sorted(owners[name])}")
+    assert owners and not found, "\n".join(sorted(found))
+
+
+def test_no_import_circle_remains():
+    """An import inside a function, or for types alone, counts too."""
+    graph = {
+        module: {sources.home_of(name) for name in sources.own_imports(module)} - {module}
+        for module in sources.modules()
+    }
+    assert "specs.tensor_spec" in graph["specs.structure"]
+    graphlib.TopologicalSorter(graph).prepare()  # Its error lists the circle.
 
 
 def surface():
@@ -92,8 +158,8 @@ def test_the_estimator_engines_surface_changes_only_on_purpose():
 
 
 def test_the_docstrings_examples_run():
-    paths = [path for layer in LAYERS for path in sources(layer) if b">>> " in path.read_bytes()]
-    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
+    trees = sources.modules().items()
+    names = [f"tensor2robot.{module}" for module, tree in trees if ">>> " in ast.dump(tree)]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 0
     assert not any(result.failed for result in results)

@@ -60,24 +60,24 @@ class InstructionEnv(TabletopEnv):
       image_size: The camera's height and width.
     """
 
-    _view = RayCamera(pitch=80, distance=1.0, field_of_view=24, size=160, target=(0, 0.02, 0))
-    _horizon = 20
+    view = RayCamera(pitch=80, distance=1.0, field_of_view=24, size=160, target=(0, 0.02, 0))
+    horizon = 20
 
     def __init__(self, subset: str = "train", image_size: int = 49) -> None:
         self.observation_space = observation_space(image_size, xyz=3, sensed_close=1)
         low, high = np.array([[-0.22, -0.22, FLOOR, 0], [0.22, 0.22, _HIGH, 1]], np.float32)
         self.action_space = gymnasium.spaces.Box(low, high)
-        self._camera, self._shapes = self._resized_view(image_size), shapes_of(subset)
+        self._camera, self._shapes = self.resized_view(image_size), shapes_of(subset)
         self._tasks = tasks_of(subset)
         self.task = self._tasks[0]
         self.colors: list[str] = []
 
     def reset_task(self, seed: int | None = None) -> None:
-        """Draws `task`, which may also be set."""
+        """Draws `task` from `seed`. It may also be set."""
         self.task = self._tasks[np.random.default_rng(seed).integers(len(self._tasks))]
 
     def get_demonstration(self) -> np.ndarray:
-        """The scripted expert's action."""
+        """Returns the scripted expert's action."""
         hand, thing = self.scene.joints[:3], self.scene.positions[0]
         miss = np.abs(thing - hand)[:2].max()
         if self._closure() > 0.15 and miss < 0.03 and hand[2] - thing[2] < 0.025:
@@ -101,7 +101,7 @@ class InstructionEnv(TabletopEnv):
     def _closure(self) -> float:
         return 1 - self.scene.joints[4:].mean() / OPEN
 
-    def _create_scene(self, options: dict[str, Any]) -> Scene:
+    def create_scene(self, options: dict[str, Any]) -> Scene:
         random = self.np_random
         others = [color for color in COLORS if color != self.task.color]
         self.colors = [self.task.color, *random.choice(others, 2, replace=False).tolist()]
@@ -113,14 +113,14 @@ class InstructionEnv(TabletopEnv):
         poses = scatter(random, 3, (0.1, 0.1), 0.09)
         return Scene(GRIPPER, start, things, poses, (0.5, 0.5), _MAT)
 
-    def _observe(self) -> dict[str, np.ndarray]:
+    def observe(self) -> dict[str, np.ndarray]:
         return {
             "image": self.scene.render(self._camera),
             "xyz": self.scene.joints[:3].astype(np.float32),
             "sensed_close": np.array([self._closure()], np.float32),
         }
 
-    def _act(self, action: np.ndarray) -> bool | None:
+    def act(self, action: np.ndarray) -> bool | None:
         opening = 0 if action[3] > 0.5 else OPEN
         self.scene.move([*self._towards(list(action[:3]), False)[:3], 0, opening, opening], 0.2)
         done = [self._skill_done(*position) for position in self.scene.positions]

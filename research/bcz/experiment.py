@@ -14,7 +14,7 @@ from tensor2robot.research import experiment, trials
 from tensor2robot.research.bcz.environment import SKILLS, InstructionEnv, Task, tasks_of
 from tensor2robot.research.bcz.language import SentenceEncoder
 from tensor2robot.research.bcz.model import BCZModel, ConditionMode
-from tensor2robot.rollouts import DemonstrationPolicy, summarize
+from tensor2robot.rollouts import DemonstrationPolicy
 
 Encoder = Callable[[str], np.ndarray]
 
@@ -29,23 +29,34 @@ def run_bcz(
     num_trials: int = 200,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns success rates on the tasks of `subset`, and as `success_seen` on the training tasks.
+    """Clones the expert on some instructions, and follows others on the shapes of `subset`.
 
-    Both are on the shapes of `subset`; to tune settings, use "validation". A wrong instruction is
-    any of the other 11 that the scene allows. `noise` is on the expert's path, in metres.
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      encoder_cls: Makes a function from a sentence to its embedding.
+      num_episodes: To train on.
+      noise: On the expert's path, in metres.
+      num_trials: For each success rate.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      Success rates on the tasks of `subset`, and as `success_seen` on the training tasks. A wrong
+        instruction is any of the other 11 that the scene allows.
     """
     encode = functools.cache(encoder_cls())
     model = BCZModel(cond_modality=ConditionMode.LANGUAGE_EMBEDDING, task_size=len(encode("size")))
     records = _collect(out / "demonstrations", model, encode, seed, num_episodes, noise)
-    experiment.train(model, DefaultRecordInputGenerator(records), out, seed)
-    predictor, env = experiment.exported(model, out), InstructionEnv(subset)
+    predictor = experiment.learn(model, DefaultRecordInputGenerator(records), out, seed)
+    env = InstructionEnv(subset)
 
     def follow(task: Task, key: int, film: bool = False) -> tuple[str, trials.Played]:
         sentence = _sentence(task, key)
         pack = functools.partial(_features, encode(sentence))
         return sentence, trials.play(env, RegressionPolicy(predictor, pack_fn=pack), key, film)
 
-    results, filmed, unseen, seen = [], [], tasks_of(subset), tasks_of("train")
+    results: dict[str, list[bool]] = {}
+    filmed, unseen, seen = [], tasks_of(subset), tasks_of("train")
     for trial in experiment.progress(num_trials, "Testing"):
         key, film = experiment.seed_of(seed, subset, trial), trial < 2 * trials.NUM_FILMED
         env.task = unseen[trial % len(unseen)]
@@ -60,9 +71,9 @@ def run_bcz(
         }
         env.task = seen[trial % len(seen)]
         played["success_seen"] = follow(env.task, key)[1]
-        results.append({name: episode.success for name, episode in played.items()})
+        trials.note_results(results, played)
     trials.save_gif(out / "bcz.gif", filmed)
-    return {name: summarize(result[name] for result in results) for name in results[0]}
+    return experiment.summarized(results)
 
 
 def _sentence(task: Task, key: int) -> str:

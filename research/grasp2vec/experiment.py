@@ -12,7 +12,6 @@ from tensor2robot.research import experiment
 from tensor2robot.research.grasp2vec import scoring
 from tensor2robot.research.grasp2vec.grasps import Grasp, draw_kinds, grasp_in_turn
 from tensor2robot.research.grasp2vec.model import Grasp2VecModel
-from tensor2robot.rollouts import summarize
 
 _OBJECTS, _GRASPS = 6, 3  # In a scene. The last grasp is among four.
 
@@ -26,10 +25,18 @@ def run_grasp2vec(
     num_candidates: int = 20,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns retrieval and localisation rates: trained, untrained and by colour histograms.
+    """Learns embeddings from unlabelled grasps, and tests them on the objects of `subset`.
 
-    Each trial is one grasp from a scene of its own, with 4 to 6 objects of `subset`. To tune
-    settings, use "validation".
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      num_train_scenes: Each gives up to three grasps.
+      num_trials: Each is one grasp from a scene of its own, with 4 to 6 objects.
+      num_candidates: How many objects retrieval chooses among.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      Retrieval and localisation rates: trained, untrained and by colour histograms.
     """
     model = Grasp2VecModel()
     sizes = model.scene_size[0], model.goal_size[0]
@@ -49,15 +56,16 @@ def run_grasp2vec(
     embedded = {}
     for suffix, settings in {"": {}, "_untrained": {"max_train_steps": 0}}.items():
         model, folder = Grasp2VecModel(), out / (suffix[1:] or "trained")
-        experiment.train(model, DefaultRecordInputGenerator(records), folder, seed, **settings)
-        embedded[suffix] = scoring.embed(experiment.exported(model, folder), grasps)
+        data = DefaultRecordInputGenerator(records)
+        predictor = experiment.learn(model, data, folder, seed, **settings)
+        embedded[suffix] = scoring.embed(predictor, grasps)
     embedded["_color_histogram"] = scoring.embed_colors(grasps)
     _draw(grasps, embedded[""].heatmaps, out)
     results = {}
     for suffix, found in embedded.items():
         results[f"retrieval{suffix}"] = scoring.retrieved(found, grasps, num_candidates, seed)
         results[f"localization{suffix}"] = scoring.localized(found, grasps)
-    return {metric: summarize(values) for metric, values in results.items()}
+    return experiment.summarized(results)
 
 
 def _draw(grasps: Sequence[Grasp], heatmaps: np.ndarray, out: Path) -> None:

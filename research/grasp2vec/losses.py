@@ -1,7 +1,4 @@
-"""Losses that make a scene's embedding fall by the grasped object's: φ(pre) − φ(post) ≈ ψ(goal).
-
-Each takes three [B, size] embeddings and returns a scalar.
-"""
+"""Losses that make a scene's embedding fall by the grasped object's: φ(pre) − φ(post) ≈ ψ(goal)."""
 
 from typing import Any
 
@@ -24,10 +21,18 @@ def NPairsLoss(
 ) -> tf.Tensor:
     """The cross-entropy of picking each difference's own goal from the batch, and the reverse.
 
-    The logits are `scale` times the dot products. Each direction adds `regularization` times the
-    two mean squared norms. `non_negativity_constraint` passes the differences through a ReLU.
-    `cosine_scale` adds the same cross-entropy of that multiple of the cosines: retrieval ranks by
-    cosine, and heat maps by dot product.
+    Args:
+      pregrasp: The scenes' embeddings before the grasps, [B, size].
+      goal: The grasped objects'.
+      postgrasp: The scenes' after.
+      non_negativity_constraint: Whether the differences pass through a ReLU.
+      scale: The logits are this times the dot products.
+      regularization: Each direction adds this times the two mean squared norms.
+      cosine_scale: Adds the same cross-entropy of this multiple of the cosines, since retrieval
+        ranks by cosine and heat maps by dot product.
+
+    Returns:
+      A scalar.
     """
     change = tf.nn.relu(pregrasp - postgrasp) if non_negativity_constraint else pregrasp - postgrasp
     loss = _matching_loss(change, goal, scale)
@@ -47,7 +52,17 @@ def _matching_loss(rows: tf.Tensor, columns: tf.Tensor, scale: float) -> tf.Tens
 def TripletLoss(
     pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, margin: float = 3.0
 ) -> tf.Tensor:
-    """`triplet_semihard_loss` over the normalised differences and goals."""
+    """`triplet_semihard_loss` over the normalised differences and goals.
+
+    Args:
+      pregrasp: The scenes' embeddings before the grasps, [B, size].
+      goal: The grasped objects'.
+      postgrasp: The scenes' after.
+      margin: How much farther a negative should be than the positive.
+
+    Returns:
+      A scalar.
+    """
     embeddings = tf.nn.l2_normalize(tf.concat([pregrasp - postgrasp, goal], 0), -1)
     return triplet_semihard_loss(tf.tile(tf.range(tf.shape(goal)[0]), [2]), embeddings, margin)
 
@@ -56,7 +71,17 @@ def TripletLoss(
 def L2ArithmeticLoss(
     pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, mask: Any = None
 ) -> tf.Tensor:
-    """The mean of ‖pre − goal − post‖², over the examples where `mask` is 1."""
+    """The mean of ‖pre − goal − post‖².
+
+    Args:
+      pregrasp: The scenes' embeddings before the grasps, [B, size].
+      goal: The grasped objects'.
+      postgrasp: The scenes' after.
+      mask: 1 for the examples that count. None: all.
+
+    Returns:
+      A scalar.
+    """
     return weighted_mean(tf.reduce_sum(tf.square(pregrasp - goal - postgrasp), -1), mask)
 
 
@@ -64,6 +89,16 @@ def L2ArithmeticLoss(
 def CosineArithmeticLoss(
     pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, mask: Any = None
 ) -> tf.Tensor:
-    """The mean of 1 − cos(pre − post, goal), over the examples where `mask` is 1."""
+    """The mean of 1 − cos(pre − post, goal).
+
+    Args:
+      pregrasp: The scenes' embeddings before the grasps, [B, size].
+      goal: The grasped objects'.
+      postgrasp: The scenes' after.
+      mask: 1 for the examples that count. None: all.
+
+    Returns:
+      A scalar.
+    """
     change, goal = (tf.nn.l2_normalize(x, -1) for x in (pregrasp - postgrasp, goal))
     return weighted_mean(1 - tf.reduce_sum(change * goal, -1), mask)

@@ -15,6 +15,9 @@ class PlainTower(keras.layers.Layer):
 
     It stands in for a `ResNet`, whose stem pools small objects' outlines away. Heat maps are
     sharpest when the receptive field is little wider than one object.
+
+    Args:
+      convolutions: Each one's (filters, size, stride).
     """
 
     def __init__(self, convolutions: Sequence[Sequence[int]], **kwargs: Any) -> None:

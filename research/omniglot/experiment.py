@@ -35,15 +35,28 @@ def run_omniglot(
     num_test_tasks: int = 2000,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns 5-way 1-shot accuracies: each learner's, and that of the best on validation tasks.
+    """Trains each learner, and tests its export on 5-way 1-shot tasks of unseen characters.
 
-    A learner's name is the gin scope of its settings. `ridge_frozen` is `ridge` with batch norm
-    on its moving averages. `accuracy_no_demos` is the control: the best learner, shown nothing.
-    To tune settings, use the `subset` "validation".
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      source: Folders or archives of the drawings. Needed until `out` holds their records.
+      learners: Each name is the gin scope of a learner's settings.
+      num_test_tasks: Also the number of validation tasks.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      Each learner's accuracy, and that of the best on validation tasks. `ridge_frozen` is `ridge`
+        with batch norm on its moving averages. `accuracy_no_demos` is the control: the best
+        learner, shown nothing.
+
+    Raises:
+      ConfigError: If there is no `source`.
+      DataError: If it lacks one of Omniglot's two sets.
     """
     experiment.stream(subset)
     records = out / "records"
-    if not records.exists():
+    if not (records / "t2r_dataset.json").exists():
         if source is None:
             raise ConfigError(_NO_SOURCE)
         import_images(source, records, size=SIZE, mode="L")
@@ -64,8 +77,7 @@ def run_omniglot(
             model = MAMLModel(OmniglotModel())
             split = TaskSplit(subsets["train"], subsets["validation"], subsets["test"])
             tasks = FewShotInputGenerator(records, rotations=True, split=split)
-            experiment.train(model, tasks, out / name, seed)
-            predictors[name] = experiment.exported(model, out / name)
+            predictors[name] = experiment.learn(model, tasks, out / name, seed)
             if name == "ridge":
                 frozen = MAMLModel(OmniglotModel(freeze_batch_norm=True))
                 predictors["ridge_frozen"] = experiment.exported(

@@ -47,7 +47,7 @@ class PoseToyEnv(gymnasium.Env):
         self._image = np.zeros((64, 64, 3), np.uint8)
 
     def reset_task(self, seed: int | None = None) -> None:
-        """Draws a new camera and offset. A seed also fixes the episodes that follow."""
+        """Draws a new camera and offset. A `seed` also fixes the episodes that follow."""
         super().reset(seed=seed)
         random = self.np_random
         self._camera = RayCamera(yaw=random.uniform(-20, 20), pitch=random.uniform(35, 55))
@@ -73,7 +73,7 @@ class PoseToyEnv(gymnasium.Env):
         return self._image.copy(), {}
 
     def get_demonstration(self) -> np.ndarray:
-        """The right action for the present scene."""
+        """Returns the right action for the present scene."""
         return (self._data.mocap_pos[0, :2] + self._offset).astype(np.float32)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:

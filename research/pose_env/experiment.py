@@ -52,17 +52,27 @@ def run_pose_env(
     num_trials: int = 8,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns the mean distance, in metres, with no, the right, and another task's demonstrations.
+    """Meta-trains the pose model, and tests its export on new cameras and offsets.
 
-    Each test task counts once, as the mean of its `num_trials` scenes. To tune settings, use the
-    `subset` "validation".
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      num_train_tasks: To record.
+      samples_per_task: In each of those.
+      num_test_tasks: Each counts once, as the mean of its scenes.
+      num_demos: What each test task adapts on.
+      num_trials: The scenes of each test task.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      The mean distance, in metres, with no, the right, and another task's demonstrations.
     """
     env, records = PoseToyEnv(), out / "demonstrations.tfrecord"
     if not records.exists():
         _collect(env, records, seed, num_train_tasks, samples_per_task)
-    model = PoseEnvRegressionModelMAML()
-    experiment.train(model, TaskInputGenerator(records), out, seed)
-    predictor = experiment.exported(model, out)
+    predictor = experiment.learn(
+        PoseEnvRegressionModelMAML(), TaskInputGenerator(records), out, seed
+    )
 
     keys = [experiment.seed_of(seed, subset, task) for task in range(num_test_tasks)]
     tasks = [_demonstrate(env, key, num_demos + num_trials) for key in keys]

@@ -42,6 +42,10 @@ class PoseEnvRegressionModel(RegressionModel):
 
     A sample's squared error is weighted by max(0, 1 + reward): fully for a perfect demonstration,
     and not at all for one that missed by a metre.
+
+    Args:
+      channels: Of both convolutions, and so the number of points found.
+      hidden_sizes: The widths of the head's layers.
     """
 
     def __init__(
@@ -70,13 +74,18 @@ class PoseEnvRegressionModel(RegressionModel):
         )
 
     def pack_features(self, state: np.ndarray, context: Any = None, timestep: int = 0) -> Any:
-        """One observation as a predictor's input."""
+        """Returns the image `state` as a predictor's input. `context` and `timestep` are unused."""
         return self.pack_state_to_feature_spec(np.asarray(state)[None])
 
 
 @gin.configurable
 class PoseEnvContinuousMCModel(CriticModel):
-    """Predicts the reward for naming a pose, so that CEM can search for the best one."""
+    """Predicts the reward for naming a pose, so that CEM can search for the best one.
+
+    Args:
+      channels: Of both convolutions, and so the number of points found.
+      hidden_sizes: The widths of the head's layers.
+    """
 
     def __init__(
         self, channels: int = 16, hidden_sizes: Sequence[int] = (100, 100), **kwargs: Any
@@ -113,10 +122,16 @@ class PoseEnvRegressionModelMAML(MAMLModel):
     def pack_features(
         self, state: np.ndarray, prev_episode_data: Any = None, timestep: int = 0
     ) -> TensorSpecStruct:
-        """An observation and past episodes as the input of `serving_default`.
+        """Packs an observation and past episodes as one task.
 
-        An episode is a list of (observation, action, reward, ...) transitions, and each action is
-        taken as a demonstration. With no history, one demonstration of zero weight stands in.
+        Args:
+          state: The image.
+          prev_episode_data: Lists of (observation, action, reward, ...). Each action is taken as a
+            demonstration. With none, one demonstration of zero weight stands in.
+          timestep: Unused.
+
+        Returns:
+          The input of `serving_default`.
         """
         shown = [step[:3] for episode in prev_episode_data or () for step in episode]
         images, poses, rewards = zip(*(shown or [(state, [0, 0], IGNORED_REWARD)]), strict=True)

@@ -24,6 +24,7 @@ class QTOptModel(GraspingCritic):
 
     Q₁ is a moving average of the network, and Q₂ of Q₁. A record is a transition: the next state's
     keys start with `next/`. Actions are scaled to [−1, 1], and rewards are from 0 to 1.
+    `done` is 1 where an episode terminated, and 0 where it was only cut short.
 
     An export takes a state alone. It returns the best `action/<name>`, their concatenation in
     alphabetical order as `inference_output`, and its `q_predicted`. That search is in the gin scope
@@ -76,7 +77,7 @@ class QTOptModel(GraspingCritic):
         return outputs | {f"action/{name}": part for name, part in parts}
 
     def bellman_targets(self, next_state: Any, reward: tf.Tensor, done: tf.Tensor) -> tf.Tensor:
-        """What Q(s, a) is fitted to: [B, 1], as `reward` and `done` are."""
+        """Returns the [B, 1] targets of Q(s, a), from `next_state`, `reward` and `done`."""
         first, second = self.network["lagged"]
         action, logit = self._best(first, next_state, randomness.next_seed())
         other = second(next_state["image"], joined(next_state, action[:, None]), training=False)
@@ -86,7 +87,7 @@ class QTOptModel(GraspingCritic):
 
     def loss_fn(self, features: Any, labels: Any, inference_outputs: Outputs) -> tf.Tensor:
         targets = self.bellman_targets(features.next_state, labels.reward, labels.done)
-        return self._loss_function(labels=targets, predictions=inference_outputs["q_predicted"])
+        return super().loss_fn(features, TensorSpecStruct(reward=targets), inference_outputs)
 
     def compute_gradients(self, features: Any, labels: Any) -> Gradients:
         found = super().compute_gradients(features, labels)

@@ -22,7 +22,8 @@ class GraspEnv(TabletopEnv):
 
     An action is (close, turn, x, y, z), each from −1 to 1: up to 45° and 5 cm in the camera's
     frame. If `close` is positive, the gripper then closes and lifts, and the episode ends. The only
-    reward is 1, for an object that is still in the air after that.
+    reward is 1, for an object that is still in the air after that. The policy sees the time, so
+    running out of it is a failure that terminates the episode, and no truncation.
 
     Args:
       subset: Whose shapes to use: "train", "validation" or "test". Sizes and colours are random.
@@ -30,15 +31,15 @@ class GraspEnv(TabletopEnv):
       image_size: The wrist camera's height and width.
     """
 
-    _view = RayCamera(pitch=35, distance=0.55, size=128, target=(0, 0, 0.05))
-    _horizon = 6
+    view = RayCamera(pitch=35, distance=0.55, size=128, target=(0, 0, 0.05))
+    horizon = 6
 
     def __init__(self, subset: str = "train", num_objects: int = 2, image_size: int = 32) -> None:
         self.observation_space = observation_space(image_size, height_to_bottom=1, time=1)
         self.action_space = box(5)
         self._shapes, self._count, self._size = shapes_of(subset), num_objects, image_size
 
-    def _create_scene(self, options: dict[str, Any]) -> Scene:
+    def create_scene(self, options: dict[str, Any]) -> Scene:
         random, palette = self.np_random, np.array(list(COLORS.values()))
 
         def thing() -> Thing:
@@ -51,16 +52,16 @@ class GraspEnv(TabletopEnv):
         start = [*random.uniform(-0.03, 0.03, 2), _TOP, random.uniform(-np.pi, np.pi), OPEN, OPEN]
         return Scene(GRIPPER, start, things, poses, (0.5, 0.5))
 
-    def _observe(self) -> dict[str, np.ndarray]:
+    def observe(self) -> dict[str, np.ndarray]:
         x, y, z, yaw, *_ = self.scene.joints
         camera = RayCamera(np.degrees(yaw), 90, 0.1, 80, self._size, (x, y, z))
         return {
             "image": self.scene.render(camera),
             "height_to_bottom": np.array([z / _STRIDE], np.float32),
-            "time": np.array([self._steps / self._horizon], np.float32),
+            "time": np.array([self.num_steps / self.horizon], np.float32),
         }
 
-    def _act(self, action: np.ndarray) -> bool | None:
+    def act(self, action: np.ndarray) -> bool | None:
         close, turn, right, ahead, up = action
         *place, yaw, _, _ = self.scene.joints
         cos, sin = np.cos(yaw), np.sin(yaw)
@@ -68,6 +69,6 @@ class GraspEnv(TabletopEnv):
         place = np.clip(place + _STRIDE * step, [-_REACH, -_REACH, FLOOR], [_REACH, _REACH, _TOP])
         self.scene.move([*place, yaw + _TURN * turn, OPEN, OPEN], 0.25)
         if close <= 0:
-            return None
+            return False if self.num_steps + 1 == self.horizon else None
         close_and_lift(self.scene)
         return self.scene.lifted is not None

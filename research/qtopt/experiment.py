@@ -64,11 +64,22 @@ def run_qtopt(
     num_trials: int = 200,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns the success rates of the last round's export, and of two policies that do not learn.
+    """Collects and trains in rounds, and then grasps the shapes of `subset`.
 
     Each round adds episodes to the replay, and trains on all of it from the last round's weights.
-    The first round's episodes are the exploration script's, and the others the latest export's,
-    both with `epsilon` and `noise`. To tune settings, use the `subset` "validation".
+    The first round's episodes are the exploration script's, and the others the latest export's.
+
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      episodes_per_round: One number for each round.
+      epsilon: The share of random actions while collecting.
+      noise: The deviation of what is added to the others.
+      num_trials: For each policy.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      The success rates of the last round's export, and of two policies that do not learn.
     """
     env, replay, start = GraspEnv("train"), out / "replay", None
     behaviour: Callable[[int], Any] = _Exploration
@@ -83,9 +94,9 @@ def run_qtopt(
             _log.info("Round %d: %.0f%% of new episodes succeeded", number, 100 * np.mean(rewards))
         folder = out / f"round{number}"
         records = [replay / f"round{past}-*.tfrecord" for past in range(number + 1)]
-        experiment.train(model, DefaultRecordInputGenerator(records), folder, seed)
+        predictor = experiment.learn(model, DefaultRecordInputGenerator(records), folder, seed)
         start = functools.partial(default_init_from_checkpoint_fn, checkpoint=folder / "model")
-        policy = RegressionPolicy(experiment.exported(model, folder), pack_fn=_pack)
+        policy = RegressionPolicy(predictor, pack_fn=_pack)
         behaviour = functools.partial(lambda ours, _: ours, policy)
 
     env, played = GraspEnv(subset), {}
@@ -127,7 +138,7 @@ def _transitions(
             "action/vertical_rotation": step.action[1:2],
             "action/world_vector": step.action[2:],
             "reward": [step.reward],
-            "done": [float(step.done)],
+            "done": [float(step.terminated)],
         }
 
 

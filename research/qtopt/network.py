@@ -69,11 +69,20 @@ class GraspingNetwork(keras.layers.Layer):
         self.head = [*dense(hidden_sizes), layers.Dense(1)]
 
     def encode(self, images: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """[B, H, W, 3] images in [0, 1] to maps."""
+        """Returns the maps of [B, H, W, 3] `images` in [0, 1]. `training` is as in Keras."""
         return _through(self.image, 4 * images - 2, training)
 
     def score(self, maps: tf.Tensor, vectors: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """The [B, A] logits of [B, A, size] vectors: an action, and any state but the image."""
+        """Scores actions.
+
+        Args:
+          maps: From `encode`.
+          vectors: [B, A, size]: an action, and any state but the image.
+          training: As in Keras.
+
+        Returns:
+          [B, A] logits.
+        """
         count, size = vectors.shape[1:]
         added = _through(self.action, tf.reshape(vectors, [-1, size]), training)
         x = maps[:, None] + tf.reshape(added, [-1, count, 1, 1, maps.shape[-1]])

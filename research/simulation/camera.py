@@ -43,7 +43,7 @@ class RayCamera:
         return self.target - self.distance * forward, rays.ravel()
 
     def segment(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
-        """Returns the [size, size] ids of the geoms in view, with −1 for the sky."""
+        """Returns the [size, size] ids of the geoms of `model` and `data` in view; −1 is sky."""
         origin, rays = self._rays
         count = self.size**2
         geoms, distances = np.empty(count, np.int32), np.empty(count)
@@ -54,7 +54,7 @@ class RayCamera:
         return geoms.reshape(self.size, self.size)
 
     def render(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
-        """Returns a uint8 [size, size, 3] image."""
+        """Returns a uint8 [size, size, 3] image of MuJoCo's `model` in the state `data`."""
         palette = np.vstack([model.geom_rgba[:, :3], _SKY])
         return np.round(255 * palette).astype(np.uint8)[self.segment(model, data)]
 

@@ -30,25 +30,30 @@ class TabletopEnv(gymnasium.Env, abc.ABC):
     """A new `Scene` for each episode, and a reward of 1 for a success, which `info` tells too.
 
     A seed given to `reset` fixes the episode, and leaves the task as it is.
+
+    Attributes:
+      view: The camera of `render`. A subclass sets it.
+      horizon: The most steps that an episode has. A subclass sets it.
+      num_steps: Of the present episode so far.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
     render_mode = "rgb_array"
-    _view: RayCamera
-    _horizon: int
+    view: RayCamera
+    horizon: int
     _scene: Scene | None = None
 
     @abc.abstractmethod
-    def _create_scene(self, options: dict[str, Any]) -> Scene:
-        """Draws an episode from `np_random`."""
+    def create_scene(self, options: dict[str, Any]) -> Scene:
+        """Returns a new episode's world, drawn from `np_random` with `reset`'s `options`."""
 
     @abc.abstractmethod
-    def _observe(self) -> Observation:
-        """What the policy is given."""
+    def observe(self) -> Observation:
+        """Returns what the policy is given."""
 
     @abc.abstractmethod
-    def _act(self, action: np.ndarray) -> bool | None:
-        """Moves the tool. Returns whether the episode succeeded, or None if it goes on."""
+    def act(self, action: np.ndarray) -> bool | None:
+        """Takes `action`. Returns whether the episode succeeded, or None if it goes on."""
 
     @property
     def scene(self) -> Scene:
@@ -61,8 +66,8 @@ class TabletopEnv(gymnasium.Env, abc.ABC):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._scene, self._steps = self._create_scene(options or {}), 0
-        return self._observe(), {}
+        self._scene, self.num_steps = self.create_scene(options or {}), 0
+        return self.observe(), {}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         action, space = np.asarray(action, float), self.action_space
@@ -72,14 +77,15 @@ class TabletopEnv(gymnasium.Env, abc.ABC):
                 f"{type(self).__name__}: expected a finite action of shape {space.shape}, "
                 f"found {action}"
             )
-        verdict = self._act(np.clip(action, space.low, space.high))
-        self._steps += 1
+        verdict = self.act(np.clip(action, space.low, space.high))
+        self.num_steps += 1
         is_over, success = verdict is not None, bool(verdict)
-        is_late = not is_over and self._steps >= self._horizon
-        return self._observe(), float(success), is_over, is_late, {"success": success}
+        is_late = not is_over and self.num_steps >= self.horizon
+        return self.observe(), float(success), is_over, is_late, {"success": success}
 
     def render(self) -> Any:
-        return self.scene.render(self._view)
+        return self.scene.render(self.view)
 
-    def _resized_view(self, size: int) -> RayCamera:
-        return dataclasses.replace(self._view, size=size)
+    def resized_view(self, size: int) -> RayCamera:
+        """Returns the camera `view` with images of `size` × `size` pixels."""
+        return dataclasses.replace(self.view, size=size)

@@ -63,29 +63,29 @@ class Scene:
         return highest if self.positions[highest, 2] > 0.07 else None
 
     def move(self, setpoints: Any, seconds: float) -> None:
-        """Drives the tool's joints towards `setpoints` for that long."""
+        """Drives the tool's joints towards `setpoints` for `seconds`."""
         self.data.ctrl[:] = setpoints
         mujoco.mj_step(self.model, self.data, round(seconds / self.model.opt.timestep))
         mujoco.mj_kinematics(self.model, self.data)
 
     def place(self, joints: Sequence[float]) -> None:
-        """Puts the tool there at once, touching nothing on the way."""
+        """Sets the tool's `joints` at once, touching nothing on the way."""
         self.data.qpos[: self.model.nu] = self.data.ctrl[:] = joints
         self.data.qvel[: self.model.nu] = 0
         mujoco.mj_kinematics(self.model, self.data)
 
     def put_away(self, thing: int) -> None:
-        """Takes a thing off the table, to where no camera looks."""
+        """Takes the thing numbered `thing` off the table, to where no camera looks."""
         joint = self.data.joint(self.model.body_jntadr[self._bodies[thing]])
         joint.qpos[:], joint.qvel[:] = (50 + thing, 0, 0, 1, 0, 0, 0), 0
         mujoco.mj_kinematics(self.model, self.data)
 
     def render(self, camera: RayCamera) -> np.ndarray:
-        """What `camera` sees."""
+        """Returns what `camera` sees."""
         return camera.render(self.model, self.data)
 
     def segment(self, camera: RayCamera) -> np.ndarray:
-        """Which thing each of the camera's pixels shows, or −1."""
+        """Returns which thing each pixel of `camera` shows, or −1."""
         owners = np.full(self.model.nbody, -1)
         owners[self._bodies] = range(len(self._bodies))
         return np.append(owners[self.model.geom_bodyid], -1)[camera.segment(self.model, self.data)]

@@ -23,7 +23,16 @@ _SCENE = """
 
 
 def tabletop(bodies: str, half_size: tuple[float, float], actuators: str = "") -> mujoco.MjModel:
-    """Compiles the scene with `bodies`, which is MJCF, on a table of that half width and depth."""
+    """Compiles a scene.
+
+    Args:
+      bodies: What is on the table, as MJCF.
+      half_size: Half of the table's width and depth.
+      actuators: As MJCF.
+
+    Returns:
+      MuJoCo's model.
+    """
     (x, y), (r, g, b) = half_size, TABLE_COLOR
     text = _SCENE.format(x=x, y=y, r=r, g=g, b=b, bodies=bodies, actuators=actuators)
     return mujoco.MjModel.from_xml_string(text)

@@ -70,7 +70,7 @@ class Thing:
     size: float = 0.04
 
     def mjcf(self, name: str, x: float, y: float, yaw: float) -> str:
-        """A free body that rests on the table there. `yaw` is in radians."""
+        """Returns a free body called `name` that rests at `x`, `y`, turned by `yaw` radians."""
         parts = SHAPES[check_choice("Thing.shape", self.shape, SHAPES)]
         geoms = "".join(self._geom(part, min(n, 1)) for n, part in enumerate(parts))
         place = f'pos="{x} {y} 0" euler="0 0 {np.degrees(yaw)}"'

@@ -25,10 +25,18 @@ def run_sinusoid(
     num_shots: int = 5,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns each learner's mean squared error after one step, and MAML's after none and ten.
+    """Trains each learner, and tests its export on new waves.
 
-    A learner's name is the gin scope of its settings. A wave's error is the mean over 100 points.
-    To tune settings, use the `subset` "validation".
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      learners: Each name is the gin scope of a learner's settings.
+      num_test_tasks: The number of waves. A wave's error is the mean over 100 points.
+      num_shots: The points shown of each.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      Each learner's mean squared error after one step, and MAML's after none and ten.
     """
     with randomness.seed_scope(seed, experiment.stream(subset), -1):
         x, y = (part.numpy() for part in draw_waves((num_test_tasks,), num_shots + _POINTS))
@@ -38,8 +46,8 @@ def run_sinusoid(
     for name in learners:
         with experiment.learner_scope(name):
             model = MAMLModel(gin.REQUIRED)
-            experiment.train(model, SinusoidInputGenerator(), out / name, seed)
-            outputs = experiment.exported(model, out / name).predict(features)
+            predictor = experiment.learn(model, SinusoidInputGenerator(), out / name, seed)
+            outputs = predictor.predict(features)
             found[name] = outputs["inference_output"]
             if name == "maml":
                 found["no_demos"] = outputs["full_inference_output_unconditioned/inference_output"]

@@ -35,7 +35,13 @@ def as_tasks(x: Any, y: Any, shots: int) -> tuple[TensorSpecStruct, TensorSpecSt
 
 @gin.configurable
 class SinusoidInputGenerator(AbstractInputGenerator):
-    """Batches of new waves, for a model with the feature `x` and the label `y`."""
+    """Batches of new waves, for a model with the feature `x` and the label `y`.
+
+    Args:
+      num_shots: The points of each wave to adapt on.
+      num_queries: The points to be judged on.
+      batch_size: The number of waves.
+    """
 
     def __init__(self, num_shots: int = 10, num_queries: int = 10, batch_size: int = 25) -> None:
         super().__init__(batch_size)

@@ -1,7 +1,8 @@
 """One-shot imitation: MIL, domain-adaptive MIL, task-embedded control and Watch-Try-Learn."""
 
+from tensor2robot.research.demonstrations import make_fixed_length
 from tensor2robot.research.vrgripper.environment import BlockedPushEnv, PushEnv
-from tensor2robot.research.vrgripper.episodes import DefaultVRGripperPreprocessor, make_fixed_length
+from tensor2robot.research.vrgripper.episodes import DefaultVRGripperPreprocessor
 from tensor2robot.research.vrgripper.experiment import run_daml, run_mil, run_tec
 from tensor2robot.research.vrgripper.imitation import (
     VRGripperDomainAdaptiveModel,

@@ -130,7 +130,12 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         ]
 
     def _embed_side(self, features: Any, mode: str) -> tf.Tensor:
-        return meta_learning.multi_batch_apply(self._embed_episodes, 2, features, mode)
+        count = tf.shape(next(iter(features.values())))[1]
+        if mode == "infer":  # oneDNN gives the convolution of no episodes the wrong shape.
+            room = [[0, 0], [0, tf.maximum(1 - count, 0)]]
+            features = {k: _padded(v, room) for k, v in features.items()}
+        embeddings = meta_learning.multi_batch_apply(self._embed_episodes, 2, features, mode)
+        return embeddings[:, :count] if mode == "infer" else embeddings
 
     def _act(self, embedding: tf.Tensor, features: Any, mode: str) -> Outputs:
         embedding = 0 * embedding if self._ignores else embedding
@@ -158,3 +163,9 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
     def _demonstrated(self, outputs: Outputs) -> tf.Tensor:
         """The embeddings of those condition episodes that show the task done well."""
         return outputs["condition_embedding"]
+
+
+def _padded(tensor: tf.Tensor, room: list[Any]) -> tf.Tensor:
+    """Adds zeros along the first two axes."""
+    padded = tf.pad(tensor, room + [[0, 0]] * (len(tensor.shape) - 2))
+    return tf.ensure_shape(padded, [tensor.shape[0], None, *tensor.shape[2:]])

@@ -36,25 +36,25 @@ class PushEnv(TabletopEnv):
       image_size: The camera's height and width.
     """
 
-    _view = RayCamera(pitch=70, distance=0.95, field_of_view=36, size=128)
-    _horizon = 12
+    view = RayCamera(pitch=70, distance=0.95, field_of_view=36, size=128)
+    horizon = 12
 
     def __init__(self, subset: str = "train", num_objects: int = 3, image_size: int = 48) -> None:
         if num_objects not in (2, 3, 4):
             raise ConfigError(f"PushEnv.num_objects: expected 2, 3 or 4, found {num_objects}")
         self.observation_space = observation_space(image_size, gripper_pose=2)
         self.action_space = box(2)
-        self._camera = self._resized_view(image_size)
+        self._camera = self.resized_view(image_size)
         self._shapes, self._count = shapes_of(subset), num_objects
         self._cells = np.array(_GRID)[share_of(_GRID, subset)]
         self._object: Thing | None = None
 
     def reset_task(self, seed: int | None = None) -> None:
-        """Draws the object to push."""
+        """Draws the object to push, from `seed`."""
         self._object = self._draw_thing(np.random.default_rng(seed), [])
 
     def get_demonstration(self) -> np.ndarray:
-        """The scripted expert's action: get behind the object, then push."""
+        """Returns the scripted expert's action: get behind the object, then push."""
         (x, y), (target_x, target_y, _) = self.scene.joints, self.scene.positions[self._choice()]
         alignment = np.clip(1.5 - abs(target_x - x) / 0.03, 0, 1)
         is_touching = y > target_y - 0.07
@@ -81,7 +81,7 @@ class PushEnv(TabletopEnv):
             things.append(self._draw_thing(self.np_random, things))
         return things
 
-    def _create_scene(self, options: dict[str, Any]) -> Scene:
+    def create_scene(self, options: dict[str, Any]) -> Scene:
         order = self.np_random.permutation(self._count)
         things = self._draw_things(self._count)
         self._targets = [int(np.argmin(order))]
@@ -96,11 +96,11 @@ class PushEnv(TabletopEnv):
         start = [random.uniform(-0.2, 0.2), _START]
         return Scene(PADDLE, start, things, poses, (0.45, 0.45), _STRIP + fixtures)
 
-    def _observe(self) -> dict[str, np.ndarray]:
+    def observe(self) -> dict[str, np.ndarray]:
         pose = (self.scene.joints / _REACH).astype(np.float32)
         return {"image": self.scene.render(self._camera), "gripper_pose": pose}
 
-    def _act(self, action: np.ndarray) -> bool | None:
+    def act(self, action: np.ndarray) -> bool | None:
         self.scene.move(_REACH * action, 0.2)
         [across] = np.nonzero(self.scene.positions[:, 1] > _LINE)
         return set(across) <= set(self._targets) if len(across) else None
@@ -116,14 +116,14 @@ class BlockedPushEnv(PushEnv):
     """
 
     def reset_task(self, seed: int | None = None) -> None:
-        """Draws the object to push, and the half that is blocked."""
+        """Draws the object to push, and the half that is blocked, from `seed`."""
         random = np.random.default_rng(seed)
         self._object, self._open_half = self._draw_thing(random, []), int(random.integers(2))
 
-    def _create_scene(self, options: dict[str, Any]) -> Scene:
+    def create_scene(self, options: dict[str, Any]) -> Scene:
         self._is_informed = options.get("informed", True)
         if options.get("demonstration"):
-            return super()._create_scene(options)
+            return super().create_scene(options)
         target, *others = self._draw_things(3)
         self._targets = [int(self.np_random.integers(2)) + half for half in (0, 2)]
         things = [target if lane in self._targets else others.pop() for lane in range(4)]

@@ -1,37 +1,17 @@
 """Episodes of one length as samples: their specs, preprocessing and encoding."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import gin
-import numpy as np
 import tensorflow as tf
 
-from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.errors import ConfigError
 from tensor2robot.layers import PoseHead, VisionTower
 from tensor2robot.meta_learning import expand_batch_dims, merge_first_n_dims
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
-
-_Step = TypeVar("_Step")
-
-
-def make_fixed_length(
-    input_list: Sequence[_Step], fixed_length: int, random: np.random.Generator | None = None
-) -> list[_Step]:
-    """Picks steps in order, with both ends: evenly, or one from each stretch if given `random`.
-
-    >>> make_fixed_length("abcdefg", 4), make_fixed_length("ab", 4)
-    (['a', 'c', 'e', 'g'], ['a', 'a', 'b', 'b'])
-    """
-    if not len(input_list):
-        raise DataError("make_fixed_length: expected an episode of 1 or more steps, found none")
-    places = np.linspace(0, 1, fixed_length)
-    if random is not None and fixed_length > 2:
-        inner = fixed_length - 2
-        places[1:-1] = (np.arange(inner) + random.random(inner)) / inner
-    return [input_list[round(place * (len(input_list) - 1))] for place in places]
 
 
 def motion(steps: tf.Tensor) -> tf.Tensor:
@@ -41,7 +21,12 @@ def motion(steps: tf.Tensor) -> tf.Tensor:
 
 @gin.configurable
 class DefaultVRGripperPreprocessor(ImagePreprocessor):
-    """An `ImagePreprocessor` with the sizes of the papers' records. None: the model's own size."""
+    """An `ImagePreprocessor` with the sizes of the papers' records.
+
+    Args:
+      src_img_res: The (height, width) in records. None: the model's own.
+      crop_size: The (height, width) to cut from that. None: no crop.
+    """
 
     def __init__(
         self,

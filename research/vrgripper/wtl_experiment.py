@@ -15,10 +15,10 @@ from tensor2robot.meta_learning import (
     FixedLenMetaExamplePreprocessor,
 )
 from tensor2robot.research import experiment, trials
+from tensor2robot.research.demonstrations import as_sample
 from tensor2robot.research.vrgripper.environment import BlockedPushEnv
-from tensor2robot.research.vrgripper.experiment import as_sample
 from tensor2robot.research.vrgripper.wtl import VRGripperEnvVisionTrialModel
-from tensor2robot.rollouts import DemonstrationPolicy, summarize
+from tensor2robot.rollouts import DemonstrationPolicy
 
 _DEMO, _TRIAL, _RETRIAL = 1, 2, 3  # The layouts of a task.
 
@@ -32,14 +32,25 @@ def run_wtl(
     num_trials: int = 200,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns the success rates on `BlockedPushEnv` of a trial, and of a retrial in a new layout.
+    """Trains a trial and a retrial policy, and tests both on `BlockedPushEnv`.
 
-    `success_second_attempt` is the trial policy's in that new layout, not told of the first.
+    Args:
+      out: The run's folder. What it holds already is not made again.
+      seed: Fixes the data, the training and the trials.
+      num_train_tasks: For each of the two policies.
+      noise: On the expert's actions.
+      num_trials: Each is a task of its own.
+      subset: "test", or "validation" to tune settings.
+
+    Returns:
+      The success rates of a trial, of a retrial in a new layout, and of the expert.
+        `success_second_attempt` is the trial policy's in that new layout, not told of the first.
     """
     first = _learn(out / "trial", None, seed, num_train_tasks, noise)
     second = _learn(out / "retrial", first, seed, num_train_tasks, noise)
     env, specs = BlockedPushEnv(subset), experiment.record_specs(_model(None).sample_preprocessor)
-    expert, results, filmed = DemonstrationPolicy(env), [], []
+    results: dict[str, list[bool]] = {}
+    expert, filmed = DemonstrationPolicy(env), []
     for task in experiment.progress(num_trials, "Testing"):
         key = functools.partial(experiment.seed_of, seed, subset, task)
         film = task < trials.NUM_FILMED
@@ -54,12 +65,12 @@ def run_wtl(
             "success_second_attempt": trials.play(env, first, key(_RETRIAL)),
             "success_expert": trials.play(env, expert, key(_RETRIAL)),
         }
-        results.append({name: episode.success for name, episode in played.items()})
+        trials.note_results(results, played)
         tried = f"trial ({'success' if trial.success else 'failure'})"
         scene = {"demonstration": demo, tried: trial, "retrial": played["success_retrial"]}
         filmed += [scene] * film
     trials.save_gif(out / "wtl.gif", filmed)
-    return {name: summarize(result[name] for result in results) for name in results[0]}
+    return experiment.summarized(results)
 
 
 def _model(trial_dir: Path | None) -> Any:

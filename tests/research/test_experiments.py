@@ -16,6 +16,7 @@ from tensor2robot.research.omniglot.split import split_characters
 
 ONE_SHOT = ["success", "success_wrong_demo", "success_replay", "success_expert"]
 PUSHING = ["STEPS = 2", "collect_tasks.num_tasks = 8", "run_one_shot.num_trials = 3"], ONE_SHOT
+TESTED_ELSEWHERE = ["metaworld_few_shot"]  # In test_metaworld.py.
 TINY = {
     "mil": PUSHING,
     "daml": PUSHING,
@@ -143,7 +144,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=marks(n)) for n in EXPERIMENTS],
+    [pytest.param(n, marks=marks(n)) for n in EXPERIMENTS if n not in TESTED_ELSEWHERE],
 )
 def test_an_experiment_leaves_a_report_and_a_picture(name, tmp_path, capsys):
     scribble(tmp_path / "drawings")

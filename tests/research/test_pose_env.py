@@ -70,7 +70,7 @@ def test_a_negative_reward_never_turns_the_loss_around():
     def loss(reward):
         labels = {"target_pose": np.ones((1, 2), np.float32), "reward": np.float32([[reward]])}
         image = {"state": np.zeros((1, 64, 64, 3), np.float32)}
-        return float(model.loss_fn(model._pack(image, labels, "train")[1], outputs, "train"))
+        return float(model.loss_fn(model.pure.check(image, labels, "train")[1], outputs, "train"))
 
     assert [loss(0), loss(-0.5), loss(-2)] == [1, 0.5, 0]
 

@@ -51,7 +51,7 @@ def test_the_loss_is_in_the_given_units_and_only_the_outer_one_is_multiplied():
 
 
 @pytest.mark.parametrize("name", ["VRGripperEnvTecModel", "VRGripperEnvVisionTrialModel"])
-@pytest.mark.parametrize("count", [0, 1, 2])
+@pytest.mark.parametrize("count", [pytest.param(0, marks=pytest.mark.onednn), 1, 2])
 def test_adapting_once_and_acting_equals_the_whole_model(name, count):
     model = small.MODELS[name]()
     (shown, labels), (asked, _) = episodes(model, count), episodes(model, 3)

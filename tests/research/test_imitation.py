@@ -1,0 +1,59 @@
+"""The experiment of `research/imitation/README.md`, run as its reader would."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensor2robot as t2r
+from tensor2robot.bin.t2r import run
+from tensor2robot.errors import ConfigError
+from tensor2robot.research.imitation import collect_episodes, run_imitation
+from tests.docs import code_blocks
+
+PAGE = "../research/imitation/README.md"
+
+
+@pytest.fixture(scope="module")
+def reach(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reach")
+    (folder / "reach.py").write_text(code_blocks(PAGE, "python")[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield __import__("reach").Reach
+    del sys.modules["reach"]
+
+
+def test_an_environment_and_a_gin_file_make_an_experiment(reach, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("reach.gin").write_text(code_blocks(PAGE, "gin")[0])
+    assert run(shlex.split(code_blocks(PAGE, "sh")[0])[1:]) == 0
+    metrics = json.loads(Path("runs/reach/report.json").read_text())["metrics"]
+    rates = {name: metric["mean"] for name, metric in metrics.items()}
+    assert rates["success_expert"] == 1 and rates["success"] > 0.7
+    assert max(rates["success_wrong_demo"], rates["success_replay"]) < 0.3
+
+
+def test_collecting_resumes_in_the_middle_of_a_task(reach, tmp_path):
+    def collected():
+        collect_episodes(tmp_path, reach("train"), None, 0, num_tasks=2)
+        return [episode["hand"] for episode in t2r.read_episodes(tmp_path)]
+
+    whole = collected()
+    for path in sorted(tmp_path.glob("episode-*"))[2:]:
+        path.unlink()
+    np.testing.assert_array_equal(collected(), whole)
+    assert len(whole) == 6
+
+
+def test_an_environment_that_never_says_success_is_refused_before_training(reach, tmp_path):
+    class Silent(reach):
+        def step(self, action):
+            return *super().step(action)[:4], {"is_success": True}
+
+    with pytest.raises(ConfigError, match=r"'success' in each step's info, found \['is_success'\]"):
+        run_imitation(tmp_path, 0, env_cls=Silent, model=None)
+    assert not list(tmp_path.iterdir())
