@@ -34,7 +34,12 @@ _current = _Current()
 
 @contextlib.contextmanager
 def seed_scope(seed: Any, *positions: Any) -> Iterator[None]:
-    """Keys the draws inside by `seed` and `positions`: integers or scalar integer tensors."""
+    """Returns a context manager that keys the draws inside it.
+
+    Args:
+      seed: An integer or a scalar integer tensor.
+      *positions: More of them, such as the step and the replica.
+    """
     outer, _current.scope = _current.scope, _Scope(seed, positions)
     try:
         yield
@@ -43,7 +48,14 @@ def seed_scope(seed: Any, *positions: Any) -> Iterator[None]:
 
 
 def fold_scope(*positions: Any) -> contextlib.AbstractContextManager[None]:
-    """Keys the draws inside by the open scope and by further positions, such as a task's index."""
+    """Keys the draws inside by the open scope and by further positions, such as a task's index.
+
+    Args:
+      *positions: Integers or scalar integer tensors.
+
+    Returns:
+      A context manager.
+    """
     scope = _current.scope
     if scope is None:
         return contextlib.nullcontext()

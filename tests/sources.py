@@ -37,6 +37,7 @@ def imports(module):
             yield from (f"{start}.{alias.name}" for alias in node.names)
 
 
+@functools.cache
 def own_imports(module):
     """Those from `tensor2robot`, without that word."""
     names = imports(module)

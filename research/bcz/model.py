@@ -62,6 +62,10 @@ class BCZModel(AbstractT2RModel):
       quaternion_penalty: The weight of a loss on a raw quaternion's length not being 1.
       stop_class_weights: In the loss of `stop_state`.
       record_keys: By the specs' paths, for records that name things otherwise.
+      **kwargs: As in `AbstractT2RModel`.
+
+    Raises:
+      ConfigError: If there are no `action_components`, or the gripper's is a residual.
     """
 
     def __init__(

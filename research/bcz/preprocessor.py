@@ -17,6 +17,7 @@ class BCZPreprocessor(ImagePreprocessor):
       input_size: Of the recorded images. None: the model's.
       binarize_gripper: Whether the label becomes g > 0.4.
       rescale_gripper: In place of that, whether it becomes max(0, (g − 0.2) / 0.8).
+      **kwargs: As in `ImagePreprocessor`.
     """
 
     def __init__(

@@ -25,7 +25,13 @@ _PAPER_TOWER = functools.partial(ResNet, resnet_size=50, block_sizes=(3, 4, 6))
 
 @gin.configurable
 class Grasp2VecPreprocessor(ImagePreprocessor):
-    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable."""
+    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable.
+
+    Args:
+      input_size: The (height, width) in records, or a dict of them by feature key.
+      crop_size: What to cut from that, in the same form.
+      **kwargs: As in `ImagePreprocessor`.
+    """
 
     def __init__(
         self, input_size: Any = (512, 640), crop_size: Any = (472, 472), **kwargs: Any
@@ -48,6 +54,7 @@ class Grasp2VecModel(AbstractT2RModel):
       tower_cls: Makes each of the two towers. None: ResNet-50 up to its third stage.
       sparsity_weight: Of a loss on the scene's mean activation. Differences of scenes leave the
         background's embedding free; this takes it to zero, so that heat maps peak on objects.
+      **kwargs: As in `AbstractT2RModel`.
     """
 
     def __init__(

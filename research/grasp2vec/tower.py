@@ -18,6 +18,7 @@ class PlainTower(keras.layers.Layer):
 
     Args:
       convolutions: Each one's (filters, size, stride).
+      **kwargs: As in `keras.layers.Layer`.
     """
 
     def __init__(self, convolutions: Sequence[Sequence[int]], **kwargs: Any) -> None:

@@ -59,6 +59,7 @@ class OmniglotModel(AbstractT2RModel):
       strides: Each convolution's stride.
       embedding_norm: If set, the last block has no ReLU, and gives the head a vector this long.
       freeze_batch_norm: Whether batch norm uses its moving averages, whatever a task shows.
+      **kwargs: As in `AbstractT2RModel`.
     """
 
     def __init__(

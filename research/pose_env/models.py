@@ -46,6 +46,7 @@ class PoseEnvRegressionModel(RegressionModel):
     Args:
       channels: Of both convolutions, and so the number of points found.
       hidden_sizes: The widths of the head's layers.
+      **kwargs: As in `RegressionModel`.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class PoseEnvContinuousMCModel(CriticModel):
     Args:
       channels: Of both convolutions, and so the number of points found.
       hidden_sizes: The widths of the head's layers.
+      **kwargs: As in `CriticModel`.
     """
 
     def __init__(
@@ -114,7 +116,12 @@ class PoseEnvContinuousMCModel(CriticModel):
 
 @gin.configurable
 class PoseEnvRegressionModelMAML(MAMLModel):
-    """`MAMLModel` over `PoseEnvRegressionModel`, which can also pack a policy's history."""
+    """`MAMLModel` over `PoseEnvRegressionModel`, which can also pack a policy's history.
+
+    Args:
+      base_model: None: a `PoseEnvRegressionModel` with its defaults.
+      **kwargs: As in `MAMLModel`.
+    """
 
     def __init__(self, base_model: Any = None, **kwargs: Any) -> None:
         super().__init__(base_model or PoseEnvRegressionModel(), **kwargs)

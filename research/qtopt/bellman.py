@@ -34,6 +34,7 @@ class QTOptModel(GraspingCritic):
       discount: γ.
       lag_decay: Of both moving averages. At step t it is at most t / (t + 9).
       binary_actions: The parts of an action that are −1 or 1.
+      **kwargs: As in `GraspingCritic`.
     """
 
     def __init__(

@@ -47,6 +47,7 @@ class GraspingCritic(CriticModel):
       state_sizes: Likewise, of what is sensed beside the image.
       network_cls: Makes the `GraspingNetwork`.
       loss_function: As in `CriticModel`.
+      **kwargs: As in `CriticModel`.
     """
 
     def __init__(

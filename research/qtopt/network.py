@@ -30,6 +30,7 @@ class GraspingNetwork(keras.layers.Layer):
       hidden_sizes: The dense layers before the logit.
       batch_norm_momentum: None: there is no batch norm.
       weight_decay: The L2 penalty on kernels.
+      **kwargs: As in `keras.layers.Layer`.
     """
 
     def __init__(

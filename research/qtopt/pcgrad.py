@@ -39,6 +39,19 @@ class PCGrad:
     def __call__(
         self, gradients_of: Callable[[tf.Tensor], ByPath], loss: tf.Tensor, train_outputs: Any
     ) -> ByPath:
+        """Combines the tasks' gradients, as a model's `gradients_fn`.
+
+        Args:
+          gradients_of: Given a loss, returns its gradients by the variables' paths.
+          loss: The total loss.
+          train_outputs: From `model_train_fn`. Its `pcgrad_losses` lists a loss for each task.
+
+        Returns:
+          The gradients to apply, by path.
+
+        Raises:
+          ConfigError: If there is no `pcgrad_losses`, or the lists leave no variable.
+        """
         losses = train_outputs.get("pcgrad_losses") if isinstance(train_outputs, Mapping) else None
         if not isinstance(losses, list | tuple) or not losses:
             raise ConfigError(

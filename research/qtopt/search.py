@@ -28,6 +28,9 @@ def cross_entropy_search(
       num_samples: In each iteration. The first draws them uniformly.
       num_elites: The best of those, whose Gaussian the next iteration draws from.
       num_iterations: How often `score` is called.
+
+    Raises:
+      ConfigError: If there is no iteration or no elite, or more elites than samples.
     """
     if not 1 <= num_elites <= num_samples or num_iterations < 1:
         raise ConfigError(

@@ -57,7 +57,7 @@ class TabletopEnv(gymnasium.Env, abc.ABC):
 
     @property
     def scene(self) -> Scene:
-        """The present episode's world."""
+        """The present episode's world. Before the first `reset` it is a `ConfigError`."""
         if self._scene is None:
             raise ConfigError(f"{type(self).__name__} has no episode yet. Call reset() first.")
         return self._scene

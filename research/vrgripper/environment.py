@@ -34,6 +34,9 @@ class PushEnv(TabletopEnv):
         a 5 × 5 × 5 grid of colours.
       num_objects: 2 to 4.
       image_size: The camera's height and width.
+
+    Raises:
+      ConfigError: If `num_objects` is outside that range.
     """
 
     view = RayCamera(pitch=70, distance=0.95, field_of_view=36, size=128)

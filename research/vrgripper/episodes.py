@@ -26,6 +26,7 @@ class DefaultVRGripperPreprocessor(ImagePreprocessor):
     Args:
       src_img_res: The (height, width) in records. None: the model's own.
       crop_size: The (height, width) to cut from that. None: no crop.
+      **kwargs: As in `ImagePreprocessor`.
     """
 
     def __init__(

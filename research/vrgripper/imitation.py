@@ -29,6 +29,7 @@ class VRGripperRegressionModel(VRGripperModel):
       two_head: Whether an inner loop has a decoder of its own, straight on the feature points.
       adapt_on_motion: Whether an inner loop sees those points less their mean over the episode. Its
         gradient then comes from what moved, and meta-training starts to learn far sooner.
+      **kwargs: As in `VRGripperModel`.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class VRGripperDomainAdaptiveModel(VRGripperRegressionModel):
       predict_con_gripper_pose: Whether a prediction stands in for those poses, rather than zeros.
       learned_loss_conv1d_layers: The channels of the convolutions. The last is one step wide.
       learned_loss_kernel_size: The width of the others.
+      **kwargs: As in `VRGripperRegressionModel`.
     """
 
     def __init__(
@@ -157,7 +159,13 @@ class VRGripperDomainAdaptiveModel(VRGripperRegressionModel):
 
 @gin.configurable
 class VRGripperEnvRegressionModelMAML(MAMLModel):
-    """MAML over either model. By default the domain-adaptive one descends its learned loss."""
+    """MAML over either model. By default the domain-adaptive one descends its learned loss.
+
+    Args:
+      base_model: A `VRGripperRegressionModel` or a `VRGripperDomainAdaptiveModel`. None: the first.
+      inner_loop: None: gradient descent, on the learned loss if the base model has one.
+      **kwargs: As in `MAMLModel`.
+    """
 
     def __init__(self, base_model: Any = None, inner_loop: Any = None, **kwargs: Any) -> None:
         base_model = base_model or VRGripperRegressionModel()

@@ -23,6 +23,7 @@ class VRGripperEnvTecModel(VRGripperEmbeddingModel):
       num_waypoints: How many actions each step's label holds, end to end.
       predict_end_weight: Above 0, the weight of a loss on whether a step is one of the last two.
         That probability is then appended to `inference_output`.
+      **kwargs: As in `VRGripperEmbeddingModel`.
     """
 
     adapts_with_labels = False

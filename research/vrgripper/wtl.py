@@ -21,6 +21,7 @@ class VRGripperEnvVisionTrialModel(VRGripperEmbeddingModel):
     Args:
       retrial: Whether it reads the trial.
       num_mixture_components: Above 1, the decoder is an `MDNDecoder`.
+      **kwargs: As in `VRGripperEmbeddingModel`.
     """
 
     def __init__(
@@ -67,7 +68,12 @@ def _episode(tasks: tf.Tensor, number: int) -> tf.Tensor:
 
 @gin.configurable
 class VRGripperEnvSimpleTrialModel(VRGripperEnvVisionTrialModel):
-    """The same from state: its one feature is `full_state_pose`, of `state_size` numbers."""
+    """The same from state: its one feature is `full_state_pose`, of `state_size` numbers.
+
+    Args:
+      state_size: The length of that feature.
+      **kwargs: As in `VRGripperEnvVisionTrialModel`.
+    """
 
     def __init__(self, state_size: int = 32, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -46,6 +46,9 @@ class ImagePreprocessor(SpecTransformationPreprocessor):
       depth_unit: The depth that one level of such a PNG stands for.
       depth_range: The (least, greatest) depth; clipped in every mode.
       depth_distortion_fn: Such as `ApplyDepthImageDistortions`. None: no distortion.
+
+    Raises:
+      ConfigError: If `mixup_alpha` is negative.
     """
 
     adjustable_settings = (

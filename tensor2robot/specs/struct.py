@@ -20,6 +20,10 @@ class TensorSpecStruct(dict[str, Any]):
 
     Assigning a dict or a named tuple merges its leaves under the key; anything else, a list too, is
     a leaf. `in` and `get` see leaves only.
+
+    Args:
+      *args: As in `dict`: a mapping, or pairs of key and value.
+      **kwargs: More entries.
     """
 
     # TensorFlow reads a dict's storage from C++, past any override. So a view holds real entries,

@@ -38,6 +38,9 @@ class ExtendedTensorSpec(tf.TensorSpec):
       dataset_key: Which of several zipped data sets holds the tensor.
       varlen_default_value: If set, records hold any number of entries along axis 0, and are clipped
         or padded with this value to `shape[0]`.
+
+    Raises:
+      SpecError: If `shape` does not suit a `varlen_default_value`.
     """
 
     __slots__ = [f"_{field}" for field in DEFAULTS if field != "name"]
@@ -149,7 +152,11 @@ class ExtendedTensorSpec(tf.TensorSpec):
 
     @classmethod
     def from_tensor(cls, tensor: tf.Tensor, name: str | None = None) -> ExtendedTensorSpec:
-        """Returns a spec with all of `tensor`'s axes, named `name` or else after its graph op."""
+        """Returns a spec with all of `tensor`'s axes, named `name` or else after its graph op.
+
+        Raises:
+          SpecError: If it is no tensor.
+        """
         if not tf.is_tensor(tensor):
             raise SpecError(f"from_tensor: expected a tensor, found {type(tensor).__name__}")
         name = name or (tensor.op.name if tf.is_symbolic_tensor(tensor) else None)
@@ -157,7 +164,11 @@ class ExtendedTensorSpec(tf.TensorSpec):
 
     @classmethod
     def to_spec(cls, instance: Any) -> ExtendedTensorSpec:
-        """Returns the spec of `instance`, which is a spec, a tensor or an array."""
+        """Returns the spec of `instance`, which is a spec, a tensor or an array.
+
+        Raises:
+          SpecError: If it is none of those.
+        """
         if isinstance(instance, cls):
             return instance
         if isinstance(instance, tf.TensorSpec):
@@ -197,7 +208,7 @@ class ExtendedTensorSpec(tf.TensorSpec):
         return protos.ExtendedTensorSpec(shape=shape, dtype=self.dtype.as_datatype_enum, **fields)
 
     def replace(self, **changes: Any) -> ExtendedTensorSpec:
-        """Returns a copy with some fields changed. Unlike in `from_spec`, None is a value."""
+        """Returns a copy with `changes` to its fields. Unlike in `from_spec`, None is a value."""
         return ExtendedTensorSpec(**fields_of(self) | changes)
 
     def __eq__(self, other: object) -> bool:

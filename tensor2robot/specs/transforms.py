@@ -62,7 +62,11 @@ def maybe_ignore_batch(spec_or_tensors: Structure, ignore_batch: bool = False) -
 
 
 def filter_required_flat_tensor_spec(flat_tensor_spec: Structure) -> TensorSpecStruct:
-    """Returns the flat dict `flat_tensor_spec` without its optional specs."""
+    """Returns the flat dict `flat_tensor_spec` without its optional specs.
+
+    Raises:
+      SpecError: If the dict is nested.
+    """
     if not is_flat_spec_or_tensors_structure(flat_tensor_spec):
         raise SpecError("Expected a flat dict of specs; pass it through flatten_spec_structure")
     specs = flatten_spec_structure(flat_tensor_spec).items()
