@@ -6,8 +6,7 @@ from .encoding import encode_example
 from .episode_writer import EpisodeWriter
 from .episodes import read_episodes
 from .generator_input_generator import GeneratorInputGenerator
-from .importers.class_folders import import_images
-from .importers.lerobot import import_lerobot
+from .importers.importing import import_images, import_lerobot
 from .limits import DataLimits
 from .parsing import create_parse_tf_example_fn
 from .record_input_generators import (

@@ -2,6 +2,7 @@
 
 from tensor2robot.testing.conformance import check_model
 from tensor2robot.testing.fixture import T2RModelFixture
+from tensor2robot.testing.importers import check_importer
 from tensor2robot.testing.mocks import MockInputGenerator, MockT2RModel
 
-__all__ = ["MockInputGenerator", "MockT2RModel", "T2RModelFixture", "check_model"]
+__all__ = ["MockInputGenerator", "MockT2RModel", "T2RModelFixture", "check_importer", "check_model"]

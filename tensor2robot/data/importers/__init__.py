@@ -1,1 +1,5 @@
-"""Converting data sets of other formats to records."""
+"""Data sets of other formats: an importer yields episodes, and one writer stores them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

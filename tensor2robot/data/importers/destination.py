@@ -1,73 +1,108 @@
-"""The folder that an import fills."""
+"""The folder that an import fills, and goes on filling when it is run again."""
 
+import contextlib
 import os
-import uuid
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.data.sidecars import write_sidecar
+from tensor2robot.data.storage import Specs
+from tensor2robot.data.strays import is_litter
 from tensor2robot.data.writers import Shard
-from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.errors import DataError
 
 _SHARD_BYTES = 2**27
 _STAGING = ".partial-"
-
-gfile = tf.io.gfile
-
-
-def height_and_width(size: Any) -> tuple[int, int] | None:
-    """Reads a `size` argument: None, one side of a square, or (height, width)."""
-    if size is None:
-        return None
-    sides = list(size) if isinstance(size, list | tuple) else [size]
-    if len(sides) not in (1, 2) or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise ConfigError(f"size: expected one side or (height, width) above 0, found {size!r}")
-    return sides[0], sides[-1]
+_FORMAT_VERSION = 1
 
 
 class Destination:
-    """A new folder of shards. All are hidden until the last is done, so no part poses as all."""
+    """A new folder of shards. All are hidden until the last is done, so no part poses as all.
 
-    def __init__(self, folder: PathLike, prefix: str) -> None:
-        self.folder, self._prefix = os.path.expanduser(os.fspath(folder)), prefix
-        self._is_new = not gfile.exists(self.folder)
+    Args:
+      folder: New or empty, or left by an import that was stopped.
+      fingerprint: Stands for all that decides the records. Only the same one's work is taken up.
+
+    Attributes:
+      saved: What the stopped import last gave to `save`.
+    """
+
+    def __init__(self, folder: PathLike, fingerprint: str) -> None:
+        self.folder = _files.normalize(folder)
+        self._is_new = not _files.exists(self.folder)
+        self._staging = os.path.join(self.folder, _STAGING + fingerprint)
+        self._progress = os.path.join(self._staging, "progress.json")
+        has_progress = _files.exists(self._progress)
+        progress = (
+            _files.read_json(self._progress, DataError, _FORMAT_VERSION) if has_progress else {}
+        )
+        self.saved: dict[str, Any] = progress.get("saved", {})
+        self._splits: list[list[str]] = progress.get("splits", [])  # Those of each shard.
+        self._is_moving: bool = progress.get("is_moving", False)
+        self._shard: Shard | None = None
+        self._unsaved_bytes = 0
         self._check_empty()
-        self._staging = os.path.join(self.folder, _STAGING + uuid.uuid4().hex[:8])
-        self._shards: list[Shard] = []
 
     def _check_empty(self) -> None:
-        if gfile.exists(self.folder) and (
-            not gfile.isdir(self.folder)
-            or any(not name.startswith(_STAGING) for name in gfile.listdir(self.folder))
-        ):
+        names = [name for name in _files.list_dir(self.folder) if not name.startswith(_STAGING)]
+        is_file = _files.exists(self.folder) and not _files.is_dir(self.folder)
+        if is_file or not (self._is_moving or all(map(is_litter, names))):
             raise DataError(
                 f"{self.folder}: expected a new or empty folder, found files. An import never "
                 "overwrites: name another folder, or remove this one."
             )
 
-    def write(self, example: Any) -> None:
-        if not self._shards or self._shards[-1].size > _SHARD_BYTES:
-            if self._shards:
-                self._shards[-1].close()
-            self._shards.append(Shard(os.path.join(self._staging, str(len(self._shards)))))
-        self._shards[-1].write(example)
+    @property
+    def is_due(self) -> bool:
+        """Whether a shard's worth has been written since `save`."""
+        return self._unsaved_bytes > _SHARD_BYTES
 
-    def finish(self, specs: Any, **details: Any) -> None:
-        """Moves the shards into place, beside a sidecar of their specs."""
-        self._shards[-1].close()
+    def write(self, record: bytes, splits: Sequence[str]) -> None:
+        if self._shard is None or sorted(splits) != self._splits[-1]:  # A split is whole shards.
+            self._close_shard()
+            self._shard = Shard(os.path.join(self._staging, str(len(self._splits))))
+            self._splits.append(sorted(splits))
+        self._shard.write(record)
+        self._unsaved_bytes += len(record)
+
+    def _close_shard(self) -> None:
+        if self._shard is not None:
+            self._shard.publish()
+        self._shard = None
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        """Makes what was written outlast this process."""
+        self._close_shard()
+        progress = {"saved": state, "splits": self._splits, "is_moving": self._is_moving}
+        _files.write_json(self._progress, progress, _FORMAT_VERSION)
+        self._unsaved_bytes = 0
+
+    def finish(self, state: Mapping[str, Any], specs: Specs, **details: Any) -> list[str]:
+        """Moves the shards into place, beside a sidecar of their specs. Returns the splits."""
         self._check_empty()
-        write_sidecar(self.folder, self._prefix, specs, **details)
-        for index, shard in enumerate(self._shards):
-            name = f"{self._prefix}{index:05d}-of-{len(self._shards):05d}.tfrecord"
-            gfile.rename(shard.partial_path, os.path.join(self.folder, name))
+        self._is_moving = True
+        self.save(state)
+        prefix = "episodes-" if any(spec.is_sequence for spec in specs.values()) else "records-"
+        splits: dict[str, list[str]] = {}
+        for index, shard_splits in enumerate(self._splits):
+            name = f"{prefix}{index:05d}-of-{len(self._splits):05d}.tfrecord"
+            if not _files.exists(target := os.path.join(self.folder, name)):
+                _files.rename(os.path.join(self._staging, str(index)), target)
+            for split in shard_splits:
+                splits.setdefault(split, []).append(name)
+        write_sidecar(self.folder, prefix, specs, splits=splits, **details)
+        for name in _files.list_dir(self.folder):
+            if name.startswith(_STAGING):
+                _files.remove(os.path.join(self.folder, name))
+        return sorted(splits)
 
-    def __enter__(self) -> "Destination":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if gfile.exists(self._staging):
-            gfile.rmtree(self._staging)
-        if self._is_new and gfile.isdir(self.folder) and not gfile.listdir(self.folder):
-            gfile.rmtree(self.folder)
+    def discard(self) -> None:
+        """Removes all that this import wrote."""
+        with contextlib.suppress(DataError):  # A full disk may be why.
+            self._close_shard()
+        if not self._is_moving:
+            _files.remove(self._staging)
+        if self._is_new and not _files.list_dir(self.folder):
+            _files.remove(self.folder)

@@ -2,27 +2,25 @@
 
 import functools
 import io
-import logging
-import os
 import posixpath
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image
-from tqdm import tqdm
 
-from tensor2robot._files import PathLike
-from tensor2robot.data.importers.destination import Destination, height_and_width
+from tensor2robot.data.importers import files
+from tensor2robot.data.importers.episode import Episode
+from tensor2robot.data.importers.frames import height_and_width
+from tensor2robot.data.importers.notes import note, some
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.pictures import ImageInfo, encode_image, peek_image
-from tensor2robot.errors import ConfigError, DataError
-from tensor2robot.specs import ExtendedTensorSpec
+from tensor2robot.errors import DataError, check_choice
+from tensor2robot.specs.array_spec import ArraySpec
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 _ARCHIVE_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
@@ -34,79 +32,61 @@ class _Member(NamedTuple):
     read: Callable[[], bytes]
 
 
-def import_images(
-    source: PathLike | Sequence[PathLike],
-    out_dir: PathLike,
+def read_episodes(
+    source: files.Sources,
     size: int | Sequence[int] | None = None,
-    mode: str | None = None,
+    mode: Literal["L", "RGB"] | None = None,
     skip_bad_images: bool = False,
-) -> int:
-    """Writes one Example for each image, and returns how many.
-
-    Each has `image`, `class` (its folder's path inside the source) and `label` (the index of that
-    path among the sorted classes).
+) -> Iterator[Episode]:
+    """A folder or archive with a folder of images for each class.
 
     Args:
-      source: A folder, a zip or a tar archive, or a list of them.
-      out_dir: A new or empty folder.
-      size: One side, or (height, width), to resize to with Lanczos and store as 8-bit PNG. None
-        keeps the bytes of each JPEG and PNG, which must then be of one size.
-      mode: "L" for grey or "RGB". None: grey if every image is.
-      skip_bad_images: Leaves out images that do not decode, and logs how many.
+      source: Folders, or zip or tar archives.
+      size: One side, or (height, width), to resize to.
+      mode: Grey or colour. By default, grey if every image is.
+      skip_bad_images: Leaves out damaged files.
     """
-    if mode not in (None, "L", "RGB"):
-        raise ConfigError(f"mode: expected None, 'L' or 'RGB', found {mode!r}")
-    sources = [source] if isinstance(source, str | os.PathLike) else source
-    paths, sides = [Path(path).expanduser() for path in sources], height_and_width(size)
-    with Destination(out_dir, "images-") as destination:
-        labels, total = _list_classes(paths)
-        kinds: dict[ImageInfo, str] = {}
-        skipped = []
-        images = ((path, m) for path in paths for m in _members(path) if _is_sample(m.name))
-        for path, member in tqdm(images, "Importing", total, unit="image", delay=1, disable=None):
-            where = f"{path}: {member.name}"
-            try:
-                data, info = _convert(member, sides, mode)
-            except (*_ARCHIVE_ERRORS, SyntaxError, ValueError, Image.DecompressionBombError) as bad:
-                skipped.append(f"{where}: {bad}")
-                if skip_bad_images:
-                    continue
-                raise DataError(f"{skipped[0]}. --skip_bad_images leaves such files out.") from bad
-            if info not in kinds:
-                _check_alike(info, where, kinds)
-                kinds[info] = where
-            name, example = posixpath.dirname(member.name), tf.train.Example()
-            features = example.features.feature
-            features["image"].bytes_list.value.append(data)
-            features["class"].bytes_list.value.append(name.encode(errors="surrogateescape"))
-            features["label"].int64_list.value.append(labels[name])
-            destination.write(example)
-        if not kinds:
-            raise DataError(f"No image could be read. The first: {skipped[0]}")
-        if skipped:
-            logging.getLogger("tensor2robot").warning(
-                f"Left out {len(skipped)} of {total} images. The first: {skipped[0]}"
-            )
-        data_format, shape, dtype = max(kinds, key=lambda info: (info.shape, info.data_format))
-        shape = (*shape[:2], Image.getmodebands(mode)) if mode else shape
-        specs = {
-            "image": ExtendedTensorSpec(shape, dtype, data_format=data_format),
-            "class": ExtendedTensorSpec((), tf.string),
-            "label": ExtendedTensorSpec((), tf.int64),
+    check_choice("mode", mode, (None, "L", "RGB"))
+    paths, sides = files.as_paths(source), height_and_width(size)
+    labels, total = _list_classes(paths)
+    kinds: dict[ImageInfo, str] = {}
+    skipped = []
+    for path, member in ((p, m) for p in paths for m in _members(p) if _is_sample(m.name)):
+        where = f"{path}: {member.name}"
+        try:
+            data, info = _convert(member, sides, mode)
+        except (*_ARCHIVE_ERRORS, SyntaxError, ValueError, Image.DecompressionBombError) as bad:
+            skipped.append(f"{where}: {bad}")
+            if skip_bad_images:
+                continue
+            raise DataError(f"{skipped[0]}. --skip_bad_images leaves such files out.") from bad
+        if info not in kinds:
+            _check_alike(info, where, kinds)
+            kinds[info] = where
+        name = posixpath.dirname(member.name)
+        context = {
+            "image": data,
+            "class": name.encode(errors="surrogateescape"),
+            "label": labels[name],
         }
-        destination.finish(specs, num_classes=len(labels))
-    return total - len(skipped)
+        shape = (*info.shape[:2], 1 if mode == "L" else 3)
+        specs = (
+            {"image": ArraySpec(shape, info.dtype, data_format=info.data_format)} if mode else {}
+        )
+        yield Episode({}, name=member.name, context=context, specs=specs)
+    if not kinds:
+        raise DataError(f"No image could be read. The first: {skipped[0]}")
+    if skipped:
+        note(f"Left out {len(skipped)} of {total} images. The first: {skipped[0]}")
 
 
 def _members(path: Path) -> Iterator[_Member]:
     """Yields a source's files. A tar archive is read front to back, as compression demands."""
     try:
         if path.is_dir():
-            for folder, children, names in os.walk(path, followlinks=True):
-                children.sort()
-                for file in (Path(folder, name) for name in sorted(names)):
-                    size = file.stat().st_size
-                    yield _Member(file.relative_to(path).as_posix(), size, file.read_bytes)
+            for file in sorted(files.walk(path), key=lambda file: (file.parent.parts, file.name)):
+                size = file.stat().st_size
+                yield _Member(file.relative_to(path).as_posix(), size, file.read_bytes)
         elif not path.exists():
             raise DataError(f"{path}: expected a folder or an archive, found no such path")
         elif tarfile.is_tarfile(path):
@@ -126,12 +106,8 @@ def _members(path: Path) -> Iterator[_Member]:
         ) from error
 
 
-def _is_hidden(name: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
-
-
 def _is_sample(name: str) -> bool:
-    return "/" in name and name.lower().endswith(_SUFFIXES) and not _is_hidden(name)
+    return "/" in name and name.lower().endswith(_SUFFIXES) and not files.is_in_litter(name)
 
 
 def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
@@ -143,7 +119,7 @@ def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
             if _is_sample(member.name):
                 classes.add(posixpath.dirname(member.name))
                 total += 1
-            elif not _is_hidden(member.name):
+            elif not files.is_in_litter(member.name):
                 others.append(member.name)
         if total == before:
             raise DataError(
@@ -151,10 +127,7 @@ def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
                 f"{', '.join(others[:3]) or 'no files'}"
             )
         if others:
-            logging.getLogger("tensor2robot").info(
-                f"{path}: passing over {len(others)} files that are not images in a class's "
-                f"folder, such as {others[0]}"
-            )
+            note(f"left out files that are not images in a class's folder: {some(others)}")
     return {name: label for label, name in enumerate(sorted(classes))}, total
 
 

@@ -1,30 +1,45 @@
 """Where a LeRobot folder (v2.0, v2.1 or v3.0) keeps each episode, as its `meta/` files say."""
 
+import bisect
+import collections
+import glob
+import itertools
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensor2robot._files import read_json, read_text
+from tensor2robot.data.importers import files
+from tensor2robot.data.importers.notes import note
 from tensor2robot.errors import DataError, import_extra
 
 
-class Episode(NamedTuple):
-    """An episode's files, which need not exist. `videos` has each camera's file and start time."""
+class Clip(NamedTuple):
+    """The seconds of a video that are one episode's."""
+
+    path: Path
+    start: float = 0.0
+    end: float = math.inf
+
+
+class Entry(NamedTuple):
+    """An episode's files, which need not exist."""
 
     number: int
     length: int | None
     task: str
     table: Path
-    videos: dict[str, tuple[Path, float]]
+    videos: dict[str, Clip]
 
 
-def read_table(path: Path) -> Any:
-    """Reads a Parquet file."""
+def read_table(path: Path, columns: Sequence[str] | None = None) -> Any:
+    """Reads a Parquet file, or those of some columns that it has."""
     parquet = import_extra("pyarrow.parquet", "lerobot", "Importing a LeRobot data set")
     try:
-        return parquet.ParquetFile(path).read()
+        return parquet.ParquetFile(path).read(columns, use_threads=columns is None)
     except (OSError, ValueError) as error:
         raise DataError(f"{path}: expected a whole Parquet file; {error}") from error
 
@@ -63,8 +78,10 @@ class Layout:
             self.cameras = [k for k, f in self.features.items() if f["dtype"] == "video"]
             is_v2 = self.version.startswith("v2.")
             self.tasks = self._v2_tasks() if is_v2 else self._v3_tasks()
-            self.episodes = list(self._v2_episodes() if is_v2 else self._v3_episodes())
-            named = {episode.number for episode in self.episodes}
+            named = {e.number: e for e in (self._v2_episodes() if is_v2 else self._v3_episodes())}
+            self.episodes = [named[number] for number in sorted(named)]
+            for camera in [] if is_v2 else self.cameras:
+                self._mend_clips(camera)
             self.unlisted = [n for n in range(int(info.get("total_episodes", 0))) if n not in named]
         except DataError:
             raise
@@ -74,6 +91,44 @@ class Layout:
 
     def _path(self, kind: str, **fields: Any) -> Path:
         return self._root / str(self._info[f"{kind}_path"]).format(**fields)
+
+    def present(self, kind: str, video_key: str = "") -> list[Path]:
+        """The files of data or video that are there, and named as the metadata names them."""
+        template = str(self._info[f"{kind}_path"]).replace("{video_key}", video_key)
+        pieces = re.split(r"(?:\{[^}]*\})+", template)
+        name = re.compile(r"\d+".join(map(re.escape, pieces)))
+        paths = self._root.glob("*".join(map(glob.escape, pieces)))
+        named = [path for path in paths if name.fullmatch(path.relative_to(self._root).as_posix())]
+        return sorted(named, key=files.natural_order)
+
+    def _mend_clips(self, camera: str) -> None:
+        """Makes sure that no second of video belongs to two episodes."""
+        clips = [episode.videos[camera] for episode in self.episodes]
+        # LeRobot's converter to version 3 gave each file's first episode the file before it.
+        paths = self.present("video", camera)
+        after, begun, moved = dict(itertools.pairwise(paths)), set(), []
+        for clip in clips:
+            if not clip.start and clip.path in begun:
+                if clip.path not in after:
+                    moved = clips
+                    break
+                clip = clip._replace(path=after[clip.path])
+            begun |= set() if clip.start else {clip.path}
+            moved.append(clip)
+        starts = collections.defaultdict(list)
+        for clip in sorted(moved):
+            starts[clip.path].append(clip.start)
+        for episode, clip, given in zip(self.episodes, moved, clips, strict=True):
+            if clip != given:
+                note(
+                    f"{camera} was in the file after the one that the metadata names",
+                    episode.number,
+                )
+            own = [
+                *starts[clip.path][bisect.bisect_left(starts[clip.path], clip.start) :][:2],
+                math.inf,
+            ]
+            episode.videos[camera] = clip._replace(end=min(clip.end, own[1]))
 
     def _v2_tasks(self) -> dict[int, str]:
         rows = _read_lines(self._root / "meta" / "tasks.jsonl")
@@ -86,32 +141,40 @@ class Layout:
         return {
             row["task_index"]: text
             for row in rows
-            for text in row.values()
+            for text in [*row.values(), row.get("task")]
             if isinstance(text, str)
         }
 
-    def _v2_episodes(self) -> Iterator[Episode]:
+    def _v2_episodes(self) -> Iterator[Entry]:
         lines = _read_lines(self._root / "meta" / "episodes.jsonl")
         rows = {int(row["episode_index"]): row for row in lines}
         for number in sorted({*rows, *range(int(self._info.get("total_episodes", 0)))}):
             chunk = number // int(self._info.get("chunks_size") or 1000)
             place = {"episode_chunk": chunk, "episode_index": number}
-            videos = {k: (self._path("video", video_key=k, **place), 0.0) for k in self.cameras}
+            videos = {k: Clip(self._path("video", video_key=k, **place)) for k in self.cameras}
             yield _episode(number, rows.get(number, {}), self._path("data", **place), videos)
 
-    def _v3_episodes(self) -> Iterator[Episode]:
+    def _v3_episodes(self) -> Iterator[Entry]:
         def path(kind: str, row: dict[str, Any], prefix: str, **fields: Any) -> Path:
             chunk, file = row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"]
             return self._path(kind, chunk_index=chunk, file_index=file, **fields)
 
-        for file in sorted((self._root / "meta" / "episodes").glob("*/*.parquet")):
+        folder = self._root / "meta" / "episodes"
+        for file in files.walk(folder):
+            if (
+                file.suffix != ".parquet"
+                or files.original_of(file)
+                or files.original_of(file.parent)
+            ):
+                continue
             table = read_table(file)
             columns = [name for name in table.column_names if not name.startswith("stats/")]
             for row in table.select(columns).to_pylist():
                 videos = {
-                    key: (
+                    key: Clip(
                         path("video", row, f"videos/{key}", video_key=key),
-                        row[f"videos/{key}/from_timestamp"],
+                        float(row[f"videos/{key}/from_timestamp"]),
+                        float(row.get(f"videos/{key}/to_timestamp", math.inf)),
                     )
                     for key in self.cameras
                 }
@@ -122,9 +185,7 @@ def _feature(fields: dict[str, Any]) -> dict[str, Any]:
     return {**fields, "dtype": str(fields["dtype"]), "shape": [int(n) for n in fields["shape"]]}
 
 
-def _episode(number: int, row: dict[str, Any], table: Path, videos: Any) -> Episode:
+def _episode(number: int, row: dict[str, Any], table: Path, videos: Any) -> Entry:
     tasks = row.get("tasks") or [""]
     length = int(row["length"]) if row.get("length") is not None else None
-    return Episode(
-        number, length, tasks if isinstance(tasks, str) else str(tasks[0]), table, videos
-    )
+    return Entry(number, length, tasks if isinstance(tasks, str) else str(tasks[0]), table, videos)

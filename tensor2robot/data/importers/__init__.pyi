@@ -1,0 +1,7 @@
+from .actions import with_actions
+from .episode import Episode
+from .importing import import_episodes
+from .notes import note
+from .video import read_video
+
+__all__ = ["Episode", "import_episodes", "note", "read_video", "with_actions"]

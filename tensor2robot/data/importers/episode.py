@@ -1,0 +1,120 @@
+"""What an importer yields."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tensor2robot.data.encoding import flatten_values
+from tensor2robot.errors import DataError
+
+Stream = Iterable[Any]
+TASK_TEXT = "task_text"
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    """One demonstration, as streams that each have one value for every step.
+
+    A stream is an array whose first axis is time, or any iterable. A value is an array, a number,
+    text, a Pillow image, JPEG or PNG bytes, or a function that returns one of these, which is then
+    called on another thread. A stream is read at most once, and before the importer is asked for
+    the next episode, so a generator keeps a long video out of memory. A stream that raises
+    `DataError` is left out of its episode, and reported.
+
+    Args:
+      steps: The streams by key. The keys of nested dicts are joined with "/".
+      task: The name or instruction that the demonstrations of one task share.
+      name: Which episode this is, in messages. By default, its number.
+      fps: Steps a second, if that is known.
+      splits: The splits that it belongs to, such as "train".
+      columns: For streams of vectors, the name of each number. They must agree between episodes.
+      context: Values that hold for the whole episode. With no steps, they make one plain record.
+      rates: For streams that were resampled to `fps`, how many values a second were recorded.
+      specs: For keys that are to be stored just so, the spec of one value.
+    """
+
+    steps: Mapping[str, Any]
+    task: str = ""
+    name: str = ""
+    fps: float | None = None
+    splits: Sequence[str] = ()
+    columns: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    context: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    specs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> "Episode":
+        """Returns a copy with some fields changed.
+
+        Args:
+          **changes: The new values, by field.
+        """
+        return dataclasses.replace(self, **changes)
+
+
+Importer = Callable[..., Iterable[Episode]]
+
+
+def checked(episodes: Iterable[Episode]) -> Iterator[Episode]:
+    """Yields what an importer does, each with a name and flat keys."""
+    if not isinstance(episodes, Iterable):
+        raise DataError(f"Expected the importer to yield episodes, found it returns {episodes!r}")
+    for number, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise DataError(
+                "Expected the importer to yield tensor2robot.data.importers.Episode, found "
+                f"{type(episode).__name__}. Write: yield Episode(steps, task=...)"
+            )
+        name, steps = str(episode.name or number), flatten_values(episode.steps)
+        if not isinstance(episode.task, str):
+            raise DataError(f"Episode {name}: expected its task as text, found {episode.task!r}")
+        for key, stream in steps.items():
+            is_single = isinstance(stream, str | bytes) or getattr(stream, "ndim", 1) == 0
+            if is_single or not isinstance(stream, Iterable):
+                raise DataError(
+                    f"Episode {name}, {key}: expected a value for each step, found one "
+                    f"{type(stream).__name__}. Give it to Episode as `task`, or in `context`."
+                )
+        if "task" in steps:  # Records keep that key for the episode's own task.
+            steps[TASK_TEXT] = steps.pop("task")
+        yield episode.replace(steps=steps, name=name, context=flatten_values(episode.context))
+
+
+def value_of(step: Any) -> Any:
+    """One value of a stream, as text, bytes or something that NumPy takes."""
+    value = step() if callable(step) else step
+    if isinstance(value, Image.Image):
+        is_plain = value.mode.startswith(("I", "F")) or value.mode == "L"
+        value = np.asarray(value if is_plain else value.convert("RGB"))
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
+
+
+def own(step: Any) -> Any:
+    """Copies an array, since a generator may fill one buffer again and again."""
+    return step.copy() if isinstance(step, np.ndarray) else step
+
+
+def peek(stream: Stream) -> tuple[list[Any], Stream]:
+    """Returns a list of a stream's first value, if it has one, and the stream to read instead."""
+    steps = iter(stream)
+    head = [value_of(step) for step in itertools.islice(steps, 1)]
+    return head, itertools.chain(head, steps) if steps is stream else stream
+
+
+def is_action(key: str) -> bool:
+    """Whether a key is the usual name of what a policy learns to give."""
+    return bool(re.fullmatch("actions?", key))
+
+
+def as_text(value: Any) -> str:
+    """A name or an instruction, however a file holds it."""
+    if isinstance(value, np.ndarray) and value.size:
+        value = value.flat[0]
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,143 @@
+"""One recording's messages, from bags of ROS 1 or 2, with no ROS installed."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensor2robot.data.importers import files
+from tensor2robot.data.importers.formats._ros_messages import Part, parts_of
+from tensor2robot.data.importers.notes import note
+from tensor2robot.errors import DataError, import_extra
+
+_MAX_SPLIT_GAP = 250_000_000  # Nanoseconds. Starting a new recorder takes longer.
+_SPLIT_NAME = re.compile(r"(.*?)_?(?:\d{4}(?:-\d\d){5})?_(\d+)")
+
+
+def _rosbags(module: str) -> Any:
+    return import_extra(f"rosbags.{module}", "rosbag", "Reading ROS bags")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    reader_class = _rosbags("rosbag1" if path.suffix.lower() == ".bag" else "rosbag2").Reader
+    try:
+        with reader_class(path) as reader:
+            yield reader
+    except DataError:
+        raise
+    except Exception as error:  # The readers, SQLite and each decompressor have their own.
+        raise DataError(f"expected a whole bag, found an error: {error}") from error
+
+
+def group_splits(bags: Mapping[Path, str], join_splits: bool) -> list[list[Path]]:
+    """Joins NAME_0, NAME_1, ... where each begins as the one before it ends."""
+    groups: list[list[Path]] = []
+    expected, end = None, 0
+    for path in bags:
+        match = _SPLIT_NAME.fullmatch(path.stem) if join_splits and path.is_file() else None
+        place = match and (path.parent, match[1], int(match[2]))
+        follows = False
+        if place and (place == expected or not place[2]):
+            with contextlib.suppress(DataError), _opened(path) as reader:
+                follows = place == expected and abs(reader.start_time - end) < _MAX_SPLIT_GAP
+                end = reader.end_time
+        if follows:
+            groups[-1].append(path)
+            note(
+                "joined to the bags that go on from it (--no-join_splits keeps them apart)",
+                bags[groups[-1][0]],
+            )
+        else:
+            groups.append([path])
+        expected = (*place[:2], place[2] + 1) if place and (follows or not place[2]) else None
+    return groups
+
+
+@functools.lru_cache(256)
+def _types(kind: str, definition: str, is_idl: bool) -> Any:
+    """The types of one definition. Each topic has its own, so a bad one spoils no other."""
+    typesys = _rosbags("typesys")
+    store = typesys.get_typestore(typesys.Stores.EMPTY)
+    if not is_idl:
+        store.register(typesys.get_types_from_msg(definition, kind))
+    for text in re.split(r"^=+\nIDL: .*\n", definition, flags=re.MULTILINE) if is_idl else ():
+        store.register(typesys.get_types_from_idl(text) if text.strip() else {})
+    return store
+
+
+@functools.cache
+def _standard_types() -> Any:
+    """Those of Humble, the last release whose bags hold no definitions."""
+    typesys = _rosbags("typesys")
+    return typesys.get_typestore(typesys.Stores.ROS2_HUMBLE)
+
+
+def _connections(reader: Any, path: Path, name: str) -> list[Any]:
+    """A bag's connections, as the files that hold its messages describe them.
+
+    Given those of metadata.yaml, `rosbags` passes over each topic whose quality of service is
+    written otherwise there.
+    """
+    if not path.is_dir():
+        return list(reader.connections)
+    storages = reader.storage.storages
+    connections = [connection for storage in storages for connection in storage.connections]
+    if (count := sum(connection.msgcount for connection in connections)) < reader.message_count:
+        note(f"{count:,} messages, where metadata.yaml says {reader.message_count:,}", name)
+    if sum(map(is_ros2_file, files.walk(path))) > len(storages):
+        note("left out files that its metadata.yaml does not list; remove it to read them", name)
+    return connections
+
+
+def is_ros2_file(path: Path) -> bool:
+    return path.name.lower().removesuffix(".zstd").endswith((".db3", ".mcap"))
+
+
+class Recording:
+    """The bags of one recording, in order."""
+
+    def __init__(self, paths: Sequence[Path], name: str, stack: contextlib.ExitStack) -> None:
+        readers = {path: stack.enter_context(_opened(path)) for path in paths}
+        self._bags = [(bag, _connections(bag, path, name)) for path, bag in readers.items()]
+        self._is_ros1 = paths[0].suffix.lower() == ".bag"
+        self._stores: dict[int, Any] = {}
+        self.types = {c.topic: c.msgtype for _, connections in self._bags for c in connections}
+
+    def messages(self, topics: Collection[str]) -> Iterator[tuple[str, int, list[Part]]]:
+        """Yields each message's topic, the nanosecond at which it was received, and its parts."""
+        for reader, known in self._bags:
+            connections = [c for c in known if c.topic in topics]
+            try:
+                for connection, time, data in reader.messages(connections) if connections else ():
+                    yield connection.topic, time, self._parts(connection, data)
+            except Exception as error:
+                raise DataError(f"expected a whole bag, found an error: {error}") from error
+
+    def _parts(self, connection: Any, data: bytes) -> list[Part]:
+        kind = connection.msgtype
+        if id(connection) not in self._stores:
+            self._stores[id(connection)] = self._store(connection, data)
+        if (store := self._stores[id(connection)]) is None:
+            return [Part("", DataError(f"the bag has no usable definition of {kind}"))]
+        try:
+            return list(parts_of(self._decode(store, data, kind), store.fielddefs))
+        except Exception:
+            return [Part("", DataError(f"a message is not a whole {kind}"))]
+
+    def _store(self, connection: Any, data: bytes) -> Any:
+        """The types that read a topic: the bag's own, or else the standard ones."""
+        kind, definition = connection.msgtype, connection.msgdef
+        text = getattr(definition, "data", definition)
+        is_idl = "\nIDL: " in text or text.lstrip().startswith(("module ", "//", "#include"))
+        own = functools.partial(_types, kind, text, is_idl)
+        for make in [own] * bool(text) + [_standard_types] * (not self._is_ros1):
+            with contextlib.suppress(Exception):
+                self._decode(make(), data, kind)
+                return make()
+        return None
+
+    def _decode(self, store: Any, data: bytes, kind: str) -> Any:
+        return (store.deserialize_ros1 if self._is_ros1 else store.deserialize_cdr)(data, kind)

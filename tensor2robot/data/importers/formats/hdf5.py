@@ -1,0 +1,207 @@
+"""HDF5 files of robomimic, robosuite, LIBERO and ALOHA, and others laid out like them."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensor2robot.data.importers import arrays, files, frames
+from tensor2robot.data.importers.arrays import Rows
+from tensor2robot.data.importers.episode import Episode, as_text
+from tensor2robot.data.importers.notes import note
+from tensor2robot.data.pictures import JPEG_MAGIC, PNG_MAGIC
+from tensor2robot.errors import DataError, import_extra
+
+_EPISODE = re.compile(r"(demo|traj|trajectory|episode|ep|rollout|trial|)[_-]?\d+", re.IGNORECASE)
+_ALOHA_CAMERAS = "observations/images/"
+
+
+def recognizes(path: Path) -> bool:
+    return any(map(_is_hdf5, files.walk(path)))
+
+
+def read_episodes(source: files.Sources, swap_red_blue: bool | None = None) -> Iterator[Episode]:
+    """HDF5 from robomimic, robosuite, LIBERO or ALOHA.
+
+    Args:
+      source: Files, or folders of them.
+      swap_red_blue: Whether compressed frames hold blue where red belongs. By default only ALOHA's
+        do, since it gives RGB to OpenCV's encoder.
+    """
+    h5py = import_extra("h5py", "hdf5", "Reading HDF5")
+    found = files.find(source, _is_hdf5, "HDF5 files (.hdf5 or .h5)")
+    files.note_holes(found.values())
+    for path, name in found.items():
+        try:
+            with h5py.File(path, "r") as file:
+                for episode in _File(h5py, file, path, name if len(found) > 1 else "").episodes():
+                    yield _with_true_colours(episode, swap_red_blue)
+        except (OSError, RuntimeError, KeyError) as error:  # h5py's three for damage.
+            note(f"left out {name}, from where it is not whole HDF5 ({error})")
+
+
+def _is_hdf5(path: Path) -> bool:
+    return path.suffix.lower() in (".hdf5", ".h5", ".hdf") and not path.is_dir()
+
+
+class _File:
+    def __init__(self, h5py: Any, file: Any, path: Path, name: str) -> None:
+        self._h5py, self._file, self._path, self._name = h5py, file, path, name
+
+    def episodes(self) -> Iterator[Episode]:
+        top = self._members(self._file)
+        home = top["data"] if isinstance(top.get("data"), self._h5py.Group) else self._file
+        facts, prefix = _attributes(self._file) | _attributes(home), self._name and f"{self._name}:"
+        groups = {
+            name: member
+            for name, member in (top if home is self._file else self._members(home)).items()
+            if isinstance(member, self._h5py.Group) and _EPISODE.fullmatch(name)
+        }
+        if not groups:
+            yield from self._whole_file(facts, prefix)
+            return
+        files.note_holes(prefix + name for name in groups)
+        others = [name for name in top if name not in ("data", "mask")]
+        for name in others + ([] if home is self._file else [f"data/{n}" for n in home]):
+            if name.removeprefix("data/") not in groups:
+                note(f"left out {name} (it is in no episode)")
+        splits = self._splits(top.get("mask"), groups, prefix)
+        for name in sorted(groups, key=files.natural_order):
+            streams, context = self._contents(groups[name])
+            episode = Episode(arrays.of_one_length(streams, prefix + name), name=prefix + name)
+            own = _attributes(groups[name]) | streams | context
+            episode = episode.replace(context=context, splits=splits.get(name, ()))
+            yield _described(episode, own, facts, self._path.stem)
+
+    def _whole_file(self, facts: Mapping[str, Any], prefix: str) -> Iterator[Episode]:
+        streams, context = self._contents(self._file)
+        streams.pop("compress_len", None)  # ALOHA's lengths of its frames, which the frames show.
+        ends = _episode_ends(streams)
+        if ends is None:
+            name = self._name or self._path.name
+            parts = [Episode(arrays.of_one_length(streams, name), name=name)]
+        else:
+            streams = {key.removeprefix("data/"): rows for key, rows in streams.items()}
+            parts = [episode for _, episode in arrays.split_at(streams, ends, prefix)]
+        task = self._path.absolute().parent.name if ends is None else self._path.stem
+        for episode in parts:
+            own = {**streams, **episode.steps, **context}
+            yield _described(episode.replace(context=context), own, facts, task)
+
+    def _members(self, group: Any) -> dict[str, Any]:
+        """A group's own members. Links and outside storage could reach any file on the machine."""
+        members = {}
+        for name in group:
+            is_own = isinstance(group.get(name, getlink=True), self._h5py.HardLink)
+            member = group[name] if is_own else None
+            is_dataset = isinstance(member, self._h5py.Dataset)
+            if not is_own or (is_dataset and (member.external or member.is_virtual)):
+                note(f"left out {name} (a link, or data in another file, which is not followed)")
+            elif is_dataset or isinstance(member, self._h5py.Group):
+                members[name] = member
+        return members
+
+    def _datasets(self, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+        for name, member in self._members(group).items():
+            if isinstance(member, self._h5py.Dataset):
+                yield name, member
+            elif member not in (*above, group):
+                for key, dataset in self._datasets(member, (*above, group)):
+                    yield f"{name}/{key}", dataset
+
+    def _contents(self, group: Any) -> tuple[dict[str, Rows], dict[str, Any]]:
+        """The streams under a group, and its single values."""
+        streams, context = {}, {}
+        for key, dataset in self._datasets(group):
+            dtype = dataset.dtype
+            if dataset.shape is None or dtype.names or self._h5py.check_ref_dtype(dtype):
+                note(f"no {key} (it holds records, references or nothing)")
+            elif dataset.shape:
+                streams[key] = Rows.of(dataset)
+            elif dtype.kind == "V":
+                note(f"no {key} (it holds opaque bytes, which are never unpickled)")
+            else:
+                context[key] = dataset[()]
+        return streams, context
+
+    def _splits(self, masks: Any, groups: Mapping[str, Any], prefix: str) -> dict[str, list[str]]:
+        splits: dict[str, list[str]] = {}
+        for split, dataset in self._datasets(masks) if isinstance(masks, self._h5py.Group) else ():
+            for name in dict.fromkeys(map(as_text, np.ravel(dataset[()]))):
+                splits.setdefault(name, []).append(split)
+                if name not in groups:
+                    note(f"no data, though the mask {split} names it", prefix + name)
+        for name, own in splits.items():
+            if "train" in own and (others := {"valid", "val", "test"}.intersection(own)):
+                note(f"in the splits train and {min(others)} at once", prefix + name)
+        return splits
+
+
+def _episode_ends(streams: dict[str, Rows]) -> np.ndarray | None:
+    """Where episodes end, if the file holds several in a row, as Diffusion Policy and D4RL do."""
+    for key in ("meta/episode_ends", "episode_ends"):
+        if key in streams:
+            return np.array(streams.pop(key))
+    if "terminals" not in streams or "timeouts" not in streams:
+        return None
+    is_last = np.logical_or(streams["terminals"], streams["timeouts"])
+    return np.union1d(np.flatnonzero(is_last) + 1, [len(is_last)])
+
+
+def _attributes(group: Any) -> dict[str, Any]:
+    """A group's attributes, with those that hold JSON opened up into keys such as `a.b`."""
+    facts, waiting = {}, [(name, group.attrs[name]) for name in group.attrs]
+    while waiting:
+        name, value = waiting.pop()
+        if isinstance(value, str | bytes) and as_text(value[:1]) == "{":
+            with contextlib.suppress(ValueError):
+                value = json.loads(value)
+        if isinstance(value, dict):
+            waiting += [(f"{name}.{key}", inner) for key, inner in value.items()]
+        elif value is not None:
+            facts[name] = value
+    return facts
+
+
+def _described(
+    episode: Episode, own: Mapping[str, Any], facts: Mapping[str, Any], task: str
+) -> Episode:
+    """Adds the task and the rate, from the episode's own values or else the file's."""
+
+    def fact(*names: str) -> Any:
+        return next((v for k, v in sorted(facts.items()) if k.rpartition(".")[2] in names), None)
+
+    if as_text(facts.get("macros_image_convention")) == "opengl":
+        note("the frames are upside down, as the simulator gives them to a policy too")
+    task = (
+        arrays.instruction(own)
+        or arrays.instruction(facts)
+        or as_text(fact("env", "env_name") or task)
+    )
+    fps = fact("control_freq", "fps", "frame_rate")
+    context = {key: value for key, value in episode.context.items() if key != "task"}
+    is_rate = isinstance(fps, int | float | np.number) and fps > 0
+    return episode.replace(
+        task=task.strip('"'), fps=float(fps) if is_rate else None, context=context
+    )
+
+
+def _with_true_colours(episode: Episode, swap_red_blue: bool | None) -> Episode:
+    steps = dict(episode.steps)
+    for key, rows in episode.steps.items():
+        is_swapped = key.startswith(_ALOHA_CAMERAS) if swap_red_blue is None else swap_red_blue
+        if is_swapped and not frames.is_measured(key) and _is_compressed(rows):
+            note(f"swapped red and blue in {key} (--no-swap_red_blue keeps the bytes)")
+            steps[key] = (functools.partial(frames.swap_red_and_blue, bytes(data)) for data in rows)
+    return episode.replace(steps=steps)
+
+
+def _is_compressed(rows: Rows) -> bool:
+    with contextlib.suppress(DataError, IndexError):  # The writer meets these too, and says so.
+        return isinstance(rows[0], bytes) and rows[0].startswith((JPEG_MAGIC, PNG_MAGIC))
+    return False

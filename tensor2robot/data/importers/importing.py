@@ -1,0 +1,165 @@
+"""Running an importer into a folder of records."""
+
+import hashlib
+import inspect
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensor2robot
+from tensor2robot import _files
+from tensor2robot._files import PathLike
+from tensor2robot.data.encoding import check_quality
+from tensor2robot.data.importers import registry
+from tensor2robot.data.importers.destination import Destination
+from tensor2robot.data.importers.episode import Importer, checked
+from tensor2robot.data.importers.files import Sources, as_paths, is_in_litter
+from tensor2robot.data.importers.frames import height_and_width
+from tensor2robot.data.importers.selection import Selection
+from tensor2robot.data.importers.stream_encoder import Settings
+from tensor2robot.data.importers.writer import Writer
+from tensor2robot.errors import ConfigError, check_choice
+
+
+def import_episodes(
+    importer: str | Importer,
+    source: PathLike | Sequence[PathLike],
+    out_dir: PathLike,
+    *,
+    options: Mapping[str, Any] | None = None,
+    keys: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    task: str | None = None,
+    task_key: str | None = None,
+    split: str | None = None,
+    actions: Mapping[str, Any] | None = None,
+    size: int | Sequence[int] | None = None,
+    image_format: str = "jpeg",
+    jpeg_quality: int = 95,
+    exact_floats: bool = False,
+) -> int:
+    """Stores the episodes that an importer yields, and returns how many.
+
+    It logs what it stored, changed and left out. The records appear when all are written. After an
+    interruption, the same call goes on where it stopped.
+
+    Args:
+      importer: "hdf5", "zarr", "rosbag", "lerobot", "images", an installed importer's name,
+        "module:function", or a function that takes a `Path` and yields `Episode`s.
+      source: The importer's first argument.
+      out_dir: A new or empty folder.
+      options: The importer's other arguments, such as `{"fps": 10}`.
+      keys: Keeps only these streams, and those that are renamed. Each is a key, a group or a glob.
+      exclude: Leaves out these streams.
+      rename: New names for keys or groups, by their old ones.
+      task: The task of every episode.
+      task_key: The stream whose first value is its episode's task.
+      split: Keeps only the episodes of this split.
+      actions: The arguments of `with_actions`, to make actions from poses.
+      size: One side, or (height, width), to resize 8-bit pictures to.
+      image_format: "jpeg", or "png" to lose nothing, for colour frames that are not encoded yet.
+      jpeg_quality: From 1 to 100.
+      exact_floats: Stores floats as they come: none is narrowed to float32 or made a pixel.
+
+    Raises:
+      ConfigError: If an argument is not usable, or names a stream or split that is not there.
+      DataError: If `out_dir` holds files, no episode can be read, or the episodes disagree.
+    """
+    function, options = registry.load(importer), dict(options or {})
+    sources = local_paths(source)
+    try:
+        inspect.signature(function).bind(sources, **options)
+    except TypeError as error:
+        raise ConfigError(f"options of the importer {importer!r}: {error}") from error
+    keys, exclude = ([names] if isinstance(names, str) else names for names in (keys, exclude))
+    selection = Selection(keys, exclude, rename or {}, task, task_key, split, actions)
+    check_choice("image_format", image_format, ("jpeg", "png"))
+    settings = Settings(
+        height_and_width(size), image_format, check_quality(jpeg_quality), exact_floats
+    )
+    choices = (sorted(options.items()), selection, settings)
+    destination = Destination(out_dir, _fingerprint(function, sources, out_dir, choices))
+    writer = Writer(destination, settings, ", ".join(map(str, as_paths(sources))))
+    return writer.write(selection.apply(checked(function(sources, **options))))
+
+
+def local_paths(source: PathLike | Sequence[PathLike]) -> Sources:
+    """What an importer is given for what the user named."""
+    if isinstance(source, str | os.PathLike):
+        return Path(_files.normalize(source))
+    return [Path(_files.normalize(path)) for path in source]
+
+
+def _fingerprint(function: Importer, sources: Sources, out_dir: PathLike, choices: object) -> str:
+    """Changes when the importer's code, a choice or a file of the source does."""
+    name = getattr(function, "__qualname__", repr(function))
+    digest = hashlib.blake2b(
+        ascii((tensor2robot.__version__, name, choices)).encode(), digest_size=8
+    )
+    code = getattr(sys.modules.get(function.__module__), "__file__", None)
+    out, paths = os.path.realpath(_files.normalize(out_dir)), [code] if code else []
+    for source in as_paths(sources):
+        paths.append(os.path.realpath(source))
+        for folder, children, names in os.walk(paths[-1]):
+            kept = [c for c in children if not is_in_litter(c) and os.path.join(folder, c) != out]
+            children[:] = sorted(kept)
+            paths += [
+                os.path.join(folder, name) for name in sorted(names) if not is_in_litter(name)
+            ]
+    for path in paths:
+        status = os.stat(path) if os.path.isfile(path) else None
+        digest.update(ascii((path, status and (status.st_size, status.st_mtime_ns))).encode())
+    return digest.hexdigest()
+
+
+def import_lerobot(
+    source: PathLike,
+    out_dir: PathLike,
+    size: int | Sequence[int] | None = None,
+    jpeg_quality: int = 95,
+) -> int:
+    """Writes one SequenceExample for each episode, under LeRobot's keys, and returns how many.
+
+    Of a partial copy it imports what is there, and logs what is not. An episode whose video is
+    absent or damaged is written without that camera.
+
+    Args:
+      source: The folder that holds `meta/` and `data/`, in version 2.0, 2.1 or 3.0.
+      out_dir: A new or empty folder.
+      size: One side, or (height, width), to resize 8-bit cameras to with Lanczos.
+      jpeg_quality: For video frames, and for images that are resized.
+
+    Raises:
+      DataError: If `out_dir` holds files, or no episode can be read.
+    """
+    return import_episodes("lerobot", source, out_dir, size=size, jpeg_quality=jpeg_quality)
+
+
+def import_images(
+    source: PathLike | Sequence[PathLike],
+    out_dir: PathLike,
+    size: int | Sequence[int] | None = None,
+    mode: str | None = None,
+    skip_bad_images: bool = False,
+) -> int:
+    """Writes one Example for each image, and returns how many.
+
+    Each has `image`, `class` (its folder's path inside the source) and `label` (the index of that
+    path among the sorted classes).
+
+    Args:
+      source: A folder, a zip or a tar archive, or a list of them.
+      out_dir: A new or empty folder.
+      size: One side, or (height, width), to resize to with Lanczos and store as 8-bit PNG. None
+        keeps the bytes of each JPEG and PNG, which must then be of one size.
+      mode: "L" for grey or "RGB". None: grey if every image is.
+      skip_bad_images: Leaves out images that do not decode, and logs how many.
+
+    Raises:
+      DataError: If `out_dir` holds files, or an image is damaged or of another size.
+    """
+    options = {"size": size, "mode": mode, "skip_bad_images": skip_bad_images}
+    return import_episodes("images", source, out_dir, options=options)
