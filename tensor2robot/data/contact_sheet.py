@@ -1,85 +1,109 @@
 """A picture of a data set's images, as a model would get them."""
 
-import itertools
+import io
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image, ImageDraw
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
-from tensor2robot.data import rlds
-from tensor2robot.data.framing import record_sizes, verified_records
-from tensor2robot.data.images import decode_images
-from tensor2robot.data.messages import entries_of, features_of, to_message
+from tensor2robot.data.importers import frames
+from tensor2robot.data.importers.episode import Episode, Stream, own, peek, value_of
 from tensor2robot.data.pictures import peek_image
-from tensor2robot.data.schema import Schema
-from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.errors import DataError
-from tensor2robot.specs import ExtendedTensorSpec
 
+EPISODES, RECORDS = 3, 24  # How many a sheet shows.
 _COLUMNS, _TILE, _CAPTION, _GAP = 8, 128, 16, 4
-_EPISODES, _RECORDS, _SEARCHED = 3, 24, 100_000
 
-Row = tuple[str, list[tuple[str, bytes]]]  # A title, and each image's caption and bytes.
+Tile = tuple[str, Image.Image | None]  # A caption, and the image unless it is damaged.
+Row = tuple[str, list[Tile]]
 
 
-def write_contact_sheet(path: Patterns, out: PathLike) -> None:
-    """Draws records from across a data set: for episodes, a row of steps for each camera."""
-    schema = Schema(find_record_files(path))
+def write_contact_sheet(episodes: Iterable[Episode], out: PathLike) -> None:
+    """Draws a row of steps for each camera of each episode, and single records side by side."""
     rows: list[Row] = []
-    by_key: dict[str, list[tuple[str, bytes]]] = {}
-    for number, message in _spread(schema, _EPISODES if schema.is_episodic else _RECORDS):
-        for key, _, features in sorted(features_of(message), key=lambda item: item[0]):
-            lists = map(entries_of, features)
-            frames = [v for dtype, values in lists if dtype == np.object_ for v in values]
-            if not frames or not peek_image(frames[0]):
-                continue
-            if schema.is_episodic:
-                key = key.removeprefix(rlds.STEPS)
-                steps = [(f"step {step}", frames[step]) for step in _evenly(len(frames), _COLUMNS)]
-                rows.append((f"episode {number}: {key}", steps))
-            else:
-                by_key.setdefault(key, []).append((f"record {number}", frames[0]))
+    by_key: dict[str, list[Tile]] = {}
+    for episode in episodes:
+        for key in sorted(episode.steps):
+            if tiles := _tiles(key, episode.steps[key]):
+                rows.append((f"episode {episode.name}: {key}", tiles))
+        for key in [] if episode.steps else sorted(episode.context):
+            for _, image in _tiles(key, [episode.context[key]]):
+                by_key.setdefault(key, []).append((f"record {episode.name}", image))
     for key, tiles in by_key.items():
         starts = range(0, len(tiles), _COLUMNS)
         rows += [("" if start else key, tiles[start : start + _COLUMNS]) for start in starts]
     if not rows:
-        raise DataError(f"{path}: expected JPEG or PNG images to draw, found none")
+        raise DataError(f"Cannot draw {out}: expected images in the data, found none")
+    save_picture(_draw(rows), out)
+
+
+def save_picture(image: Image.Image, out: PathLike) -> None:
+    """Writes an image in the format that its name ends in."""
+    buffer = io.BytesIO()
+    buffer.name = _files.normalize(out)
     try:
-        _draw(rows).save(out)
+        image.save(buffer)
+        _files.write_bytes(out, buffer.getvalue())
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot write {out} as a picture, such as sheet.png: {error}") from error
 
 
-def _evenly(total: int, count: int) -> list[int]:
-    return sorted({round(index) for index in np.linspace(0, total - 1, count)})
+def evenly(total: int, count: int) -> list[int]:
+    """At most `count` indices below `total`, from the first to the last."""
+    return sorted({round(index) for index in np.linspace(0, total - 1, min(count, total))})
 
 
-def _spread(schema: Schema, count: int) -> list[tuple[int, Any]]:
-    """Evenly spaced records, with their numbers in the whole data set."""
-    sizes = itertools.chain.from_iterable(map(record_sizes, schema.files))
-    wanted = _evenly(sum(1 for _ in itertools.islice(sizes, _SEARCHED)), count)
-    records = itertools.chain.from_iterable(map(verified_records, schema.files))
-    numbered = enumerate(itertools.islice(records, wanted[-1] + 1))
-    messages = [(number, to_message(record)) for number, record in numbered if number in wanted]
-    return [(number, message) for number, message in messages if message is not None]
-
-
-def _thumbnail(data: bytes) -> Image.Image | None:
-    if (info := peek_image(data)) is None:
-        return None
+def _tiles(key: str, stream: Stream) -> list[Tile]:
+    """Steps from across a stream of pictures. Any other stream has none."""
     try:
-        pixels = decode_images(data, ExtendedTensorSpec([None, None, 3], info.dtype)).numpy()
-    except tf.errors.OpError:
+        head, stream = peek(stream)
+        if not head or not _is_picture(key, head[0]):
+            return []
+        if isinstance(stream, Sequence | np.ndarray):
+            steps = [(step, stream[step]) for step in evenly(len(stream), _COLUMNS)]
+        else:  # Its length is unknown, so keep ever fewer of its frames.
+            steps, stride = [], 1
+            for step, value in enumerate(stream):
+                steps += [(step, own(value))] if step % stride == 0 else []
+                if len(steps) > 4 * _COLUMNS:
+                    steps, stride = steps[::2], 2 * stride
+            steps = [steps[index] for index in evenly(len(steps), _COLUMNS)]
+    except DataError:  # The report says why.
+        return []
+    return [(f"step {step}", _thumbnail(key, value)) for step, value in steps]
+
+
+def _is_picture(key: str, value: Any) -> bool:
+    if isinstance(value, bytes):
+        return peek_image(value) is not None
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu" or not frames.has_picture_shape(array.shape):
+        return False
+    is_pixels = array.dtype in (np.uint8, np.uint16)
+    return is_pixels or frames.is_measured(key) or bool(frames.white_level(key, [array]))
+
+
+def _thumbnail(key: str, step: Any) -> Image.Image | None:
+    try:
+        value = value_of(step)
+        pixels = (
+            frames.decode(value)
+            if isinstance(value, bytes)
+            else frames.channels_last(np.asarray(value))
+        )
+    except DataError:
         return None
-    if pixels.dtype == np.uint16:  # Depth fills little of its range.
-        pixels = (pixels / max(1, pixels.max()) * 255).astype(np.uint8)
-    image = Image.fromarray(pixels)
-    scale = _TILE / max(image.size)
-    width, height = (max(1, round(side * scale)) for side in image.size)
-    method = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
-    return image.resize((width, height), method)
+    if pixels.dtype != np.uint8 or frames.is_measured(key):  # Depth fills little of its range.
+        pixels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+        white = frames.white_level(key, [pixels]) or max(1e-9, pixels.max())
+        pixels = (pixels / white * 255).clip(0, 255).astype(np.uint8)
+    scale = _TILE / max(pixels.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+    small = frames.resize(pixels, (height, width), is_smooth=scale < 1)
+    return Image.fromarray(np.broadcast_to(small, (height, width, 3)).copy())
 
 
 def _draw(rows: list[Row]) -> Image.Image:
@@ -89,9 +113,8 @@ def _draw(rows: list[Row]) -> Image.Image:
     for title, tiles in rows:
         pen.text((_GAP, top), title, "black")
         top += _CAPTION * bool(title)
-        images = [_thumbnail(data) for _, data in tiles]
-        height = max((image.height for image in images if image), default=0)
-        for column, ((caption, _), image) in enumerate(zip(tiles, images, strict=True)):
+        height = max((image.height for _, image in tiles if image), default=0)
+        for column, (caption, image) in enumerate(tiles):
             left = _GAP + column * pitch
             if image:
                 sheet.paste(image, (left, top))
