@@ -91,6 +91,12 @@ def size(path: PathLike) -> int:
     return int(system.size(name))
 
 
+def stamp(path: PathLike) -> str:
+    """Text that changes whenever a file is written again, even at the same size."""
+    system, name = _locate(path)
+    return str(system.ukey(name))
+
+
 def list_dir(folder: PathLike) -> list[str]:
     """The sorted names in a folder. A folder that is not there has none."""
     if not is_dir(folder):

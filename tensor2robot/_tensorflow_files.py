@@ -32,7 +32,8 @@ class TensorFlowFileSystem(fsspec.AbstractFileSystem):
     def info(self, path: str) -> dict[str, Any]:
         if tf.io.gfile.isdir(path):
             return {"name": path, "type": "directory", "size": 0}
-        return {"name": path, "type": "file", "size": tf.io.gfile.stat(path).length}
+        status = tf.io.gfile.stat(path)
+        return {"name": path, "type": "file", "size": status.length, "mtime": status.mtime_nsec}
 
     @_os_errors()
     def ls(self, path: str, detail: bool = False) -> list[str]:

@@ -1,4 +1,4 @@
-"""Writes a model as a SavedModel or a LiteRT file that carries its specs and preprocessing."""
+"""Writes a model as a SavedModel, a LiteRT or an ONNX file that carries its specs."""
 
 import lazy_loader
 

@@ -1,55 +1,20 @@
-"""Specs as a robot reads them: from JSON, with NumPy alone."""
+"""The arrays that a signature takes, from specs as a manifest has them. Needs NumPy alone."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
 
+Arrays = dict[str, np.ndarray]
 JsonSpecs = Mapping[str, Mapping[str, Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class ArraySpec:
-    """An `ExtendedTensorSpec` in NumPy's terms. None is an unknown size; strings are objects."""
-
-    shape: tuple[int | None, ...]
-    dtype: np.dtype
-    name: str | None = None
-    is_optional: bool = False
-    is_sequence: bool = False
-    data_format: str | None = None
-
-    @property
-    def sample_shape(self) -> tuple[int | None, ...]:
-        """The shape of one sample: `shape`, after the time axis if there is one."""
-        return (None,) * self.is_sequence + self.shape
-
-    def __str__(self) -> str:
-        return describe(self.dtype, self.sample_shape)
-
-
-def describe(dtype: np.dtype, shape: tuple[int | None, ...]) -> str:
-    """Returns, for messages, the likes of `float32[?,7]`."""
-    name = "string" if dtype.kind in "OSU" else dtype.name
-    return f"{name}[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def array_specs(specs: JsonSpecs) -> dict[str, ArraySpec]:
     """Reads what `specs_to_json` wrote."""
-    return {
-        key: ArraySpec(
-            tuple(fields["shape"]),
-            np.dtype(object if fields["dtype"] == "string" else fields["dtype"]),
-            fields.get("name"),
-            fields.get("is_optional", False),
-            fields.get("is_sequence", False),
-            fields.get("data_format"),
-        )
-        for key, fields in specs.items()
-    }
+    return {key: ArraySpec.of(fields) for key, fields in specs.items()}
 
 
 def input_specs(specs: JsonSpecs, prefix: str = "") -> dict[str, ArraySpec]:
@@ -79,9 +44,17 @@ def full_lengths(sequences: np.ndarray, spec: ArraySpec) -> np.ndarray:
     return np.full(sequences.shape[:axis], sequences.shape[axis], spec.dtype)
 
 
-def made_up_batch(
-    specs: Mapping[str, ArraySpec], size: int, seed: int = 0
-) -> dict[str, np.ndarray]:
+def batch_size(batch: Arrays) -> int:
+    """The number of samples in a checked batch."""
+    return len(next(iter(batch.values())))
+
+
+def rows_of(batch: Arrays) -> list[Arrays]:
+    """A batch of one for each sample."""
+    return [{k: v[n : n + 1] for k, v in batch.items()} for n in range(batch_size(batch))]
+
+
+def made_up_batch(specs: Mapping[str, ArraySpec], size: int, seed: int = 0) -> Arrays:
     """Inputs that any model should take: noise for floats and images, and zeros for indices."""
     generator = np.random.default_rng(seed)
     steps = 16  # Long enough for temporal convolutions.

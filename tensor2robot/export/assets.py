@@ -1,140 +1,118 @@
-"""The files in a SavedModel's `assets.extra`: specs, the manifest and warm-up requests."""
+"""The files in a SavedModel's `assets.extra`: the manifest, specs, a task and warm-up requests."""
 
-import functools
+import hashlib
+import json
 import os
-from collections.abc import Sequence
-from typing import Any
+import zipfile
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import text_format
 
+from tensor2robot import _files
 from tensor2robot._files import read_text, write_text
-from tensor2robot.errors import ExportError
-from tensor2robot.export.array_spec import JsonSpecs, made_up_batch
+from tensor2robot.errors import ExportError, SpecError
+from tensor2robot.export.array_spec import Arrays, made_up_batch
+from tensor2robot.export.bundle import read_arrays, write_arrays
 from tensor2robot.export.manifest import FILENAME, SERVING, Manifest
+from tensor2robot.export.names import graph_names
+from tensor2robot.specs import TensorSpecStruct, protos, specs_from_json, specs_to_json
+from tensor2robot.specs.protos import EXTRA_ASSETS_DIRECTORY, T2R_ASSETS_FILENAME
 
-EXTRA_ASSETS_DIRECTORY = "assets.extra"
-T2R_ASSETS_FILENAME = "t2r_assets.pbtxt"
 WARMUP_FILENAME = "tf_serving_warmup_requests"
+_TASK_FILE = f"{EXTRA_ASSETS_DIRECTORY}/t2r_task.npz"
+_CHECKSUMS = "sha256"
 
 # Old readers skip a comment. Ours take it to mean that the manifest must be there too.
 _HEADER = f"# The full description is in {FILENAME}.\n"
 
-# Each message's fields as (name, number, type); `*` marks a repeated one. The messages after
-# `T2RAssets` are the part of TensorFlow Serving's `PredictionLog` that a warm-up request uses.
-_MESSAGES = {
-    "ExtendedTensorSpec": [
-        ("shape", 1, "*int32"),
-        ("dtype", 2, "int32"),
-        ("name", 3, "string"),
-        ("is_optional", 4, "bool"),
-        ("is_extracted", 5, "bool"),
-        ("data_format", 6, "string"),
-        ("dataset_key", 7, "string"),
-        ("varlen_default_value", 8, "float"),
-    ],
-    "KeyValue": [("key", 1, "string"), ("value", 2, "ExtendedTensorSpec")],
-    "TensorSpecStruct": [("key_value", 1, "*KeyValue")],
-    "T2RAssets": [
-        ("feature_spec", 1, "TensorSpecStruct"),
-        ("label_spec", 2, "TensorSpecStruct"),
-        ("global_step", 3, "int32"),
-    ],
-    "ModelSpec": [("name", 1, "string"), ("signature_name", 3, "string")],
-    "Input": [("key", 1, "string"), ("tensor_proto", 2, "bytes")],
-    "PredictRequest": [("model_spec", 1, "ModelSpec"), ("inputs", 2, "*Input")],
-    "PredictLog": [("request", 1, "PredictRequest")],
-    "PredictionLog": [("predict_log", 6, "PredictLog")],
-}
-
-
-@functools.cache
-def message_class(name: str) -> Any:
-    """Builds a protocol buffer class at run time, so that installing needs no protoc."""
-    kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="t2r.proto", package="t2r", syntax="proto2")
-    for message_name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=message_name)
-        for field_name, number, kind in fields:
-            label = kinds.LABEL_REPEATED if kind.startswith("*") else kinds.LABEL_OPTIONAL
-            field = message.field.add(name=field_name, number=number, label=label)
-            if (kind := kind.lstrip("*")) in _MESSAGES:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".t2r.{kind}"
-            else:
-                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"t2r.{name}"))
+# The part of TensorFlow Serving's `PredictionLog` that a warm-up request uses.
+PredictionLog = protos.build_messages(
+    {
+        "ModelSpec": [("name", 1, "string"), ("signature_name", 3, "string")],
+        "Input": [("key", 1, "string"), ("tensor_proto", 2, "bytes")],
+        "PredictRequest": [("model_spec", 1, "ModelSpec"), ("inputs", 2, "*Input")],
+        "PredictLog": [("request", 1, "PredictRequest")],
+        "PredictionLog": [("predict_log", 6, "PredictLog")],
+    }
+)[-1]
 
 
 def write_assets(
-    folder: str, manifest: Manifest, warmup_batch_sizes: Sequence[int] = (1,)
-) -> dict[str, str]:
-    """Fills `folder`/assets.extra. Returns the files by name, as an Estimator's `assets_extra`."""
+    folder: str,
+    manifest: Manifest,
+    warmup_batch_sizes: Sequence[int] = (1,),
+    arrays: Mapping[str, np.ndarray] | None = None,
+) -> None:
+    """Fills `folder`/assets.extra. Call it last, since it takes the other files' checksums."""
     extra = os.path.join(folder, EXTRA_ASSETS_DIRECTORY)
-    tf.io.gfile.makedirs(extra)
-    write_text(os.path.join(extra, FILENAME), manifest.to_json() + "\n")
+    _files.make_dirs(extra)
+    if arrays:
+        with zipfile.ZipFile(os.path.join(folder, _TASK_FILE), "w") as archive:
+            write_arrays(archive, arrays)
+    checksums = {name: _checksum(folder, name) for name in _files.list_files(folder)}
+    described = {**json.loads(manifest.to_json()), _CHECKSUMS: checksums}
+    write_text(os.path.join(extra, FILENAME), json.dumps(described, indent=2) + "\n")
     write_text(os.path.join(extra, T2R_ASSETS_FILENAME), _HEADER + _to_pbtxt(manifest))
     if warmup_batch_sizes:
-        with tf.io.TFRecordWriter(os.path.join(extra, WARMUP_FILENAME)) as writer:
-            for size in warmup_batch_sizes:
-                writer.write(_warmup_request(manifest, size))
-    return {name: os.path.join(extra, name) for name in tf.io.gfile.listdir(extra)}
+        try:
+            with tf.io.TFRecordWriter(os.path.join(extra, WARMUP_FILENAME)) as writer:
+                for size in warmup_batch_sizes:
+                    writer.write(_warmup_request(manifest, size))
+        except tf.errors.OpError as error:
+            raise ExportError(f"Cannot write {WARMUP_FILENAME}: {error.message}") from error
 
 
-def read_assets(folder: str) -> Manifest:
-    """Reads the manifest, or makes one from the specs that the TF1 library wrote."""
+def read_assets(folder: str) -> tuple[Manifest, Arrays]:
+    """Checks the files, and reads the manifest and a task's arrays, or the TF1 library's specs."""
     path = os.path.join(folder, EXTRA_ASSETS_DIRECTORY, FILENAME)
     old_path = os.path.join(folder, EXTRA_ASSETS_DIRECTORY, T2R_ASSETS_FILENAME)
-    if not tf.io.gfile.exists(path):
-        if not tf.io.gfile.exists(old_path):
+    if not _files.exists(path):
+        if not _files.exists(old_path):
             raise ExportError(
                 f"{folder} has no {EXTRA_ASSETS_DIRECTORY}/{T2R_ASSETS_FILENAME}, so its specs are "
                 "unknown. It is incomplete, or export_model did not write it."
             )
         if not (text := read_text(old_path, ExportError)).startswith(_HEADER):
-            return _from_pbtxt(text, old_path)
-    return Manifest.from_json(read_text(path, ExportError), path)
+            return _from_pbtxt(text, old_path), {}
+    manifest = Manifest.from_json(text := read_text(path, ExportError), path)
+    checksums = json.loads(text).get(_CHECKSUMS, {})
+    for name, checksum in checksums.items():
+        is_there = os.path.isfile(os.path.join(folder, name))
+        if not is_there or _checksum(folder, name) != checksum:
+            fault = "does not match its checksum" if is_there else "is missing"
+            raise ExportError(f"{folder} does not load: {name} {fault}. Copy it again.")
+    if _TASK_FILE not in checksums:
+        return manifest, {}
+    with zipfile.ZipFile(os.path.join(folder, _TASK_FILE)) as archive:
+        return manifest, read_arrays(archive)
+
+
+def _checksum(folder: str, name: str) -> str:
+    digest = hashlib.sha256()
+    with open(os.path.join(folder, name), "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def _to_pbtxt(manifest: Manifest) -> str:
-    assets = message_class("T2RAssets")(global_step=min(manifest.global_step, 2**31 - 1))
-    for struct, specs in [
-        (assets.feature_spec, manifest.feature_spec),
-        (assets.label_spec, manifest.label_spec),
-    ]:
-        for key, fields in specs.items():
-            default = fields.get("varlen_default_value")
-            value = {
-                "shape": [-1 if size is None else size for size in fields["shape"]],
-                "dtype": tf.as_dtype(fields["dtype"]).as_datatype_enum,
-                "is_optional": fields.get("is_optional", False),
-                "is_extracted": fields.get("is_extracted", False),
-                **{k: fields[k] for k in ("name", "data_format", "dataset_key") if k in fields},
-                **({"varlen_default_value": default} if isinstance(default, int | float) else {}),
-            }
-            struct.key_value.add(key=key, value=value)
+    assets = protos.T2RAssets(
+        feature_spec=specs_from_json(manifest.feature_spec).to_proto(),
+        label_spec=specs_from_json(manifest.label_spec).to_proto(),
+        global_step=min(manifest.global_step, 2**31 - 1),
+    )
     return str(text_format.MessageToString(assets))
 
 
 def _from_pbtxt(text: str, path: str) -> Manifest:
-    def specs(struct: Any) -> JsonSpecs:
-        return {
-            entry.key: {field.name: value for field, value in entry.value.ListFields() if value}
-            | {
-                "shape": [None if size < 0 else size for size in entry.value.shape],
-                "dtype": tf.as_dtype(entry.value.dtype).name,
-            }
-            for entry in struct.key_value
-        }
-
     try:
-        assets = text_format.Parse(text, message_class("T2RAssets")())
-        manifest = Manifest(
-            specs(assets.feature_spec), specs(assets.label_spec), assets.global_step
-        )
-    except (text_format.ParseError, TypeError) as error:
+        assets = text_format.Parse(text, protos.T2RAssets())
+        structs = map(TensorSpecStruct.from_proto, (assets.feature_spec, assets.label_spec))
+        features, labels = map(specs_to_json, structs)
+        manifest = Manifest(features, labels, assets.global_step)
+    except (text_format.ParseError, TypeError, SpecError) as error:
         raise ExportError(f"{path} is damaged: {error}") from error
     if not manifest.feature_spec:
         raise ExportError(f"{path} is damaged: expected a feature_spec, found none")
@@ -142,10 +120,11 @@ def _from_pbtxt(text: str, path: str) -> Manifest:
 
 
 def _warmup_request(manifest: Manifest, batch_size: int) -> bytes:
-    log = message_class("PredictionLog")()
+    log = PredictionLog()
     request = log.predict_log.request
     request.model_spec.name, request.model_spec.signature_name = manifest.model_name, SERVING
-    for key, value in made_up_batch(manifest.inputs(SERVING), batch_size).items():
-        tensor = tf.make_tensor_proto(np.asarray(value))
-        request.inputs.add(key=key, tensor_proto=tensor.SerializeToString())
+    batch = made_up_batch(manifest.graph_inputs(SERVING), batch_size)
+    for key, name in graph_names(batch).items():
+        tensor = tf.make_tensor_proto(np.asarray(batch[key]))
+        request.inputs.add(key=name, tensor_proto=tensor.SerializeToString())
     return bytes(log.SerializeToString())

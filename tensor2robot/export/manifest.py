@@ -2,14 +2,17 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
+
+from tensor2robot._inputs import NOISE
 from tensor2robot.errors import ExportError
 from tensor2robot.export.array_spec import ArraySpec, JsonSpecs, input_specs
 from tensor2robot.specs.window import EpisodeWindow
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILENAME = "t2r_export.json"
 
 SERVING, TF_EXAMPLE, ADAPT, ACT = "serving_default", "tf_example", "adapt", "act"
@@ -17,18 +20,33 @@ FEATURES, LABELS, STATE, REPORT = "features/", "labels/", "state/", "report/"
 # Beside the state entry `k`, `system/k/matrix` and `system/k/rhs` promise k = solve(matrix, rhs).
 SYSTEM = "system/"
 
+T = TypeVar("T")
+
+
+def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
+    """The entries whose keys start with `prefix`, without it."""
+    return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """The contents of `t2r_export.json`.
+    """What an export says about itself: the contents of `t2r_export.json`.
 
-    Attributes:
-      feature_spec: What `serving_default` takes.
+    Args:
+      feature_spec: What a predictor takes.
       label_spec: The labels that go with those features.
-      sample_feature_spec: What `adapt` and `act` take. None: the model does not adapt.
+      global_step: The training step of the weights.
+      model_name: The model's class.
+      episode_window: How episodes become samples.
+      sample_feature_spec: What `adapt` and `act` take. None: the model does not adapt, or this
+        is one task's policy.
       sample_label_spec: The labels of one sample.
       adapts_with_labels: Whether `adapt` takes those labels.
-      adapted_on: For one task's frozen policy, `num_samples` and the `report` of adapting.
+      adapted_on: For one task's policy, `num_samples` and the `report` of adapting.
+      teachable: Whether that task's export still has `adapt` and `act`.
+      noise_shape: The shape of the standard normal noise that the model takes with each sample.
+      sentences: For each string feature that predictors encode, its `data_format` and `size`.
+      max_samples: The most samples that `adapt` uses. It thins more, evenly.
     """
 
     feature_spec: JsonSpecs
@@ -40,27 +58,72 @@ class Manifest:
     sample_label_spec: JsonSpecs | None = None
     adapts_with_labels: bool = True
     adapted_on: Mapping[str, Any] | None = None
+    teachable: bool = False
+    noise_shape: Sequence[int] | None = None
+    sentences: JsonSpecs = dataclasses.field(default_factory=dict)
+    max_samples: int | None = None
 
     @property
     def adapts(self) -> bool:
+        """Whether this is a model that adapts, rather than a plain one or one task's policy."""
         return self.sample_feature_spec is not None
 
+    @property
+    def learner(self) -> "Manifest | None":
+        """The manifest of the model before adapting. None if the export has no `adapt`."""
+        if not self.teachable:
+            return self if self.adapts else None
+        return dataclasses.replace(
+            self,
+            sample_feature_spec=self.feature_spec,
+            sample_label_spec=self.label_spec,
+            adapted_on=None,
+            teachable=False,
+        )
+
     def inputs(self, signature: str) -> dict[str, ArraySpec]:
-        """The batched inputs of `serving_default`, `adapt` or `act`. The state is left out."""
+        """Returns the specs of what a caller gives for each sample.
+
+        Args:
+          signature: "serving_default", "adapt" or "act". The state is left out.
+        """
         if signature == SERVING:
             return input_specs(self.feature_spec)
-        inputs = input_specs(self.sample_feature_spec or {}, FEATURES)
+        features, labels = self.sample_feature_spec, self.sample_label_spec or {}
+        if features is None:
+            features, labels = self.feature_spec, self.label_spec
+        inputs = input_specs(features, FEATURES)
         if signature == ADAPT and self.adapts_with_labels:
-            inputs |= input_specs(self.sample_label_spec or {}, LABELS)
+            inputs |= input_specs(labels, LABELS)
+        return inputs
+
+    def graph_inputs(self, signature: str) -> dict[str, ArraySpec]:
+        """Returns `inputs` as the signature takes them: with noise, and with sentences encoded.
+
+        Args:
+          signature: As for `inputs`.
+        """
+        inputs, prefix = self.inputs(signature), "" if signature == SERVING else FEATURES
+        float32 = np.dtype(np.float32)
+        for key, fields in self.sentences.items():
+            if spec := inputs.get(prefix + key):
+                shape = (*spec.shape, fields["size"])
+                inputs[prefix + key] = spec.replace(shape=shape, dtype=float32)
+        if self.noise_shape and (signature == ACT or (signature == SERVING and not self.adapts)):
+            inputs[prefix + NOISE] = ArraySpec(tuple(self.noise_shape), float32)
         return inputs
 
     def for_samples(self) -> "Manifest":
-        """The manifest of an export that predicts from plain samples rather than whole tasks."""
+        """Returns the manifest of an export that predicts from plain samples, not whole tasks."""
         features, labels = self.sample_feature_spec or {}, self.sample_label_spec or {}
         return dataclasses.replace(self, feature_spec=features, label_spec=labels)
 
     def frozen(self, adapted_on: Mapping[str, Any]) -> "Manifest":
-        """The manifest of one task's policy, which adapts no more."""
+        """Returns the manifest of one task's policy.
+
+        Args:
+          adapted_on: The attribute's value.
+        """
         return dataclasses.replace(
             self.for_samples(),
             sample_feature_spec=None,
@@ -69,11 +132,22 @@ class Manifest:
         )
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
+        """Returns the manifest as text, with the oldest format version that can hold it."""
+        grows = self.max_samples and self.learner
+        version = 2 if self.teachable or self.noise_shape or self.sentences or grows else 1
+        return json.dumps({"format_version": version, **dataclasses.asdict(self)}, indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes, where: str) -> "Manifest":
-        """The inverse of `to_json`. Errors start with `where`."""
+        """Returns the manifest that `to_json` wrote.
+
+        Args:
+          text: The JSON.
+          where: Names the file in errors.
+
+        Raises:
+          ExportError: If the text is damaged, or of a newer format version.
+        """
         try:
             data = json.loads(text)
             if (version := data["format_version"]) <= FORMAT_VERSION:
@@ -83,7 +157,7 @@ class Manifest:
                     fields["episode_window"] = EpisodeWindow(**fields["episode_window"])
                 manifest = cls(**fields)
                 for signature in (SERVING, ADAPT):
-                    manifest.inputs(signature)
+                    manifest.graph_inputs(signature)
                 return manifest
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ExportError(f"{where} is damaged ({error!r}). Export it again.") from error

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot.errors import ExportError
-from tensor2robot.export.assets import write_assets
-from tensor2robot.export.manifest import Manifest
+from tensor2robot.export.names import key_of
 from tensor2robot.export.signatures import Signature, Tensors
 
 
@@ -47,7 +46,7 @@ class LoadedFunction:
         self._captured = concrete.captured_inputs
         # Loading renames the parameter `a/b` to `a_b`, but this list keeps the true names.
         self.inputs = {
-            keyword: tf.TensorSpec(tensor.shape, tensor.dtype)
+            key_of(keyword): tf.TensorSpec(tensor.shape, tensor.dtype)
             for keyword, tensor in zip(concrete._arg_keywords, concrete.inputs, strict=False)
         }
 
@@ -57,39 +56,26 @@ class LoadedFunction:
         return dict(outputs)
 
 
-def write_saved_model(
-    folder: str,
-    signatures: Mapping[str, Signature],
-    manifest: Manifest,
-    warmup_batch_sizes: Sequence[int] = (1,),
-) -> None:
-    """Writes the signatures, the variables that they read, and the assets."""
-    try:
-        save_signatures(folder, signatures)
-        write_assets(folder, manifest, warmup_batch_sizes)
-    except tf.errors.OpError as error:
-        raise ExportError(f"Cannot write {folder}: {error.message}") from error
-
-
 def save_signatures(folder: str, signatures: Mapping[str, Signature]) -> None:
     """Writes a SavedModel without assets."""
-    for signature in signatures.values():
-        _check_names(list(signature.inputs))
     functions = {name: signature.concrete for name, signature in signatures.items()}
     check_portable(functions)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    with quiet():
-        tf.saved_model.save(_owner_of(functions), folder, functions, options)
+    try:
+        with quiet(), _files.without_wildcards(folder) as plain:
+            tf.saved_model.save(_owner_of(functions), plain, functions, options)
+    except tf.errors.OpError as error:
+        raise ExportError(f"Cannot write a SavedModel: {error.message}") from error
 
 
 def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
     """Returns the signatures, and the step if it is a TF1 graph that holds one."""
     try:
-        with quiet():
-            loaded = tf.saved_model.load(folder, tags=[tf.saved_model.SERVING])
+        with quiet(), _files.without_wildcards(folder) as plain:
+            loaded = tf.saved_model.load(plain, tags=[tf.saved_model.SERVING])
+            step = _graph_step(loaded, plain)
         lease = _Lease(loaded)
         functions = {name: LoadedFunction(lease, name) for name in loaded.signatures}
-        step = _graph_step(loaded, folder)
     except Exception as error:  # Damaged files raise nearly any kind.
         reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
         raise ExportError(f"{folder} does not load, and may be damaged: {reason}") from error
@@ -110,14 +96,14 @@ def _owner_of(functions: Mapping[str, Any]) -> tf.Module:
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def quiet(*others: logging.Logger, below: int = logging.ERROR) -> Iterator[None]:
     """Drops this thread's notes from TensorFlow, such as those on renamed inputs."""
     thread = threading.get_ident()
 
     def keep(record: logging.LogRecord) -> bool:
-        return record.thread != thread or record.levelno >= logging.ERROR
+        return record.thread != thread or record.levelno >= below
 
-    loggers = [tf.get_logger(), logging.getLogger("absl")]
+    loggers = [tf.get_logger(), logging.getLogger("absl"), *others]
     for logger in loggers:
         logger.addFilter(keep)
     try:
@@ -134,16 +120,8 @@ def _graph_step(loaded: Any, folder: str) -> int | None:
     return int(reader.get_tensor("global_step")) if reader.has_tensor("global_step") else None
 
 
-def _check_names(keys: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for key in keys:
-        if (other := seen.setdefault(re.sub(r"\W", "_", key).lower(), key)) != key:
-            raise ExportError(
-                f"A SavedModel cannot tell the inputs {other!r} and {key!r} apart. Rename one."
-            )
-
-
 def check_portable(functions: Mapping[str, Any]) -> None:
+    """Raises if a traced function would not run from a file, on a CPU."""
     for name, function in functions.items():
         graph = function.graph.as_graph_def()
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
@@ -151,6 +129,13 @@ def check_portable(functions: Mapping[str, Any]) -> None:
             raise ExportError(
                 f"{name} has TF1's reference variables (VariableV2), which can be served but not "
                 "saved again. Restore the checkpoint into the model, and export that."
+            )
+        # Keras 2 traces both forms of a recurrent layer, and the device picks one.
+        has_choice = any("api_implements" in f.attr for f in graph.library.function)
+        if not has_choice and any(node.op.startswith("Cudnn") for node in nodes):
+            raise ExportError(
+                f"{name} uses cuDNN's ops, which a robot with no GPU cannot run. Build the "
+                "recurrent layer with use_cudnn=False, or export with CUDA_VISIBLE_DEVICES=-1."
             )
         if any("PyFunc" in node.op for node in nodes):
             raise ExportError(

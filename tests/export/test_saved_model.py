@@ -17,6 +17,7 @@ from tensor2robot.errors import ConfigError, ExportError, NonFiniteError
 from tensor2robot.export import assets
 from tensor2robot.export.saved_model import read_saved_model
 from tensor2robot.preprocessors import NormalizingPreprocessor
+from tensor2robot.specs import protos
 from tests.toys import Reach
 
 Spec = t2r.ExtendedTensorSpec
@@ -89,9 +90,7 @@ def test_warm_up_requests_run(exported):
     signature = read_saved_model(str(exported[0]))[0]["serving_default"]
     sizes = []
     for record in tf.data.TFRecordDataset(exported[0] / "assets.extra" / assets.WARMUP_FILENAME):
-        request = (
-            assets.message_class("PredictionLog").FromString(record.numpy()).predict_log.request
-        )
+        request = assets.PredictionLog.FromString(record.numpy()).predict_log.request
         inputs = {
             entry.key: tf.constant(
                 tf.make_ndarray(tensor_pb2.TensorProto.FromString(entry.tensor_proto))
@@ -111,8 +110,8 @@ def test_the_text_assets_have_only_the_fields_of_the_tf1_library(exported):
         *("feature_spec", "label_spec", "global_step", "key_value", "key", "value", "shape"),
         *("dtype", "name", "is_optional", "is_extracted", "data_format", "dataset_key"),
     }
-    parsed = text_format.Parse(text, assets.message_class("T2RAssets")())
-    image = {entry.key: entry.value for entry in parsed.feature_spec.key_value}["camera.rgb"]
+    parsed = text_format.Parse(text, protos.T2RAssets())
+    image = parsed.feature_spec.key_value["camera.rgb"]
     assert (list(image.shape), image.dtype, image.data_format) == ([8, 8, 3], 4, "png")
     assert parsed.global_step == 7
 
@@ -120,7 +119,7 @@ def test_the_text_assets_have_only_the_fields_of_the_tf1_library(exported):
 def test_a_newer_format_or_a_lost_manifest_is_refused(exported, tmp_path):
     path = Path(shutil.copytree(exported[0], tmp_path / "1"), "assets.extra", "t2r_export.json")
     path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 99}))
-    with pytest.raises(ExportError, match="version 1 or older, found 99"):
+    with pytest.raises(ExportError, match="version 2 or older, found 99"):
         t2r.load_predictor(tmp_path)
     path.unlink()
     with pytest.raises(ExportError, match=r"t2r_export\.json"):

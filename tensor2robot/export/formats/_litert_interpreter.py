@@ -7,15 +7,15 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tensor2robot.errors import ExportError, SpecError, import_extra
+from tensor2robot.export.array_spec import Arrays, batch_size, rows_of
 from tensor2robot.export.manifest import ADAPT
-
-Arrays = dict[str, np.ndarray]
+from tensor2robot.export.names import key_of
 
 _stderr_lock = threading.RLock()
 _has_greeted = threading.Event()
@@ -60,43 +60,34 @@ class LiteRTModel:
             self._runner = self._create_runner(signature)
         _has_greeted.set()
 
-    def run(self, batch: Arrays, state: Mapping[str, np.ndarray]) -> Arrays:
+    def run(self, batch: Arrays, state: Arrays) -> Arrays:
         """Returns the outputs for `batch`. `state` has no batch axis."""
-        size = len(next(iter(batch.values())))
         try:
             with self._lock:
-                if size == 1:
-                    return self._runner(**batch, **state)
-                rows = [self._runner(**_row(batch, n), **state) for n in range(max(size, 1))]
+                if batch_size(batch) == 1:
+                    return self._runner(batch | state)
+                rows = [self._runner(row | state) for row in rows_of(batch)]
         except (RuntimeError, ValueError) as error:
             raise SpecError(f"The LiteRT model rejected its inputs: {error}") from error
         return {
-            key: np.concatenate([row[key] for row in rows])[:size] if v.shape[:1] == (1,) else v
+            key: np.concatenate([row[key] for row in rows]) if v.shape[:1] == (1,) else v
             for key, v in rows[0].items()
         }
 
     def adapt(self, samples: Arrays) -> Arrays:
         """Runs `adapt` in an interpreter of its own, which holds up no caller of `run`."""
         try:
-            return self._create_runner(ADAPT)(**samples)
+            return self._create_runner(ADAPT)(samples)
         except (RuntimeError, ValueError) as error:
             raise SpecError(f"The LiteRT model could not adapt: {error}") from error
 
-    def _create_runner(self, signature: str) -> Any:
+    def _create_runner(self, signature: str) -> Callable[[Arrays], Arrays]:
         interpreter_class = _interpreter_class()
         try:
             interpreter = interpreter_class(model_content=self._model)
             interpreter.allocate_tensors()
-            return interpreter.get_signature_runner(signature)
+            runner = interpreter.get_signature_runner(signature)
         except (RuntimeError, ValueError) as error:
             raise ExportError(f"This version of LiteRT cannot run the model: {error}") from error
-
-
-def _row(batch: Arrays, index: int) -> Arrays:
-    """One sample, or zeros for an empty batch, whose outputs' shapes are still needed."""
-    return {
-        key: value[index : index + 1]
-        if len(value)
-        else np.zeros((1, *value.shape[1:]), value.dtype)
-        for key, value in batch.items()
-    }
+        names = {key_of(name): name for name in runner.get_input_details()}
+        return lambda inputs: runner(**{name: inputs[key] for key, name in names.items()})

@@ -10,12 +10,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tensor2robot.export.versions import SAVED_MODEL_FILENAME
-
 
 def lower_gradient_ops(folder: str) -> None:
     """Rewrites the SavedModel in `folder`. It still computes the same."""
-    path = os.path.join(folder, SAVED_MODEL_FILENAME)
+    path = os.path.join(folder, tf.saved_model.SAVED_MODEL_FILENAME_PB)
     with open(path, "rb") as file:
         model = saved_model_pb2.SavedModel.FromString(file.read())
     library = model.meta_graphs[0].graph_def.library

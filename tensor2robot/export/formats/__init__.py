@@ -1,0 +1,137 @@
+"""Finds export formats. Each public module here is one, as is each that a package declares.
+
+A format has:
+
+- `FILENAME`, the file by which a version's folder is known to hold it;
+- `write(path, export)`, which writes that file from an `Export`, and may write others beside it;
+- `load(path)`, which returns a `Runtime`;
+- `SUFFIX`, if that one file is the whole export, and may stand alone under any such name;
+- `ADAPTS = True`, if it also holds `adapt` and `act`.
+
+Paths are local. Looking for an export imports formats, so they import their libraries late.
+"""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from tensor2robot import _files, plugins
+from tensor2robot._files import PathLike
+from tensor2robot.errors import ConfigError
+
+GROUP = "tensor2robot.export_formats"
+SAVED_MODEL, LITERT = "savedmodel", "litert"
+
+_log = logging.getLogger("tensor2robot")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A format's module, under the name that found it."""
+
+    name: str
+    module: Any
+
+    @property
+    def adapts(self) -> bool:
+        return bool(getattr(self.module, "ADAPTS", False))
+
+    def names_a_file(self, path: PathLike) -> bool:
+        """Whether `path` ends in this format's suffix."""
+        return hasattr(self.module, "SUFFIX") and _files.has_suffix(path, self.module.SUFFIX)
+
+
+_asked_for: dict[str, Format] = {}  # So that a process can load what it wrote by module:attribute.
+
+
+def available() -> dict[str, str]:
+    """Where each installed format is, by its name."""
+    return plugins.available(GROUP, __name__)
+
+
+def get(name: str) -> Format:
+    """The format with this name, or at this `module:attribute`."""
+    if (name := str(name)) not in _asked_for:
+        known = available()
+        if name not in known and name.lower() in known:
+            return get(name.lower())
+        _asked_for[name] = _load(name, known)
+    return _asked_for[name]
+
+
+def _load(name: str, known: dict[str, str]) -> Format:
+    module = plugins.load("format", name, known)
+    if missing := [part for part in ("FILENAME", "write", "load") if not hasattr(module, part)]:
+        raise ConfigError(f"format {name!r}: expected an export format, but it lacks {missing}")
+    return Format(name, module)
+
+
+@functools.cache
+def _installed(ours: bool) -> list[Format]:
+    known, formats = available(), []
+    for name in known:
+        if known[name].startswith(f"{__name__}.") == ours:
+            try:
+                formats.append(_load(name, known))
+            except Exception as error:  # Another package's fault must not stop a robot.
+                _log.warning("Ignoring the export format %r: %s", name, error)
+    return formats
+
+
+def _all() -> Iterator[Format]:
+    """Ours come first, so that loading one of them imports no other package's."""
+    yield from _installed(ours=True)
+    yield from list(_asked_for.values())
+    yield from _installed(ours=False)
+
+
+def of_file_name(path: PathLike) -> Format | None:
+    """The format whose suffix `path` ends in."""
+    if "." not in os.path.basename(_files.normalize(path)):
+        return None
+    return next((format for format in _all() if format.names_a_file(path)), None)
+
+
+def choose(name: str | None, path: PathLike, otherwise: str = SAVED_MODEL) -> Format:
+    """The format to write: the one asked for, else that of the path's suffix, else `otherwise`."""
+    asked = get(name) if name else None
+    if asked and asked.names_a_file(path):
+        return asked
+    implied = of_file_name(path)
+    if asked and implied:
+        raise ConfigError(
+            f"{path} names a file of another format than {asked.name}. Ask for "
+            f'format="{implied.name}", or name a folder.'
+        )
+    return asked or implied or get(otherwise)
+
+
+def check_format(format: str, path: PathLike) -> None:
+    """Raises unless `format` is known and suits the name of `path`."""
+    choose(format, path)
+
+
+def in_folder(folder: str) -> Format | None:
+    """The format of the export that `folder` itself is."""
+    names = {name for name in _files.list_dir(folder) if not name.isdigit() and name[0] != "."}
+    return next((f for f in _all() if f.module.FILENAME in names), None) if names else None
+
+
+def find(path: str) -> Format | None:
+    """The format of the one export that `path` is: a file, or a version's folder."""
+    if _files.is_dir(path):
+        return in_folder(path)
+    if not _files.exists(path):
+        return None
+    return of_file_name(path) or (get(LITERT) if _starts_as_litert(path) else None)
+
+
+def _starts_as_litert(path: str) -> bool:
+    try:
+        with _files.open_file(path) as file:
+            return file.read(8)[4:] == b"TFL3"
+    except OSError:
+        return False
