@@ -1,37 +1,98 @@
-"""Adapt an export to one task's recorded demonstrations, and save the frozen policy."""
+"""Adapt an export to one task's recorded demonstrations, or teach a saved task further."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from tensor2robot.errors import ExportError
-from tensor2robot.export.formats import FORMATS, check_format
-from tensor2robot.predictors.loading import load_predictor
+from tensor2robot.bin import export
+from tensor2robot.errors import ConfigError, ExportError
+
+if TYPE_CHECKING:
+    from tensor2robot.predictors import AbstractPredictor, Demonstration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("export", metavar="EXPORT", help="an export of a model that adapts")
-    parser.add_argument("demos", metavar="DEMOS", help="recorded episodes, or records of samples")
     parser.add_argument(
-        "--out", required=True, help="a .tflite file, or a folder that gets a new version"
+        "export",
+        metavar="EXPORT",
+        help="an export of a model that adapts, or a task that kept its demonstrations",
     )
+    # With nargs="?", argparse would take no DEMOS after a flag.
     parser.add_argument(
-        "--format", choices=FORMATS, help="default: litert for a .tflite file, else EXPORT's"
-    )
+        "demos", metavar="DEMOS", help="recorded episodes, or records of samples"
+    ).required = False
+    parser.add_argument("--out", help="a .tflite or .onnx file, or a folder that gets a version")
     parser.add_argument("--task", help="which task's episodes to use, if DEMOS holds several")
     parser.add_argument(
         "--allow_diverged", action="store_true", help="save the policy even if adapting diverged"
     )
+    teaching = parser.add_argument_group("teaching a task further, for which DEMOS is optional")
+    teaching.add_argument(
+        "--keep_demonstrations",
+        action="store_true",
+        help="save them with the task; a task that had them keeps them anyway",
+    )
+    teaching.add_argument(
+        "--add_to", metavar="TASK", help="start from this saved task's demonstrations"
+    )
+    teaching.add_argument(
+        "--drop",
+        action="extend",
+        nargs="+",
+        type=int,
+        default=[],
+        metavar="N",
+        help="leave out these of the task's demonstrations, numbered as by --list",
+    )
+    teaching.add_argument("--list", action="store_true", help="print the demonstrations")
+    export.add_format_arguments(parser, "EXPORT's")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.format:
-        check_format(args.format, args.out)
-    policy = load_predictor(args.export).adapt_to_episodes(args.demos, args.task)
+    from tensor2robot.predictors import load_predictor
+
+    if not args.out and (args.demos or args.drop or not args.list):
+        raise ConfigError("Name where to save the task with --out")
+    if args.quantize and args.keep_demonstrations:
+        raise ConfigError("A quantised policy is frozen. Drop --quantize or --keep_demonstrations.")
+    if args.out:
+        export.check_format_arguments(args, args.out, args.demos)
+    predictor = load_predictor(args.export)
+    earlier = (load_predictor(args.add_to) if args.add_to else predictor).demonstrations
+    if not earlier and (args.add_to or not args.demos):
+        raise ConfigError(
+            f"{args.add_to or args.export} holds no demonstrations. Name them as DEMOS, and save "
+            "them with --keep_demonstrations."
+        )
+    if not args.out:
+        _list(earlier)
+        return
+    policy = _taught(predictor, earlier, args)
     if policy.report.get("diverged") and not args.allow_diverged:
         raise ExportError(
             "Nothing was saved. To keep the best step's policy, add --allow_diverged."
         )
-    path = policy.save(args.out, args.format)
+    keep = args.keep_demonstrations or bool(earlier)
+    path = export.save(policy, args, args.out, args.demos, args.task, keep)
     print(f"Adapted {policy.model_path} (step {policy.global_step})")
     for name, value in policy.report.items():
         print(f"  {name}: {value:.4g}" if isinstance(value, float) else f"  {name}: {value}")
+    if args.list:
+        _list(policy.demonstrations)
     print(f"Saved {path}")
+
+
+def _taught(
+    predictor: "AbstractPredictor", earlier: "tuple[Demonstration, ...]", args: argparse.Namespace
+) -> "AbstractPredictor":
+    from tensor2robot.predictors.demonstrations import without
+    from tensor2robot.predictors.episodes import one_task
+
+    shown = without(earlier, args.drop)
+    if args.demos:
+        shown += one_task(args.demos, predictor.adaptable_manifest, args.task)
+    return predictor.adapt_to_demonstrations(shown)
+
+
+def _list(demonstrations: "tuple[Demonstration, ...]") -> None:
+    for number, shown in enumerate(demonstrations):
+        print(f"{number:>4}  {shown}")

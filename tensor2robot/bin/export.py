@@ -5,11 +5,15 @@ import copy
 import logging
 import os
 import re
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
+from tensor2robot import _files
 from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError
-from tensor2robot.export.formats import FORMATS
+
+if TYPE_CHECKING:
+    from tensor2robot.predictors import AbstractPredictor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,11 +27,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         "--export_dir",
-        help="a folder of versions, or a .tflite file; default: MODEL_DIR/export/FORMAT",
+        help="a folder of versions, or a .tflite or .onnx file; default: MODEL_DIR/export/FORMAT",
     )
-    parser.add_argument(
-        "--format", choices=FORMATS, help="default: litert for a .tflite file, else savedmodel"
+    add_format_arguments(parser, "savedmodel")
+
+
+def add_format_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    """Adds the flags that `save` reads."""
+    group = parser.add_argument_group("format")
+    group.add_argument(
+        "--format",
+        help="savedmodel, litert, onnx, another package's, or module:attribute; default: that of "
+        f"the file's suffix, else {default}",
     )
+    group.add_argument(
+        "--quantize", choices=("float16", "int8"), help="write a smaller LiteRT policy"
+    )
+    group.add_argument(
+        "--calibration",
+        nargs="+",
+        metavar="EPISODES",
+        help="recorded episodes on which --quantize is calibrated and measured",
+    )
+    group.add_argument(
+        "--tolerance",
+        type=float,
+        help="how much of an output's range --quantize may change it by; default: 0.05",
+    )
+
+
+def check_format_arguments(args: argparse.Namespace, out: str, demos: Any = None) -> str:
+    """Returns the format to write if nothing else decides, or raises before any work is done."""
+    from tensor2robot.export import formats
+
+    if not args.quantize:
+        if args.calibration or args.tolerance is not None:
+            raise ConfigError("--calibration and --tolerance have no effect without --quantize")
+        return formats.choose(args.format, out).name
+    if (name := formats.choose(args.format, out, formats.LITERT).name) != formats.LITERT:
+        raise ConfigError(f"--quantize writes the format litert, not {name}")
+    if not (args.calibration or demos):
+        raise ConfigError("--quantize is measured on your episodes. Name them with --calibration.")
+    return name
+
+
+def save(
+    predictor: "AbstractPredictor",
+    args: argparse.Namespace,
+    out: str,
+    demos: Any = None,
+    task: str | None = None,
+    keep_demonstrations: bool = False,
+) -> str:
+    """Writes what `predictor` serves, as the format's flags say, and returns the path."""
+    if not args.quantize:
+        return predictor.save(out, args.format, keep_demonstrations=keep_demonstrations)
+    from tensor2robot.predictors import quantize
+
+    episodes, task = (args.calibration, None) if args.calibration else (demos, task)
+    options = {} if args.tolerance is None else {"tolerance": args.tolerance}
+    report = quantize(predictor, out, episodes, args.quantize, task=task, **options)
+    print(report, file=sys.stderr)  # Scripts read the path from stdout.
+    return report.path
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,13 +100,15 @@ def _convert(args: argparse.Namespace) -> str:
 
     if not args.out or args.gin_configs or args.gin_bindings:
         raise ConfigError("--from_export needs --out, and takes no gin config")
-    return load_predictor(args.from_export).save(args.out, args.format)
+    check_format_arguments(args, args.out)
+    predictor = load_predictor(args.from_export)
+    return save(predictor, args, args.out, keep_demonstrations=bool(predictor.demonstrations))
 
 
 def _export(args: argparse.Namespace) -> str:
     from tensor2robot.checkpoints import find_checkpoint
     from tensor2robot.export import export_model
-    from tensor2robot.export.formats import default_format
+    from tensor2robot.predictors import load_predictor
 
     files = args.gin_configs
     if not files and args.model_dir:
@@ -62,16 +125,18 @@ def _export(args: argparse.Namespace) -> str:
             "train_eval_model.t2r_model, or call export_model from Python."
         )
     out = args.out or _bound("export_model.export_dir")
-    format = args.format or _bound("export_model.format") or default_format(out or "")
-    out = out or os.path.join(os.path.dirname(checkpoint.path), "export", format)
+    args.format = args.format or _bound("export_model.format")
+    format = check_format_arguments(args, out or "")
+    folder = args.quantize or format.replace(":", ".")
+    out = out or os.path.join(os.path.dirname(checkpoint.path), "export", folder)
+    if args.quantize:
+        return save(load_predictor(checkpoint.path, model), args, out)
     return str(export_model(model, checkpoint.path, out, format))
 
 
 def _operative_config(model_dir: str) -> list[str]:
     """The newest config that the trainer saved, if it saved any."""
-    from tensor2robot.export.versions import file_system
-
-    names = file_system(model_dir).listdir(model_dir)
+    names = _files.list_dir(model_dir)
     matches = [m for name in names if (m := re.fullmatch(r"operative_config-(\d+)\.gin", name))]
     if not matches:
         return []

@@ -1,4 +1,4 @@
-"""Predictors: NumPy in, NumPy out. With a LiteRT file they need neither TensorFlow nor gin."""
+"""Predictors: NumPy in, NumPy out. With LiteRT or ONNX they need neither TensorFlow nor gin."""
 
 import lazy_loader
 

@@ -27,20 +27,27 @@ class _CheckpointSource(Source):
 
     def load(self, path: str | None) -> Snapshot:
         from tensor2robot.export.exporting import export_model
-        from tensor2robot.predictors.saved_model_runtime import SavedModelRuntime
 
         # The export has variables of its own, so the next checkpoint changes no call in progress.
         with tempfile.TemporaryDirectory() as folder:
-            runtime = SavedModelRuntime(export_model(self._model, path, folder, "savedmodel"))
-        return Snapshot(runtime, path or "", runtime.manifest.global_step).warmed()
+            snapshot = Snapshot.load(export_model(self._model, path, folder, "savedmodel"))
+        snapshot.path, snapshot.version = path or "", snapshot.manifest.global_step
+        return snapshot
 
 
 @configurable
 class CheckpointPredictor(VersionedPredictor):
     """Serves a training folder's newest checkpoint, or one checkpoint, as its export would.
 
-    It loads nothing until `restore` or `init_randomly`. Checkpoints are restored into `t2r_model`,
-    so pass a model that no trainer is using. `load_predictor` describes the other arguments.
+    It loads nothing until `restore` or `init_randomly`.
+
+    Args:
+      t2r_model: Checkpoints are restored into it, so pass a model that no trainer is using.
+      checkpoint_dir: A training folder or one checkpoint. None: only `init_randomly` loads.
+      timeout: How many seconds `restore` waits for a first checkpoint.
+      follow: As for `load_predictor`.
+      poll_secs: As for `load_predictor`.
+      swap_between_episodes: As for `load_predictor`.
     """
 
     def __init__(
@@ -58,4 +65,5 @@ class CheckpointPredictor(VersionedPredictor):
 
     def init_randomly(self) -> None:
         """Serves the model's present weights, which are random in a new model, as step 0."""
-        self._current = self._checkpoints.load(None)
+        snapshot = self._checkpoints.load(None)
+        self._current = snapshot.adapted(self.demonstrations) if self._is_taught else snapshot

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.errors import NonFiniteError, SpecError, did_you_mean
-from tensor2robot.export.array_spec import ArraySpec, describe, full_lengths, length_keys
-
-Arrays = dict[str, np.ndarray]
+from tensor2robot.export.array_spec import Arrays, full_lengths, length_keys
+from tensor2robot.specs.array_spec import ArraySpec, describe
+from tensor2robot.specs.task_keys import CONDITION_MASK
 
 
 class _MismatchError(Exception):
@@ -31,6 +31,11 @@ def check_finite(arrays: Mapping[str, np.ndarray], what: str, advice: str = "") 
             )
 
 
+def one_sample(outputs: Arrays) -> Arrays:
+    """The outputs for a batch of one, without its axis."""
+    return {key: v[0, ...] if v.shape[:1] == (1,) else v for key, v in outputs.items()}
+
+
 def flatten(nested: Any, what: str, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested dicts and named tuples, by path. None is no leaf."""
     if hasattr(nested, "_asdict"):
@@ -49,8 +54,8 @@ def flatten(nested: Any, what: str, prefix: str = "") -> dict[str, Any]:
 class InputChecker:
     """Turns a caller's values into the batch that a signature takes, or says all that is wrong."""
 
-    def __init__(self, specs: Mapping[str, ArraySpec], what: str) -> None:
-        self.specs, self._what = specs, what
+    def __init__(self, specs: Mapping[str, ArraySpec], what: str, rows: str = "batch size") -> None:
+        self.specs, self._what, self._rows = specs, what, rows
         self._plan = [(key, spec.dtype, spec.sample_shape) for key, spec in specs.items()]
         self._lengths = length_keys(specs)
         self._is_numeric = all(spec.dtype.kind != "O" for spec in specs.values())
@@ -94,7 +99,7 @@ class InputChecker:
         }
         if len(set(leading.values())) > 1:
             sizes = ", ".join(f"{key} has {n[0] if n else 'none'}" for key, n in leading.items())
-            problems.append(f"expected one batch size, or no batch axis at all; {sizes}")
+            problems.append(f"expected one {self._rows}, or no batch axis at all; {sizes}")
         if problems:
             lines = [f"{self._what} do not match the specs:", *problems, *self._advice(extras)]
             raise SpecError("\n  ".join(lines))
@@ -114,7 +119,7 @@ class TaskChecker(InputChecker):
 
     def __call__(self, values: Any) -> tuple[Arrays, bool]:
         values = flatten(values, self._what)
-        if "condition/mask" in values and not np.all(values["condition/mask"]):
+        if CONDITION_MASK in values and not np.all(values[CONDITION_MASK]):
             raise SpecError(
                 "An export takes no condition/mask. Pass each task without its padding."
             )

@@ -1,34 +1,37 @@
 """What `t2r inspect` says of an export."""
 
 import dataclasses
-import os
 from typing import Any
 
 from tensor2robot._files import PathLike
-from tensor2robot.export import litert_file
-from tensor2robot.export.formats import LITERT, SAVED_MODEL
-from tensor2robot.export.manifest import ACT, ADAPT, SERVING
+from tensor2robot.export.reading import read_export
+from tensor2robot.predictors.demonstrations import unpack
 from tensor2robot.predictors.sources import ExportSource
 
 
 def describe_export(path: PathLike) -> dict[str, Any] | None:
-    """Describes the newest version as JSON data. None if `path` holds no export."""
-    versions = ExportSource(os.fspath(path)).candidates()
+    """Describes an export's newest version.
+
+    Args:
+      path: A folder of versions, one version, or one file.
+
+    Returns:
+      Its format, signatures, manifest and kept demonstrations as JSON data, or None if `path`
+      holds no export.
+
+    Raises:
+      ExportError: If that version does not load.
+    """
+    versions = ExportSource(path).candidates()
     if not versions:
         return None
-    if file := litert_file.find(versions[-1]):
-        contents = litert_file.read(file)
-        manifest = contents.manifest
-        signatures = [ACT, ADAPT] if contents.signature == ACT else [SERVING]
-    else:
-        from tensor2robot.predictors.saved_model_runtime import SavedModelRuntime
-
-        runtime = SavedModelRuntime(versions[-1])
-        manifest, signatures = runtime.manifest, sorted(runtime.signatures)
+    format, runtime = read_export(versions[-1])
+    kept = [str(shown) for shown in unpack(runtime.arrays)]
     return {
         "path": versions[-1],
-        "format": LITERT if file else SAVED_MODEL,
+        "format": format.name,
         "versions": len(versions),
-        "signatures": signatures,
-        **dataclasses.asdict(manifest),
+        "signatures": runtime.signature_names,
+        **dataclasses.asdict(runtime.manifest),
+        "demonstrations": kept or None,
     }

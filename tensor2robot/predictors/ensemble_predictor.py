@@ -11,6 +11,7 @@ from tensor2robot._gin import configurable
 from tensor2robot.errors import ConfigError, ExportError
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.predictors.demonstrations import Demonstration
 from tensor2robot.predictors.exported_predictor import ExportedSavedModelPredictor
 
 
@@ -23,6 +24,10 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
       ensemble_size: How many of them `resample_ensemble` picks to answer. None: all.
       timeout: How long `restore` waits for each export's first version.
       seed: Seeds the picks.
+
+    Raises:
+      ConfigError: If `ensemble_size` is more than there are exports, or below 1.
+      ExportError: If the members take different inputs.
     """
 
     def __init__(
@@ -62,17 +67,24 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
             raise ExportError(f"An ensemble's members must have the same outputs, found {shapes}")
         return {key: _combine(np.stack([first[key], *(o[key] for o in rest)])) for key in first}
 
-    def adapt(
-        self, features: Mapping[str, Any] | None = None, labels: Mapping[str, Any] | None = None
+    def adapt_to_demonstrations(
+        self, demonstrations: Sequence[Demonstration]
     ) -> "EnsembleExportedSavedModelPredictor":
-        adapted = [member.adapt(features, labels) for member in self._members]
+        demonstrations = tuple(demonstrations)
+        adapted = [member.adapt_to_demonstrations(demonstrations) for member in self._members]
         return EnsembleExportedSavedModelPredictor(adapted, None)
 
-    def save(self, path: PathLike, format: str | None = None) -> str:
+    def save(
+        self, path: PathLike, format: str | None = None, *, keep_demonstrations: bool = False
+    ) -> str:
         raise ExportError(
             "An ensemble is not one export. Save each of its `members`, and give load_predictor "
             "the list of their paths."
         )
+
+    def seed(self, seed: int | None) -> None:
+        for number, member in enumerate(self._pool):
+            member.seed(seed + number if isinstance(seed, int) else seed)
 
     def restore(self) -> bool:
         restored = [member.restore() for member in self._pool]
@@ -98,6 +110,11 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
         """The report of the first member that diverged, or else of the first member."""
         reports = [member.report for member in self._members]
         return next((report for report in reports if report.get("diverged")), reports[0])
+
+    @property
+    def demonstrations(self) -> tuple[Demonstration, ...]:
+        """The first member's."""
+        return self._members[0].demonstrations
 
     @property
     def can_adapt(self) -> bool:

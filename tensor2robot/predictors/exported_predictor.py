@@ -1,7 +1,5 @@
 """The predictor of an export folder."""
 
-import os
-
 from tensor2robot._files import PathLike
 from tensor2robot._gin import configurable
 from tensor2robot.predictors.sources import ExportSource
@@ -10,10 +8,14 @@ from tensor2robot.predictors.versioned_predictor import VersionedPredictor
 
 @configurable
 class ExportedSavedModelPredictor(VersionedPredictor):
-    """Serves a folder of versions, one version or a LiteRT file, which need not exist yet.
+    """Serves exports of any format, which need not exist yet. It loads nothing until `restore`.
 
-    It loads nothing until `restore`, which waits up to `timeout` seconds for a first version.
-    `load_predictor` describes the other arguments.
+    Args:
+      export_dir: A folder of versions, one version, or one file.
+      timeout: How many seconds `restore` waits for a first version.
+      follow: As for `load_predictor`.
+      poll_secs: As for `load_predictor`.
+      swap_between_episodes: As for `load_predictor`.
     """
 
     def __init__(
@@ -24,5 +26,5 @@ class ExportedSavedModelPredictor(VersionedPredictor):
         poll_secs: float = 1.0,
         swap_between_episodes: bool = False,
     ) -> None:
-        source = ExportSource(os.fspath(export_dir))
+        source = ExportSource(export_dir)
         super().__init__(source, timeout, follow, poll_secs, swap_between_episodes)

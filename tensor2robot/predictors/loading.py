@@ -1,10 +1,11 @@
 """From a path to the predictor that suits it."""
 
-import glob
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot._gin import configurable
 from tensor2robot.errors import ExportError, T2RError
@@ -26,19 +27,25 @@ def load_predictor(
     poll_secs: float = 1.0,
     swap_between_episodes: bool = False,
     timeout: float = 0,
+    seed: int | None = None,
 ) -> AbstractPredictor:
     """Returns a predictor that is loaded and warm.
 
     Args:
-      path: A folder of versions (the newest is loaded), one version, or a LiteRT file. With
-        `t2r_model`, also a training folder or a checkpoint. Several paths, in a list or joined by
-        commas, give an ensemble.
+      path: A folder of versions (the newest is loaded), one version, one file, or a server's
+        `ws://` address. With `t2r_model`, also a training folder or a checkpoint. Several paths,
+        in a list or joined by commas, give an ensemble.
       t2r_model: The model that a checkpoint belongs to. Exports need none.
       follow: Whether to load new versions in the background and swap them in. A broken one is
         logged and skipped. Predictors adapted from this one follow too, each adapting anew.
       poll_secs: How often to look for a new version.
       swap_between_episodes: Whether a new version waits for `start_episode`.
       timeout: How many seconds to wait for a first version.
+      seed: Seeds the noise of a model that samples its actions. None: an unpredictable seed.
+
+    Raises:
+      ExportError: If `path` holds nothing to load, or its newest version is broken.
+      ConfigError: If an argument is not usable.
     """
     options: dict[str, Any] = {
         "follow": follow,
@@ -46,15 +53,28 @@ def load_predictor(
         "swap_between_episodes": swap_between_episodes,
         "timeout": timeout,
     }
-    if isinstance(path, str) and "," in path and not versions.file_system(path).exists(path):
+    if isinstance(path, str) and "," in path and (_is_server(path) or not _files.exists(path)):
         path = [part.strip() for part in path.split(",") if part.strip()]
-    if not isinstance(path, str | os.PathLike):
-        members = [_load(os.fspath(member), t2r_model, options) for member in path]
-        return EnsembleExportedSavedModelPredictor(members, None)
-    return _load(os.fspath(path), t2r_model, options)
+    if isinstance(path, Iterable) and not isinstance(path, str):
+        members = [_load(member, t2r_model, options) for member in path]
+        predictor: AbstractPredictor = EnsembleExportedSavedModelPredictor(members, None)
+    else:
+        predictor = _load(path, t2r_model, options)
+    if seed is not None:
+        predictor.seed(seed)
+    return predictor
 
 
-def _load(path: str, model: Any, options: dict[str, Any]) -> AbstractPredictor:
+def _is_server(path: PathLike) -> bool:
+    return isinstance(path, str) and path.lower().startswith(("ws://", "wss://"))
+
+
+def _load(path: PathLike, model: Any, options: dict[str, Any]) -> AbstractPredictor:
+    if _is_server(path):
+        from tensor2robot.predictors import remote
+
+        return remote.load(str(path), options)
+    path = _files.normalize(path)
     predictor: VersionedPredictor
     if model is None or ExportSource(path).candidates():
         predictor = ExportedSavedModelPredictor(path, **options)
@@ -74,16 +94,19 @@ def _load(path: str, model: Any, options: dict[str, Any]) -> AbstractPredictor:
 def _nothing_at(path: str, model: Any) -> T2RError:
     if model is not None:
         return ExportError(f"{path}: expected an export or a checkpoint, found neither")
-    pattern = glob.escape(path)
-    inside = sorted({
-        os.path.dirname(os.path.dirname(file))
-        for depth in ("*/*", "*/*/*")
-        for name in (versions.SAVED_MODEL_FILENAME, versions.LITERT_FILENAME)
-        for file in glob.glob(os.path.join(pattern, depth, name))
-    })  # fmt: skip
+    children = _inside([path])
+    inside = [folder for folder in children + _inside(children) if versions.list_versions(folder)]
     advice = f" There are exports in: {', '.join(inside)}." if inside else ""
-    if "ckpt" in os.path.basename(path) or glob.glob(os.path.join(pattern, "*ckpt*")):
+    if "ckpt" in os.path.basename(path) or any("ckpt" in child for child in children):
         found = "checkpoints, which need their model. Pass t2r_model, or run t2r export"
     else:
-        found = "neither" if versions.file_system(path).exists(path) else "no such path"
-    return ExportError(f"{path}: expected an export or a LiteRT file, found {found}.{advice}")
+        found = "none" if _files.exists(path) else "no such path"
+    return ExportError(f"{path}: expected an export, found {found}.{advice}")
+
+
+def _inside(folders: list[str]) -> list[str]:
+    paths = []
+    for folder in folders:
+        with contextlib.suppress(OSError):  # A folder that is not ours to read.
+            paths += [os.path.join(folder, name) for name in _files.list_dir(folder)]
+    return paths

@@ -161,7 +161,9 @@ def _export(snapshot: Snapshot) -> Export:
 
 
 def _samples(snapshot: Snapshot, episodes: Episodes, task: str | None) -> list[Arrays]:
-    manifest = dataclasses.replace(snapshot.manifest, adapts_with_labels=False, max_samples=_MAX_SAMPLES)
+    manifest = dataclasses.replace(
+        snapshot.manifest, adapts_with_labels=False, max_samples=_MAX_SAMPLES
+    )
     wanted = (d for d in read(episodes, manifest, task) if task is None or d.task == str(task))
     demonstrations = list(itertools.islice(wanted, _MAX_EPISODES))
     if (total := count_samples(demonstrations)) < 2:
@@ -186,6 +188,6 @@ def _measure(snapshot: Snapshot, rows: list[Arrays]) -> tuple[Arrays, float]:
 
 
 def _ranges(key: str, values: np.ndarray) -> np.ndarray:
-    """Each number's range, along the last axis. One that hardly moves gets a tenth of the widest."""
+    """The range of each number on the last axis, or a tenth of the widest if that is more."""
     ranges = np.ptp(values.reshape(-1, values.shape[-1]), axis=0)
     return np.maximum(ranges, 1.0 if key == NOVELTY else max(ranges.max() / 10, 1e-6))

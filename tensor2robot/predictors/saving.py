@@ -24,7 +24,9 @@ def save(snapshot: Snapshot, path: PathLike, name: str | None, keep_demonstratio
     kept = pack(snapshot.demonstrations) if keep_demonstrations else {}
     teachable = keep_demonstrations and is_task and runtime.manifest.learner is not None
     if keep_demonstrations and is_task and not (kept or teachable):
-        raise ExportError(f"{snapshot.path} was saved without its demonstrations, so has none to keep")
+        raise ExportError(
+            f"{snapshot.path} was saved without its demonstrations, so has none to keep"
+        )
     manifest = dataclasses.replace(snapshot.manifest, teachable=teachable)
     if not kept and _files.normalize(path) == snapshot.path and unpack(runtime.arrays):
         _log.warning("%s loses its demonstrations, without keep_demonstrations=True.", path)

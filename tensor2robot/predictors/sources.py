@@ -7,8 +7,10 @@ import os
 import threading
 from collections.abc import Hashable
 
+from tensor2robot import _files
+from tensor2robot._files import PathLike
 from tensor2robot.errors import ExportError, T2RError
-from tensor2robot.export import litert_file, versions
+from tensor2robot.export import formats, versions
 from tensor2robot.predictors.snapshot import Snapshot
 
 _log = logging.getLogger("tensor2robot")
@@ -21,12 +23,12 @@ class Source(abc.ABC):
       error: Why the newest version did not load. None if it did, or if there is none.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = os.path.expanduser(path)
+    def __init__(self, path: PathLike) -> None:
+        self.path = _files.normalize(path)
         self.error: T2RError | None = None
         self._newest: Snapshot | None = None
         self._loaded: tuple[str, Hashable] | None = None
-        self._broken: dict[str, tuple[Hashable, T2RError]] = {}
+        self._broken: dict[str, tuple[Hashable, T2RError, bool]] = {}
         self._lock = threading.Lock()
 
     @abc.abstractmethod
@@ -42,7 +44,7 @@ class Source(abc.ABC):
         return None
 
     def newest(self, fall_back: bool = True) -> Snapshot | None:
-        """The newest version that loads. A broken one is tried again only after it changes."""
+        """The newest version that loads. A damaged one is tried again only after it changes."""
         with self._lock:
             paths, errors = self.candidates(), []
             self._broken = {path: self._broken[path] for path in paths if path in self._broken}
@@ -58,17 +60,19 @@ class Source(abc.ABC):
             return self._newest
 
     def _try(self, path: str, fingerprint: Hashable, report: bool) -> T2RError | None:
-        if path in self._broken and self._broken[path][0] == fingerprint:
-            return self._broken[path][1]
+        seen, old_error, may_pass = self._broken.get(path, (None, None, True))
+        if seen == fingerprint and not may_pass:
+            return old_error
         try:
             snapshot = self.load(path)
             if snapshot.problem and self._newest and not self._newest.problem:
                 raise ExportError(f"It fails {snapshot.problem}")
         except T2RError as error:
-            if report:
+            if report and (seen, str(old_error)) != (fingerprint, str(error)):
                 _log.warning("Skipping %s. %s", path, error)
             # A fresh error, since the traceback of this one would keep the broken model in memory.
-            self._broken[path] = (fingerprint, type(error)(str(error)))
+            is_outage = isinstance(error.__cause__, OSError)
+            self._broken[path] = (fingerprint, type(error)(str(error)), is_outage)
             return self._broken[path][1]
         if snapshot.problem:
             _log.warning("%s could not be warmed. It fails %s", path, snapshot.problem)
@@ -77,10 +81,10 @@ class Source(abc.ABC):
 
 
 class ExportSource(Source):
-    """A folder of versions, one version, or a LiteRT file."""
+    """A folder of versions, one version, or one file."""
 
     def candidates(self) -> list[str]:
-        if litert_file.find(self.path) or versions.holds_model(self.path):
+        if formats.find(self.path):
             return [self.path]
         return versions.list_versions(self.path)
 
@@ -88,10 +92,8 @@ class ExportSource(Source):
         return Snapshot.load(path)
 
     def fingerprint(self, path: str) -> Hashable:
-        files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
-        found = set()
-        for file in files or [path]:
-            with contextlib.suppress(OSError):
-                status = os.stat(file)
-                found.add((file, status.st_size, status.st_mtime_ns))
-        return frozenset(found)
+        with contextlib.suppress(OSError):  # Its files are coming or going.
+            names = _files.list_files(path)
+            files = [os.path.join(path, name) for name in names] or [path]
+            return tuple((file, _files.stamp(file)) for file in files)
+        return None

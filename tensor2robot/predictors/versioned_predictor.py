@@ -2,22 +2,21 @@
 
 import copy
 import logging
-import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensor2robot._files import PathLike
 from tensor2robot.errors import ConfigError, ExportError, T2RError
-from tensor2robot.export.formats import check_format, default_format
-from tensor2robot.export.manifest import FEATURES, LABELS, SERVING, Manifest
+from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.predictors.checks import Arrays, flatten
+from tensor2robot.predictors.demonstrations import Demonstration, as_tuple, warn_of_problems
 from tensor2robot.predictors.following import Follower
+from tensor2robot.predictors.saving import save
 from tensor2robot.predictors.snapshot import Snapshot
 from tensor2robot.predictors.sources import Source
 
@@ -42,10 +41,12 @@ class VersionedPredictor(AbstractPredictor):
         self._source, self._timeout, self._poll_secs = source, timeout, poll_secs
         self._swap_between_episodes = swap_between_episodes
         self._follower = Follower(poll_secs) if follow else None
-        self._start(None, None)
+        self._seed: int | None = None
+        self._start(None)
 
-    def _start(self, current: Snapshot | None, samples: Arrays | None) -> None:
-        self._current, self._samples = current, samples
+    def _start(self, taught: Snapshot | None) -> None:
+        self._current, self._is_taught = taught, taught is not None
+        self.seed(self._seed)
         self._staged: Snapshot | None = None
         self._refused: weakref.ref[Snapshot] | None = None
         self._is_closed = False
@@ -55,42 +56,28 @@ class VersionedPredictor(AbstractPredictor):
             self._follower.add(self)
 
     def predict(self, features: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return (self._current or self._snapshot).predict(features)
+        return (self._current or self._snapshot).predict(features, self._random)
 
-    def adapt(
-        self, features: Mapping[str, Any] | None = None, labels: Mapping[str, Any] | None = None
+    def adapt_to_demonstrations(
+        self, demonstrations: Sequence[Demonstration]
     ) -> "VersionedPredictor":
-        snapshot = self._snapshot
-        samples = snapshot.checked_samples(
-            flatten({} if features is None else features, "The features", FEATURES)
-            | flatten({} if labels is None else labels, "The labels", LABELS)
-        )
+        demonstrations = as_tuple(demonstrations)
+        snapshot = self._snapshot.adapted(demonstrations)
+        warn_of_problems(demonstrations, snapshot.manifest)
         adapted = copy.copy(self)
-        adapted._start(snapshot.adapted(samples), samples)
-        if adapted.report.get("diverged"):
-            _log.warning(
-                "Adapting diverged, so the policy may not fit this task (%s). Check the "
-                "demonstrations and their units.",
-                adapted.report,
-            )
-        count = len(next(iter(samples.values())))
-        if (used := adapted.report.get("samples_used", count)) < count:
-            _log.warning(
-                "The demonstrations were thinned from %d samples to %d, the most that this model "
-                "keeps.",
-                count,
-                used,
-            )
+        adapted._start(snapshot)
         return adapted
 
-    def save(self, path: PathLike, format: str | None = None) -> str:
-        snapshot = self._snapshot
-        format = format or default_format(path, snapshot.runtime.format)
-        check_format(format, path)
-        return snapshot.save(os.fspath(path), format)
+    def save(
+        self, path: PathLike, format: str | None = None, *, keep_demonstrations: bool = False
+    ) -> str:
+        return save(self._snapshot, path, format, keep_demonstrations)
+
+    def seed(self, seed: int | None) -> None:
+        self._random, self._seed = seeded(seed), seed
 
     def restore(self) -> bool:
-        """Moves to the newest version, waiting up to `timeout` if there is none yet."""
+        """Moves to the newest version, waiting up to `timeout` for a first. Returns if it has."""
         if self._is_closed:
             raise ExportError(f"The predictor of {self._source.path} is closed")
         deadline = time.monotonic() + self._timeout
@@ -114,7 +101,11 @@ class VersionedPredictor(AbstractPredictor):
 
     @property
     def can_adapt(self) -> bool:
-        return self._snapshot.runtime.manifest.adapts
+        return self._snapshot.runtime.manifest.learner is not None
+
+    @property
+    def demonstrations(self) -> tuple[Demonstration, ...]:
+        return self._snapshot.demonstrations
 
     @property
     def global_step(self) -> int:
@@ -167,9 +158,15 @@ class VersionedPredictor(AbstractPredictor):
 
     def _successor(self, old: Snapshot, new: Snapshot) -> Snapshot:
         """`new`, adapted as `old` was. Raises unless it can take the calls that `old` takes."""
-        if self._samples is not None:
-            has_samples = any(len(value) for value in self._samples.values())
-            new = new.adapted(new.checked_samples(dict(self._samples) if has_samples else {}))
+        # A task that was loaded from a file gives way to another task, but never to a bare model.
+        loses_task = old.manifest.adapted_on is not None and new.manifest.adapted_on is None
+        if loses_task and not self._is_taught and not old.demonstrations:
+            raise ExportError(
+                "Expected one task's policy, found a model that has not been adapted. A task is "
+                "adapted again only if it was saved with keep_demonstrations=True."
+            )
+        if loses_task or self._is_taught:
+            new = new.adapted(old.demonstrations)
             if _diverged(new) and not _diverged(old):
                 raise ExportError("It diverges when it adapts to this task's demonstrations.")
         for what, expected, found in [
@@ -184,9 +181,17 @@ class VersionedPredictor(AbstractPredictor):
             raise ExportError(
                 f"Expected the outputs {old.output_shapes}, found {new.output_shapes}."
             )
-        if old.manifest.adapts and not new.manifest.adapts:
+        if old.manifest.adapts and not new.manifest.learner:
             raise ExportError("Expected a model that adapts, found one that does not.")
         return new
+
+
+def seeded(seed: int | None) -> np.random.Generator:
+    """NumPy's generator, or a `ConfigError` if `seed` cannot seed it."""
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"seed: expected None, or 0 or more, found {seed!r}") from error
 
 
 def _diverged(snapshot: Snapshot) -> bool:

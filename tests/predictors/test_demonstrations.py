@@ -8,7 +8,8 @@ from tensor2robot.bin.t2r import run
 from tensor2robot.errors import DataError, SpecError
 from tensor2robot.export.manifest import Manifest
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
-from tensor2robot.predictors.demonstrations import episodes_to_samples
+from tensor2robot.predictors.demonstrations import to_samples
+from tensor2robot.predictors.episodes import one_task
 from tensor2robot.preprocessors import NormalizingPreprocessor
 
 WINDOW = t2r.EpisodeWindow(history=2, chunk=3)
@@ -81,7 +82,7 @@ def test_bad_demonstrations_are_named(setup):
         setup.predictor.adapt_to_episodes(setup.folder / "both", task="lifts")
     with pytest.raises(DataError, match="found none"):
         setup.predictor.adapt_to_episodes([])
-    with pytest.raises(SpecError, match="Episode 1: expected one number of steps"):
+    with pytest.raises(SpecError, match=r"(?s)episode 1 .* expected one number of steps"):
         setup.predictor.adapt_to_episodes([EPISODES[0], {**EPISODES[0], "action": [[0, 0]]}])
 
 
@@ -106,7 +107,8 @@ def test_a_sequence_model_gets_one_padded_sample_for_each_episode(setup):
         sample_label_spec={"action": sequence(2)},
     )
     for episodes in (EPISODES, setup.folder / "lift"):
-        features, labels = episodes_to_samples(episodes, manifest, None)
-        assert features["joints_length"].tolist() == [4, 7, 1]
-        np.testing.assert_allclose(labels["action"][0, :4], EPISODES[0]["action"], rtol=1e-6)
-        assert not labels["action"][0, 4:].any()
+        samples = to_samples(one_task(episodes, manifest, None), manifest)
+        assert samples["features/joints_length"].tolist() == [4, 7, 1]
+        actions = samples["labels/action"]
+        np.testing.assert_allclose(actions[0, :4], EPISODES[0]["action"], rtol=1e-6)
+        assert not actions[0, 4:].any()

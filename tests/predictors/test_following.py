@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tensor2robot.export import litert_file, prune_versions
+from tensor2robot.export import Bundle, prune_versions
 from tests.toys import Reach
 
 OUT = "inference_output"
@@ -103,11 +103,9 @@ def test_a_version_can_wait_for_the_next_episode(anil, task, tmp_path):
 
 def test_a_version_that_cannot_take_the_same_calls_is_skipped(anil, plain, task, tmp_path, caplog):
     def with_window(folder):
-        contents = litert_file.read(str(folder / "model.tflite"))
+        contents = Bundle.read(str(folder / "model.tflite"))
         manifest = dataclasses.replace(contents.manifest, episode_window=t2r.EpisodeWindow(chunk=2))
-        litert_file.write(
-            str(folder / "model.tflite"), dataclasses.replace(contents, manifest=manifest)
-        )
+        dataclasses.replace(contents, manifest=manifest).write(str(folder / "model.tflite"))
 
     publish(anil.paths[0], tmp_path, 1)
     policy = t2r.load_predictor(tmp_path).adapt(task.features, task.labels)
