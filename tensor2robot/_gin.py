@@ -5,10 +5,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def configurable(target: T) -> T:
+def configurable(target: T, module: str | None = None) -> T:
     """`gin.configurable`, or nothing without gin."""
     try:
         import gin
     except ImportError:
         return target
-    return gin.configurable(target)
+    return gin.configurable(target, module=module)

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot._settings import Recorded
+from tensor2robot.preprocessors import text
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
 from tensor2robot.specs.images import is_encoded_image_spec, scale_image
 from tensor2robot.specs.structure import flat_specs
@@ -14,11 +16,15 @@ from tensor2robot.specs.validation import pack_batch
 SpecFn = Callable[[str], Any]
 
 
-class AbstractPreprocessor(abc.ABC):
+class AbstractPreprocessor(Recorded, abc.ABC):
     """Turns batches as records and robots give them (in-specs) into a model's (out-specs).
 
     It runs in the input pipeline and inside exports. Take randomness from
     `tensor2robot.randomness.next_seed`, so that a resumed run repeats it.
+
+    Args:
+      model_feature_specification_fn: Takes a mode, and returns the model's feature specs.
+      model_label_specification_fn: Likewise, for its labels.
     """
 
     def __init__(
@@ -31,46 +37,58 @@ class AbstractPreprocessor(abc.ABC):
 
     @abc.abstractmethod
     def get_in_feature_specification(self, mode: str) -> Any:
-        """The features that `preprocess` takes."""
+        """Returns the specs of the features that `preprocess` takes in `mode`."""
 
     @abc.abstractmethod
     def get_in_label_specification(self, mode: str) -> Any:
-        """The labels that `preprocess` takes."""
+        """Returns the specs of the labels that `preprocess` takes in `mode`."""
 
     def get_out_feature_specification(self, mode: str) -> Any:
-        """The features that `preprocess` returns: by default, the model's."""
+        """Returns the specs of the features that come out in `mode`: by default, the model's."""
         return flat_specs(self._model_feature_specification_fn(mode))
 
     def get_out_label_specification(self, mode: str) -> Any:
-        """The labels that `preprocess` returns: by default, the model's."""
+        """Returns the specs of the labels that come out in `mode`: by default, the model's."""
         return flat_specs(self._model_label_specification_fn(mode))
 
     @abc.abstractmethod
     def _preprocess_fn(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
         """Transforms a batch. `labels` may be None.
 
-        An image left as uint8 or uint16 is scaled to [0, 1] afterwards if its out-spec is float.
+        An image left as uint8 or uint16 is scaled to [0, 1] afterwards if its out-spec is float,
+        and text left as strings is encoded if its out-spec names a `SentenceEncoder`.
         """
 
     def preprocess(
         self, features: Any, labels: Any, mode: str
     ) -> tuple[TensorSpecStruct, TensorSpecStruct | None]:
-        """Checks a batch against the in-specs, transforms it, and checks the result likewise."""
-        name = type(self).__name__
+        """Transforms a batch.
+
+        Args:
+          features: In the in-specs. Text may be encoded already, as it is inside an export.
+          labels: In the in-specs, or None.
+          mode: "train", "eval" or "infer".
+
+        Returns:
+          The features and the labels, flat and in the out-specs.
+
+        Raises:
+          SpecError: If the batch or the result does not match its specs.
+        """
+        name, out_specs = type(self).__name__, self.get_out_feature_specification(mode)
+        in_specs = text.as_given(self.get_in_feature_specification(mode), out_specs, features)
         features, labels = self._preprocess_fn(
-            pack_batch(
-                self.get_in_feature_specification(mode), features, f"{name}'s input features"
-            ),
+            pack_batch(in_specs, features, f"{name}'s input features"),
             pack_batch(self.get_in_label_specification(mode), labels, f"{name}'s input labels"),
             mode,
         )
-        features = _finish(self.get_out_feature_specification(mode), features, f"{name}'s features")
+        features = _finish(out_specs, features, f"{name}'s features")
         if labels is not None:
             labels = _finish(self.get_out_label_specification(mode), labels, f"{name}'s labels")
         return features, labels
 
     def postprocess(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Returns a model's predictions in the units of the in-specs. Exports end with this."""
+        """Returns a model's `outputs` in the units of the in-specs. Exports end with this."""
         return dict(outputs)
 
     @property
@@ -83,15 +101,15 @@ class AbstractPreprocessor(abc.ABC):
         """Whether the trainer must call `fit` before the first step."""
         return False
 
-    def fit(self, batches: Iterable[tuple[Any, Any]]) -> None:  # noqa: B027
-        """Learns from one pass over the training data: (features, labels) in the in-specs."""
+    def fit(self, batches: Iterable[tuple[Any, Any]]) -> None:
+        """Learns from `batches`, one pass of training (features, labels) in the in-specs."""
 
     def get_state(self) -> dict[str, Any]:
-        """What `fit` learned, as JSON data. Checkpoints carry it."""
+        """Returns what `fit` learned, as JSON data. Checkpoints carry it."""
         return {}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
-        """Takes back what `get_state` returned."""
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes back the `state` that `get_state` returned."""
 
 
 def _finish(out_specs: Any, batch: Any, what: str) -> TensorSpecStruct:
@@ -100,4 +118,6 @@ def _finish(out_specs: Any, batch: Any, what: str) -> TensorSpecStruct:
         is_float_image = is_encoded_image_spec(spec) and spec.dtype.is_floating
         if is_float_image and key in batch and batch[key].dtype in (tf.uint8, tf.uint16):
             batch[key] = scale_image(batch[key], spec.dtype)
+        elif text.is_text_spec(spec) and key in batch and batch[key].dtype == tf.string:
+            batch[key] = text.encoded(batch[key], spec)
     return validate_and_flatten(out_specs, batch, ignore_batch=True, what=what)

@@ -1,34 +1,23 @@
 """A preprocessor that lets the robot keep its own units."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
-import numpy as np
 import tensorflow as tf
 
-from tensor2robot.errors import (
-    CheckpointError,
-    ConfigError,
-    DataError,
-    NonFiniteError,
-    did_you_mean,
-)
+from tensor2robot._inputs import NOISE
+from tensor2robot.errors import CheckpointError, ConfigError, DataError, did_you_mean
 from tensor2robot.preprocessors.abstract_preprocessor import AbstractPreprocessor, SpecFn
 from tensor2robot.preprocessors.spec_transformation_preprocessor import NoOpPreprocessor
-from tensor2robot.preprocessors.statistics import RunningStatistics
+from tensor2robot.preprocessors.statistics import METHODS, Affine, RunningStatistics, real_rows
+from tensor2robot.preprocessors.text import is_text_spec
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, is_encoded_image_spec
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
 
 _FORMAT_VERSION = 1
 _MASKS = {"features": HISTORY_MASK, "labels": CHUNK_MASK}
-# A spread this small, beside 1 or beside the value itself, is rounding and not motion.
-_CONSTANT = 1e-6
-
-
-class _Affine(NamedTuple):
-    offset: np.ndarray
-    scale: np.ndarray
+_FIX = "Set NormalizingPreprocessor.outputs = {'prediction': 'label'}, or its label_keys."
 
 
 @gin.configurable
@@ -42,12 +31,15 @@ class NormalizingPreprocessor(AbstractPreprocessor):
       model_feature_specification_fn: Given by the model.
       model_label_specification_fn: Given by the model.
       preprocessor_cls: Runs first, such as `ImagePreprocessor`. None: `NoOpPreprocessor`.
-      feature_keys: What to normalise. None: every float feature but images, `history_mask` and
-        variable-length lists.
+      feature_keys: What to normalise. None: every float feature but images, text, `history_mask`
+        and variable-length lists.
       label_keys: Likewise, but for `chunk_mask`. Leave out class labels and loss weights.
       method: "standard" for mean 0 and deviation 1, or "range" for [-1, 1].
       outputs: For each prediction to map back, the label whose units it has. None: predictions
-        named like a label, and `inference_output` for the first label.
+        named like a label, and `inference_output` for the label that it predicts.
+
+    Raises:
+      ConfigError: If a setting is unknown, or it is unclear which label a prediction is for.
     """
 
     def __init__(
@@ -61,7 +53,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
         outputs: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(model_feature_specification_fn, model_label_specification_fn)
-        if method not in ("standard", "range"):
+        if method not in METHODS:
             raise ConfigError(f"method: expected 'standard' or 'range', found {method!r}")
         self._first = (preprocessor_cls or NoOpPreprocessor)(
             model_feature_specification_fn=model_feature_specification_fn,
@@ -74,7 +66,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
             )
         self._keys = {"features": feature_keys, "labels": label_keys}
         self._method, self._outputs = method, outputs
-        self._fitted: dict[str, dict[str, _Affine]] | None = None
+        self._fitted: dict[str, dict[str, Affine]] | None = None
 
     def get_in_feature_specification(self, mode: str) -> Any:
         return self._first.get_in_feature_specification(mode)
@@ -93,7 +85,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
         usable = [key for key, spec in specs.items() if _can_normalize(spec)]
         keys = self._keys[part]
         if keys is None:
-            keys = [k for k in usable if k != _MASKS[part] and not is_encoded_image_spec(specs[k])]
+            keys = [k for k in usable if k != _MASKS[part] and _is_measured(k, specs[k])]
         for key in keys:
             if key not in usable:
                 raise ConfigError(
@@ -102,12 +94,15 @@ class NormalizingPreprocessor(AbstractPreprocessor):
                 )
         return {key: specs[key] for key in keys}
 
-    def _output_labels(self) -> Mapping[str, str]:
-        """For each prediction that needs mapping back, its label."""
+    def _output_labels(self, outputs: Mapping[str, tf.Tensor]) -> Mapping[str, str]:
+        """For each prediction that would need mapping back, its label."""
         chosen = self._chosen("labels")
         if self._outputs is None:
-            labels = [key for key in self.get_out_label_specification("train") if key != CHUNK_MASK]
-            named = {"inference_output": labels[0]} if labels else {}
+            specs = self.get_out_label_specification("train")
+            labels = {key: spec for key, spec in specs.items() if key != CHUNK_MASK}
+            named = (
+                {"inference_output": _predicted_label(labels, outputs)} if chosen and labels else {}
+            )
             return {k: v for k, v in (named | {k: k for k in labels}).items() if v in chosen}
         for output, label in self._outputs.items():
             if label not in chosen:
@@ -117,7 +112,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
                 )
         return self._outputs
 
-    def _affines(self, part: str) -> dict[str, _Affine]:
+    def _affines(self, part: str) -> dict[str, Affine]:
         if self._fitted is None:
             raise ConfigError(
                 "NormalizingPreprocessor has no statistics yet. Train the model, restore a "
@@ -135,12 +130,12 @@ class NormalizingPreprocessor(AbstractPreprocessor):
         return batches
 
     def postprocess(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        results, affines, labels = dict(outputs), self._affines("labels"), self._output_labels()
-        fix = "Set NormalizingPreprocessor.outputs = {'prediction': 'label'}, or its label_keys."
+        results, affines = dict(outputs), self._affines("labels")
+        labels = self._output_labels(outputs)
         if labels and not labels.keys() & outputs.keys():
             raise ConfigError(
                 f"The labels {list(affines)} are normalised, but no prediction would be mapped "
-                f"back: expected one of {list(labels)}, found {list(outputs)}. {fix}"
+                f"back: expected one of {list(labels)}, found {list(outputs)}. {_FIX}"
             )
         for key, label in labels.items():
             if key in outputs and label in affines:
@@ -148,7 +143,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
                 if offset.shape and tuple(outputs[key].shape[-1:]) not in (offset.shape, (None,)):
                     raise ConfigError(
                         f"Cannot give {key!r} the units of the label {label!r}: expected a last "
-                        f"axis of {offset.size}, found shape {outputs[key].shape}. {fix}"
+                        f"axis of {offset.size}, found shape {outputs[key].shape}. {_FIX}"
                     )
                 results[key] = _precise(outputs[key]) * scale + offset
         return self._first.postprocess(results)
@@ -159,7 +154,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
 
     def fit(self, batches: Iterable[tuple[Any, Any]]) -> None:
         chosen = {part: self._chosen(part) for part in _MASKS}
-        self._output_labels()  # A mistyped label should fail now, not when training is over.
+        self._output_labels({})  # A mistyped label should fail now, not when training is over.
         running = {
             (part, key): RunningStatistics(spec.shape[-1:].num_elements())
             for part, specs in chosen.items()
@@ -170,32 +165,21 @@ class NormalizingPreprocessor(AbstractPreprocessor):
             batch = dict(zip(_MASKS, self._first.preprocess(features, labels, "eval"), strict=True))
             for (part, key), statistics in running.items():
                 if (tensors := batch[part]) and key in tensors:
-                    statistics.add(*_rows(tensors, key, _MASKS[part], len(statistics.count)))
-        fitted: dict[str, dict[str, _Affine]] = {part: {} for part in _MASKS}
+                    statistics.add(*real_rows(tensors, key, _MASKS[part], len(statistics.count)))
+        fitted: dict[str, dict[str, Affine]] = {part: {} for part in _MASKS}
         for (part, key), statistics in running.items():
             spec = chosen[part][key]
             if statistics.count.any():
-                fitted[part][key] = self._affine(statistics, spec)
+                fitted[part][key] = statistics.affine(self._method, spec.shape[-1:])
             elif not spec.is_optional:
                 raise DataError(f"Cannot normalise {key!r}: the training data has no value of it")
         self._fitted = fitted
-
-    def _affine(self, statistics: RunningStatistics, spec: ExtendedTensorSpec) -> _Affine:
-        offset, scale = statistics.mean, statistics.deviation
-        if self._method == "range":
-            low = np.where(statistics.count, statistics.minimum, 0)
-            high = np.where(statistics.count, statistics.maximum, 0)
-            offset, scale = (high + low) / 2, (high - low) / 2
-        scale = np.where(scale > _CONSTANT * np.maximum(1, np.abs(offset)), scale, 1.0)
-        return _Affine(offset.reshape(spec.shape[-1:]), scale.reshape(spec.shape[-1:]))
 
     def get_state(self) -> dict[str, Any]:
         if self._fitted is None:
             return {}
         state = {
-            part: {
-                k: {"offset": a.offset.tolist(), "scale": a.scale.tolist()} for k, a in by.items()
-            }
+            part: {key: affine.to_json() for key, affine in by.items()}
             for part, by in self._fitted.items()
         }
         return {"format_version": _FORMAT_VERSION, **state}
@@ -210,7 +194,7 @@ class NormalizingPreprocessor(AbstractPreprocessor):
                 f"{state.get('format_version')}. If that is newer, upgrade Tensor2Robot."
             )
         fitted = {
-            part: {k: _Affine(np.array(a["offset"]), np.array(a["scale"])) for k, a in by.items()}
+            part: {k: Affine.from_json(a) for k, a in by.items()}
             for part, by in ((part, state[part]) for part in _MASKS)
         }
         for part, affines in fitted.items():
@@ -225,10 +209,39 @@ class NormalizingPreprocessor(AbstractPreprocessor):
         self._fitted = fitted
 
 
+def _predicted_label(
+    labels: Mapping[str, ExtendedTensorSpec], outputs: Mapping[str, tf.Tensor]
+) -> str:
+    """The label whose units `inference_output` has."""
+    first, output = next(iter(labels)), outputs.get("inference_output")
+    if output is None:
+        return first
+    fitting = [
+        key
+        for key, spec in labels.items()
+        if spec.dtype.is_floating and _width(spec.shape) == _width(output.shape[1:])
+    ] or [first]
+    if same := [key for key in fitting if outputs.get(key) is output]:
+        return same[0]
+    if fitting[0] in outputs or len(fitting) == 1:
+        return fitting[0]
+    if "target" in fitting:  # What a RegressionModel fits by default.
+        return "target"
+    raise ConfigError(f"'inference_output' could have the units of any of {fitting}. {_FIX}")
+
+
+def _width(shape: Sequence[int | None]) -> int | None:
+    return shape[-1] if len(shape) else 1
+
+
 def _can_normalize(spec: ExtendedTensorSpec) -> bool:
     # In a variable-length list, padding cannot be told from a value.
     is_fixed = spec.shape[-1:].is_fully_defined() and spec.varlen_default_value is None
     return bool(spec.dtype.is_floating and is_fixed)
+
+
+def _is_measured(key: str, spec: ExtendedTensorSpec) -> bool:
+    return not (is_encoded_image_spec(spec) or is_text_spec(spec) or key == NOISE)
 
 
 def _precise(value: tf.Tensor) -> tf.Tensor:
@@ -242,23 +255,3 @@ def _zero_padding(value: tf.Tensor, batch: TensorSpecStruct, key: str) -> tf.Ten
         return value
     is_real = tf.sequence_mask(batch[f"{key}_length"], tf.shape(value)[1], value.dtype)
     return value * is_real[(..., *[None] * (len(value.shape) - 2))]
-
-
-def _rows(
-    batch: TensorSpecStruct, key: str, mask_key: str, columns: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """A tensor as [rows, columns], and which of its entries are not padding."""
-    values = np.asarray(batch[key]).astype(np.float64)
-    masks = [np.asarray(batch[mask_key]) != 0] if mask_key in batch else []
-    if f"{key}_length" in batch and values.ndim >= 2:
-        masks.append(np.arange(values.shape[1]) < np.asarray(batch[f"{key}_length"])[:, None])
-    is_real = np.ones(values.shape, bool)
-    for mask in masks:
-        if mask.shape == values.shape[: mask.ndim]:
-            is_real &= mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
-    if not np.isfinite(values[is_real]).all():
-        raise NonFiniteError(
-            f"Cannot normalise {key!r}: the training data has NaN or infinite values of it. "
-            "`t2r inspect` finds them."
-        )
-    return values.reshape(-1, columns), is_real.reshape(-1, columns)

@@ -1,6 +1,29 @@
 """Statistics of a stream of values."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
+
+from tensor2robot.errors import NonFiniteError
+
+METHODS = ("standard", "range")
+# A spread this small, beside 1 or beside the value itself, is rounding and not motion.
+_CONSTANT = 1e-6
+
+
+class Affine(NamedTuple):
+    """Normalises x to (x - offset) / scale."""
+
+    offset: np.ndarray
+    scale: np.ndarray
+
+    def to_json(self) -> dict[str, Any]:
+        return {"offset": self.offset.tolist(), "scale": self.scale.tolist()}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Affine":
+        return cls(np.array(fields["offset"]), np.array(fields["scale"]))
 
 
 class RunningStatistics:
@@ -29,3 +52,32 @@ class RunningStatistics:
     @property
     def deviation(self) -> np.ndarray:
         return np.sqrt(self._squares / np.maximum(self.count, 1))
+
+    def affine(self, method: str, shape: Sequence[int]) -> Affine:
+        """The map to mean 0 and deviation 1 ("standard"), or onto [-1, 1] ("range")."""
+        offset, scale = self.mean, self.deviation
+        if method == "range":
+            low, high = np.where(self.count, self.minimum, 0), np.where(self.count, self.maximum, 0)
+            offset, scale = (high + low) / 2, (high - low) / 2
+        scale = np.where(scale > _CONSTANT * np.maximum(1, np.abs(offset)), scale, 1.0)
+        return Affine(offset.reshape(shape), scale.reshape(shape))
+
+
+def real_rows(
+    batch: Mapping[str, Any], key: str, mask_key: str, columns: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A tensor as [rows, columns], and which of its entries are not padding."""
+    values = np.asarray(batch[key]).astype(np.float64)
+    masks = [np.asarray(batch[mask_key]) != 0] if mask_key in batch else []
+    if f"{key}_length" in batch and values.ndim >= 2:
+        masks.append(np.arange(values.shape[1]) < np.asarray(batch[f"{key}_length"])[:, None])
+    is_real = np.ones(values.shape, bool)
+    for mask in masks:
+        if mask.shape == values.shape[: mask.ndim]:
+            is_real &= mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
+    if not np.isfinite(values[is_real]).all():
+        raise NonFiniteError(
+            f"Cannot normalise {key!r}: the training data has NaN or infinite values of it. "
+            "`t2r inspect` finds them."
+        )
+    return values.reshape(-1, columns), is_real.reshape(-1, columns)

@@ -17,6 +17,9 @@ class TPUPreprocessorWrapper(AbstractPreprocessor):
 
     That halves what the host sends to the device, and gives every batch the same keys. Sequence
     lengths and tensors that are in no spec, such as the masks of a task batch, stay.
+
+    Args:
+      preprocessor: The one to wrap.
     """
 
     def __init__(self, preprocessor: AbstractPreprocessor) -> None:

@@ -114,3 +114,25 @@ def test_bad_input_is_named():
     features["joints"][4, 1] = np.nan
     with pytest.raises(NonFiniteError, match="'joints'"):
         create().fit([(features, labels)])
+
+
+@pytest.mark.parametrize(
+    ("widths", "predicted"),
+    [
+        ({"aux": 3, "move": 2}, "move"),
+        ({"aux": 2, "target": 2}, "target"),
+        ({"a": 2, "b": 2}, None),
+    ],
+)
+def test_inference_output_gets_the_units_of_the_label_that_it_predicts(widths, predicted):
+    preprocessor = create(labels={key: Spec(n, tf.float32) for key, n in widths.items()})
+    labels = {
+        key: np.float32([[7 if key == predicted else 0] * n] * 90) for key, n in widths.items()
+    }
+    preprocessor.fit([(data()[0], labels)])
+    outputs = {"inference_output": tf.zeros([1, 2])}
+    if predicted:
+        np.testing.assert_array_equal(preprocessor.postprocess(outputs)["inference_output"], 7)
+    else:
+        with pytest.raises(ConfigError, match=r"any of \['a', 'b'\]"):
+            preprocessor.postprocess(outputs)
