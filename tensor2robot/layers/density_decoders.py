@@ -32,6 +32,7 @@ class MDNDecoder(ActionDecoder):
       num_mixture_components: K.
       condition_sigmas: Whether the scales depend on the input. Otherwise they are variables.
       min_sigma: σ = softplus(raw scale) + min_sigma.
+      **kwargs: For the Keras layer.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class MDNDecoder(ActionDecoder):
         return logits, means, tf.nn.softplus(raw) + self._min_sigma
 
     def distribution(self, params: tf.Tensor) -> Any:
-        """The TensorFlow Probability distribution, to sample from or to score with."""
+        """Returns the TensorFlow Probability distribution that `params` describe."""
         tfd, (logits, means, scales) = _tfp().distributions, self._parts(params)
         components = tfd.Independent(tfd.Normal(means, scales), 1)
         return tfd.MixtureSameFamily(tfd.Categorical(logits), components)
@@ -94,6 +95,7 @@ class MAFDecoder(ActionDecoder):
       output_size: The action's length.
       num_flows: How many flows there are.
       hidden_layers: The widths of each flow's masked network.
+      **kwargs: For the Keras layer.
     """
 
     def __init__(
@@ -112,7 +114,7 @@ class MAFDecoder(ActionDecoder):
             flow.built = True
 
     def distribution(self, params: tf.Tensor) -> Any:
-        """The TensorFlow Probability distribution, to sample from or to score with."""
+        """Returns the TensorFlow Probability distribution that `params` describe."""
         tfd, tfb = _tfp().distributions, _tfp().bijectors
         chain = []
         for flow in self.flows:

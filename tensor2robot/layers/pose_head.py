@@ -22,6 +22,7 @@ class PoseHead(keras.layers.Layer):
       num_layers: How many of those there are.
       normalizer: "channels" (layer norm over the last axis), "batch" or None.
       bias_transform_size: The length of the learned vector.
+      **kwargs: For the Keras layer.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class PoseHead(keras.layers.Layer):
             self.bias_transform = self.add_weight(name="b", shape=(self._size,), initializer=start)
 
     def call(self, x: tf.Tensor, training: Any = None) -> tf.Tensor:
+        """Returns the last layer's output for `x`. `training` is for batch norm."""
         if self._size:
             x = tf.concat([x, tf.ones_like(x[..., :1]) * self.bias_transform], -1)
         for dense, norm in zip(self.hidden, self.norms, strict=True):

@@ -38,6 +38,7 @@ class ResNet(keras.layers.Layer):
       block_strides: Each stage's stride.
       weight_decay: The L2 penalty on kernels.
       momentum: Of batch norm's moving averages.
+      **kwargs: For the Keras layer.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class ResNet(keras.layers.Layer):
     def call(
         self, images: tf.Tensor, embedding: Any = None, training: Any = None
     ) -> dict[str, tf.Tensor]:
+        """Returns the end points for `images` and an `embedding`. `training` is for batch norm."""
         found = {"initial_conv": self.stem(4 * images - 2)}
         x = found["initial_max_pool"] = self.pool(found["initial_conv"])
         for number, stage in enumerate(self.stages, start=1):

@@ -8,7 +8,14 @@ import tensorflow as tf
 
 
 class CausalConv(keras.layers.Layer):
-    """A linear convolution in which step t sees t, t − dilation_rate, and so on."""
+    """A linear convolution in which step t sees t, t − dilation_rate, and so on.
+
+    Args:
+      dilation_rate: The steps between two taps.
+      filters: The channels of the result.
+      kernel_size: The number of taps.
+      **kwargs: For the Keras layer.
+    """
 
     def __init__(
         self, dilation_rate: int, filters: int, kernel_size: int = 2, **kwargs: Any
@@ -25,7 +32,13 @@ class CausalConv(keras.layers.Layer):
 
 
 class DenseBlock(keras.layers.Layer):
-    """Appends tanh(a) · sigmoid(b), where a and b are `CausalConv`s of `filters` channels."""
+    """Appends tanh(a) · sigmoid(b), where a and b are `CausalConv`s of `filters` channels.
+
+    Args:
+      dilation_rate: Of both convolutions.
+      filters: How many channels it appends.
+      **kwargs: For the Keras layer.
+    """
 
     def __init__(self, dilation_rate: int, filters: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -37,7 +50,13 @@ class DenseBlock(keras.layers.Layer):
 
 
 class TCBlock(keras.layers.Layer):
-    """`DenseBlock`s of dilation 1, 2, 4, …, until a step sees all the `sequence_length` to it."""
+    """`DenseBlock`s of dilation 1, 2, 4, …, until a step sees all the `sequence_length` to it.
+
+    Args:
+      sequence_length: The most steps that an input has.
+      filters: How many channels each block appends.
+      **kwargs: For the Keras layer.
+    """
 
     def __init__(self, sequence_length: int, filters: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -51,13 +70,19 @@ class TCBlock(keras.layers.Layer):
 
 
 def CausallyMaskedSoftmax(logits: tf.Tensor) -> tf.Tensor:
-    """The softmax of each row t of [..., T, T] logits over columns 0 to t. The rest are 0."""
+    """Returns the softmax of each row t of [..., T, T] `logits` over columns 0 to t, then zeros."""
     steps = tf.range(tf.shape(logits)[-1])
     return tf.nn.softmax(tf.where(steps[:, None] >= steps, logits, logits.dtype.min))
 
 
 class AttentionBlock(keras.layers.Layer):
-    """Appends one head of causal, scaled dot-product attention."""
+    """Appends one head of causal, scaled dot-product attention.
+
+    Args:
+      key_size: The length of queries and keys.
+      value_size: How many channels it appends.
+      **kwargs: For the Keras layer.
+    """
 
     def __init__(self, key_size: int, value_size: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -65,7 +90,7 @@ class AttentionBlock(keras.layers.Layer):
         self.value = keras.layers.Dense(value_size)
 
     def attention(self, x: tf.Tensor) -> tf.Tensor:
-        """How much each step reads each other: [B, T, T]."""
+        """Returns how much each step of `x` reads each other: [B, T, T]."""
         logits = tf.matmul(self.query(x), self.key(x), transpose_b=True)
         return CausallyMaskedSoftmax(logits / math.sqrt(self.key.units))
 

@@ -25,6 +25,7 @@ class TemporalEmbedding(keras.layers.Layer):
       fc_hidden_layers: The widths of the dense layers.
       combine_mode: "temporal_conv" flattens what the convolutions leave, "temporal_conv_avg_after"
         averages it over time, and "mean" averages the steps with no convolution.
+      **kwargs: For the Keras layer.
     """
 
     def __init__(

@@ -40,6 +40,7 @@ class VisionTower(keras.layers.Layer):
       weight_regularization: The L2 penalty on kernels.
       activation: One name, or one for each block: "relu" or "sin". A first block of sines gives
         Fourier features, whose dot product is greatest between like colours from the start.
+      **kwargs: For the Keras layer.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class VisionTower(keras.layers.Layer):
         self.film_size, self._tilt_gain = 2 * sum(channels), tilt_gain
 
     def call(self, images: tf.Tensor, film_params: Any = None, training: Any = None) -> tf.Tensor:
+        """Returns the readout for `images` and `film_params`. `training` is for batch norm."""
         x = 4 * images - 2
         blocks = zip(
             self.convs, self.norms, self._split(film_params), self._activations, strict=True
