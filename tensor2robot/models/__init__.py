@@ -1,6 +1,7 @@
 """The model contract; bases for regression, classification and critics; losses and optimizers."""
 
 from tensor2robot.models.abstract_model import AbstractT2RModel
+from tensor2robot.models.action_parts import ActionParts
 from tensor2robot.models.adaptive_model import AdaptiveT2RModel
 from tensor2robot.models.classification_model import ClassificationModel
 from tensor2robot.models.critic_model import CriticModel
@@ -25,6 +26,7 @@ from tensor2robot.models.types import Batch, Outputs, TaskState, Weights
 
 __all__ = [
     "AbstractT2RModel",
+    "ActionParts",
     "AdaptiveT2RModel",
     "Batch",
     "ClassificationModel",

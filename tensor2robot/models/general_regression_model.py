@@ -1,46 +1,68 @@
 """A regression model that gin alone can describe."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot.errors import SpecError, check_choice
+from tensor2robot._inputs import NOISE
+from tensor2robot.errors import ConfigError, check_choice
+from tensor2robot.layers import ActionDecoder, MSEDecoder, PretrainedEncoder
+from tensor2robot.layers.configurable import check_rates, check_sizes, fresh_copy
 from tensor2robot.models.abstract_model import Outputs, Params
-from tensor2robot.models.losses import mean_squared_error
+from tensor2robot.models.action_parts import ActionParts, PartSettings
+from tensor2robot.models.general_inputs import Inputs, checked_labels, noise_spec
+from tensor2robot.models.losses import mean_squared_error, weighted_mean
 from tensor2robot.models.regression_model import RegressionModel
-from tensor2robot.specs import TensorSpecStruct, convert_to_tensorspecstruct, is_encoded_image_spec
-from tensor2robot.specs.images import scale_image
-from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.preprocessors import AbstractPreprocessor
+from tensor2robot.specs import TensorSpecStruct
 from tensor2robot.specs.window import CHUNK_MASK
 
+_NAME = "GeneralRegressionModel"
 _NORMALIZATIONS = {
     None: None,
     "batch": keras.layers.BatchNormalization,
     "layer": keras.layers.LayerNormalization,
 }
+# Outputs of a model with a decoder, for learners and for the loss. An export leaves them out.
+_EMBEDDING, _PARAMS, _LOSSES = "embedding", "decoder_params", "decoder_losses"
+LayerSource = keras.layers.Layer | Callable[[], keras.layers.Layer] | None
 
 
 @gin.configurable
 class GeneralRegressionModel(RegressionModel):
-    """Sends each image through a conv tower, joins all features, and predicts every label.
+    """Encodes each feature, joins them, and predicts every label.
 
     It returns each label's prediction under the label's key, and the alphabetically first as
     `inference_output` too. A label `chunk_mask` (see `EpisodeWindow`) weights the loss and is not
-    predicted.
+    predicted. A string feature is text, for a `SentenceEncoder`.
 
     Args:
       feature_spec: As `convert_to_tensorspecstruct` takes: `{'joints': {'shape': [7]}}`.
       label_spec: Likewise.
-      hidden_sizes: The dense layers' widths.
-      conv_filters: The channels of each 3×3, stride-2 convolution of a tower.
+      hidden_sizes: The widths of the dense layers that follow the joined features.
+      conv_filters: The channels of each 3×3, stride-2 convolution of a camera's tower.
       activation: A Keras activation's name.
       normalization: None, "batch" or "layer", before each activation.
       dropout_rate: After each hidden dense layer.
       loss_function: Called with `labels=`, `predictions=` and `weights=`; summed over the labels.
+      image_encoder: In place of the towers: a layer, or a function that makes one. The cameras
+        share one `PretrainedEncoder`, and each gets its own copy of any other layer.
+      trunk: Joins the features, in place of concatenation: a layer that is called as
+        `TransformerTrunk` is, or a function that makes one. The features `history_mask` and
+        `<key>_mask` then hide padding and missing inputs.
+      action_decoder: In place of the last dense layer and `loss_function`: an `ActionDecoder`
+        class, which is called with `output_size=`. It decodes all labels together.
+      action_parts: The kind, normalisation and loss of each part of the labels. See `ActionParts`.
+      **kwargs: For `AbstractT2RModel`.
+
+    Raises:
+      SpecError: If a spec is of a kind that it cannot take.
+      ConfigError: If a setting is not valid, or two of them cannot work together.
     """
 
     def __init__(
@@ -53,88 +75,213 @@ class GeneralRegressionModel(RegressionModel):
         normalization: str | None = None,
         dropout_rate: float = 0.0,
         loss_function: Callable[..., tf.Tensor] = mean_squared_error,
+        image_encoder: LayerSource = None,
+        trunk: LayerSource = None,
+        action_decoder: Callable[..., ActionDecoder] | None = None,
+        action_parts: PartSettings | None = None,
         **kwargs: Any,
     ) -> None:
-        self._features = _usable(convert_to_tensorspecstruct(feature_spec), "feature_spec")
-        self._labels = _usable(convert_to_tensorspecstruct(label_spec), "label_spec")
-        self._sizes = {k: math.prod(s.shape) for k, s in self._labels.items() if k != CHUNK_MASK}
-        super().__init__(action_size=sum(self._sizes.values()), **kwargs)
+        self._inputs = Inputs(feature_spec, has_trunk=trunk is not None)
+        labels = checked_labels(label_spec)
+        if "action_size" in kwargs:
+            raise ConfigError(f"{_NAME} takes its action_size from label_spec. Leave it unset.")
+        super().__init__(action_size=0, **kwargs)
+        self._parts = ActionParts(action_parts or {}, feature_spec, labels, self.episode_window)
+        self._has_parts = action_parts is not None
+        self._labels = self._parts.label_spec if self._has_parts else labels
+        self._sizes = {key: math.prod(self._labels[key].shape) for key in self._parts.parts}
+        self._action_size = sum(self._sizes.values())
+
         check_choice("normalization", normalization, _NORMALIZATIONS)
-        self._hidden_sizes, self._conv_filters = hidden_sizes, conv_filters
+        check_rates(_NAME, dropout_rate=dropout_rate or 0)
+        _check_functions(activation, loss_function)
+        self._hidden_sizes = _widths("hidden_sizes", hidden_sizes)
+        self._conv_filters = _widths("conv_filters", conv_filters)
         self._activation, self._normalization = activation, _NORMALIZATIONS[normalization]
         self._dropout_rate, self._loss_function = dropout_rate, loss_function
+        self._create_encoder = _factory("image_encoder", image_encoder)
+        self._create_trunk = _factory("trunk", trunk)
+        if image_encoder is not None and not self._inputs.cameras:
+            raise ConfigError(
+                f"{_NAME}.image_encoder has no picture to encode. Give each camera's spec a "
+                "'data_format' of 'jpeg' or 'png'."
+            )
+        self._create_decoder, self._noise_size, self._is_linear = action_decoder, 0, True
+        if action_decoder is not None:
+            decoder = self._checked_decoder(action_decoder)
+            self._noise_size, self._is_linear = decoder.noise_size, type(decoder) is MSEDecoder
+
+    def _checked_decoder(self, create: Any) -> ActionDecoder:
+        is_factory = callable(create) and not isinstance(create, keras.layers.Layer)
+        is_other = isinstance(create, type) and not issubclass(create, ActionDecoder)
+        decoder = create(output_size=self.action_size) if is_factory and not is_other else None
+        if not isinstance(decoder, ActionDecoder):
+            raise ConfigError(
+                f"{_NAME}.action_decoder: expected an ActionDecoder class, to be called with the "
+                f"labels' size; found {create!r}. In gin, leave the () out: @FlowMatchingDecoder"
+            )
+        name, parts = type(decoder).__name__, [p for ps in self._parts.parts.values() for p in ps]
+        has_own_loss = self._loss_function is not mean_squared_error or any(p.loss for p in parts)
+        if has_own_loss:
+            raise ConfigError(
+                f"{name} has a loss of its own. Leave loss_function and each part's 'loss' unset, "
+                "or do without action_decoder."
+            )
+        is_weighted = CHUNK_MASK in self._labels or any(part.weight != 1 for part in parts)
+        if is_weighted and not decoder.has_entry_losses:
+            raise ConfigError(
+                f"{name} scores an action as a whole, so it can neither mask steps nor weight "
+                f"parts. Leave out {CHUNK_MASK!r} (padded steps then repeat the last action) and "
+                "each part's 'weight', or use FlowMatchingDecoder."
+            )
+        if taken := {_EMBEDDING, _PARAMS, _LOSSES, NOISE} & {*self._labels}:
+            raise ConfigError(f"With an action_decoder, {sorted(taken)} cannot be a label's key")
+        return decoder
+
+    @property
+    def has_linear_head(self) -> bool:
+        """Whether the last Dense layer outputs the labels, so that a learner can solve for it."""
+        return self._is_linear
+
+    @property
+    def preprocessor(self) -> AbstractPreprocessor:
+        if self._has_parts and self._preprocessor is None:
+            create = self._preprocessor_cls or self.default_preprocessor_cls
+            specs = self.get_feature_specification, self.get_label_specification
+            self._preprocessor = self._parts.preprocessor(*specs, create)
+        return super().preprocessor
 
     def get_feature_specification(self, mode: str) -> TensorSpecStruct:
-        return self._features.copy()
+        noise = noise_spec(self._noise_size if mode == "infer" else 0)
+        return self._inputs.specs_for(mode) | self._parts.origin_spec | noise
 
     def get_label_specification(self, mode: str) -> TensorSpecStruct:
         return self._labels.copy()
 
     def create_network(self) -> dict[str, Any]:
-        layers = keras.layers
-
-        def block(layer: Any) -> list[Any]:
-            normalization = [self._normalization()] if self._normalization else []
-            return [layer, *normalization, layers.Activation(self._activation)]
-
-        def tower() -> Any:
-            convs = [layers.Conv2D(n, 3, strides=2, padding="same") for n in self._conv_filters]
-            return keras.Sequential([layer for conv in convs for layer in block(conv)])
-
         head = []
         for size in self._hidden_sizes:
-            head += block(layers.Dense(size))
-            head += [layers.Dropout(self._dropout_rate)] if self._dropout_rate else []
-        images = [key for key, spec in self._features.items() if is_encoded_image_spec(spec)]
-        return {
-            "towers": {key: tower() for key in images},
-            "head": keras.Sequential([*head, layers.Dense(self.action_size)]),
-        }
+            head += self._block(keras.layers.Dense(size))
+            head += [keras.layers.Dropout(self._dropout_rate)] if self._dropout_rate else []
+        network = {"towers": self._create_towers()}
+        if self._create_trunk:
+            network["trunk"] = self._create_trunk()
+        if not self._create_decoder:
+            head.append(keras.layers.Dense(self.action_size))
+        if head:
+            network["head"] = keras.Sequential(head)
+        if self._create_decoder:
+            network["decoder"] = self._create_decoder(output_size=self.action_size)
+        return network
+
+    def _block(self, layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+        normalization = [self._normalization()] if self._normalization else []
+        return [layer, *normalization, keras.layers.Activation(self._activation)]
+
+    def _create_towers(self) -> dict[str, keras.layers.Layer]:
+        def convolutions() -> keras.layers.Layer:
+            convs = [keras.layers.Conv2D(n, 3, 2, "same") for n in self._conv_filters]
+            layers = [layer for conv in convs for layer in self._block(conv)]
+            return keras.Sequential(layers or [keras.layers.Activation("linear")])
+
+        towers: dict[str, keras.layers.Layer] = {}
+        for key in self._inputs.cameras:
+            shared = [tower for tower in towers.values() if isinstance(tower, PretrainedEncoder)]
+            towers[key] = shared[0] if shared else (self._create_encoder or convolutions)()
+        return towers
 
     def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        training = mode == "train"
-        vectors = [self._encode(key, features[key], training) for key in self._features]
-        flat = self.network["head"](tf.concat(vectors, -1), training=training)
-        parts = zip(self._sizes, tf.split(flat, list(self._sizes.values()), -1), strict=True)
-        outputs = {key: tf.reshape(part, [-1, *self._labels[key].shape]) for key, part in parts}
-        return {"inference_output": next(iter(outputs.values())), **outputs}
+        network, training = self.network, mode == "train"
+        if "trunk" in network:
+            history = self.episode_window and self.episode_window.history
+            tokens, present = self._inputs.tokens(features, network["towers"], mode, history)
+            x = network["trunk"](tokens, present=present, training=training)
+        else:
+            x = self._inputs.vector(features, network["towers"], mode)
+        x = network["head"](x, training=training) if "head" in network else x
+        others = self._parts.origins(features)
+        if "decoder" in network:
+            decoder = network["decoder"]
+            found = tf.cast(decoder(x, training=training), tf.float32)
+            others |= {_EMBEDDING: x, _PARAMS: found}
+            noise = features.get(NOISE) if self._noise_size else None
+            x = decoder.action(found) if noise is None else decoder.sample(found, noise)
+        outputs = self._by_label(x)
+        return {"inference_output": next(iter(outputs.values())), **outputs, **others}
 
-    def _encode(self, key: str, values: tf.Tensor, training: bool) -> tf.Tensor:
-        shape = self._features[key].shape
-        size = math.prod(shape)
-        if key in self.network["towers"]:
-            frames = tf.reshape(values, [-1, *shape[-3:]])
-            frames = frames if frames.dtype.is_floating else scale_image(frames)
-            values = self.network["towers"][key](frames, training=training)
-            size = math.prod(shape[:-3]) * math.prod(values.shape[1:])
-        return tf.reshape(tf.cast(values, tf.float32), [-1, size])
+    def _by_label(self, flat: tf.Tensor) -> Outputs:
+        pieces = zip(self._sizes, tf.split(flat, list(self._sizes.values()), -1), strict=True)
+        return {key: tf.reshape(piece, [-1, *self._labels[key].shape]) for key, piece in pieces}
+
+    def inference_network_fn(
+        self, features: Any, labels: Any, mode: str, config: Any = None, params: Params = None
+    ) -> Outputs:
+        outputs = super().inference_network_fn(features, labels, mode, config, params)
+        if self._create_decoder is None:
+            return outputs
+        found, decoder = outputs.pop(_PARAMS), self.network["decoder"]
+        if labels is not None:  # Here, since a decoder's loss must read this pass's weights.
+            pieces = [tf.reshape(labels[key], [-1, size]) for key, size in self._sizes.items()]
+            flat = tf.concat([tf.cast(piece, tf.float32) for piece in pieces], -1)
+            score = decoder.entry_losses if decoder.has_entry_losses else decoder.loss
+            outputs[_LOSSES] = score(found, flat)
+        return outputs
 
     def loss_fn(
         self, labels: Any, inference_outputs: Outputs, mode: str, params: Params = None
     ) -> tf.Tensor:
-        mask = labels.get(CHUNK_MASK)
-        return sum(
-            self._loss_function(
-                labels=labels[key], predictions=inference_outputs[key], weights=mask
-            )
-            for key in self._sizes
-        )
+        # A learner that answers in the decoder's place leaves its losses out.
+        if self._create_decoder is None or _LOSSES not in inference_outputs:
+            return self._parts.loss(labels, inference_outputs, self._loss_function)
+        if not (losses := inference_outputs[_LOSSES]).shape.rank:
+            return losses
+        pieces, mask = self._parts.split(self._by_label(losses)), labels.get(CHUNK_MASK)
+        return sum(part.weight * weighted_mean(piece, mask) for part, piece in pieces)
 
     def create_export_outputs_fn(
         self, features: Any, inference_outputs: Outputs, *args: Any, **kwargs: Any
     ) -> Outputs:
-        return inference_outputs
+        hidden = (_EMBEDDING, _LOSSES) if self._create_decoder else ()
+        outputs = {key: value for key, value in inference_outputs.items() if key not in hidden}
+        return outputs | self._parts.origins(features)
 
 
-def _usable(specs: TensorSpecStruct, argument: str) -> TensorSpecStruct:
-    if not specs:
-        raise SpecError(f"GeneralRegressionModel.{argument} is empty; give it at least one spec")
-    for key, spec in specs.items():
-        is_fixed = spec.shape.is_fully_defined() and not getattr(spec, "is_sequence", False)
-        if not is_fixed or spec.dtype == tf.string or getattr(spec, "is_optional", False):
-            raise SpecError(
-                f"GeneralRegressionModel.{argument}[{key!r}]: expected required numbers of a fixed "
-                f"shape, found {describe(spec)}. For other data, subclass RegressionModel."
+def _widths(argument: str, given: Any) -> list[int]:
+    """A list of layers' widths, of which a lone number is one."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    widths = list(given) if is_list else [] if given is None else [given]
+    for width in widths:
+        check_sizes(_NAME, **{argument: width})
+    return widths
+
+
+def _check_functions(activation: Any, loss_function: Any) -> None:
+    try:
+        keras.activations.get(activation)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{_NAME}.activation: expected a Keras activation, such as 'relu' or 'tanh'; found "
+            f"{activation!r}"
+        ) from error
+    if not callable(loss_function):
+        raise ConfigError(
+            f"{_NAME}.loss_function: expected a function, found {loss_function!r}. In gin, write "
+            "@mean_squared_error"
+        )
+
+
+def _factory(argument: str, given: Any) -> Callable[[], keras.layers.Layer] | None:
+    """A layer is only a pattern: every model, and every graph of an Estimator, gets a copy."""
+    if isinstance(given, keras.layers.Layer):
+        if given.weights and not isinstance(given, PretrainedEncoder):
+            raise ConfigError(
+                f"{_NAME}.{argument} has weights already, which the model's copy would lose. Pass "
+                "a new layer, or wrap a trained vision model in PretrainedEncoder."
             )
-    # Gin sorts a dict's keys when it saves a config, so their order must mean nothing.
-    return TensorSpecStruct(sorted(specs.items()))
+        return functools.partial(fresh_copy, given)
+    if given is not None and not callable(given):
+        raise ConfigError(
+            f"{_NAME}.{argument}: expected a layer or a function that makes one, found {given!r}. "
+            "In gin, write the likes of @PretrainedEncoder() or @TransformerTrunk()"
+        )
+    return given

@@ -16,7 +16,12 @@ class RegressionModel(AbstractT2RModel):
     """Predicts `inference_output`, and by default fits it to the label `target` by squared error.
 
     A subclass writes the two spec methods and `create_network`, and `a_func` unless the network
-    takes the feature `state`.
+    takes the feature `state`. To predict several labels, also write `loss_fn`, and export an output
+    under each label's key from `create_export_outputs_fn`.
+
+    Args:
+      action_size: The action's length, for the subclass's own use.
+      **kwargs: For `AbstractT2RModel`.
     """
 
     def __init__(self, action_size: int = 2, **kwargs: Any) -> None:
@@ -28,21 +33,36 @@ class RegressionModel(AbstractT2RModel):
         return self._action_size
 
     def pack_state_to_feature_spec(self, state_params: Any) -> TensorSpecStruct:
-        """Returns the features that hold a state."""
+        """Returns the features that hold the state `state_params`."""
         return TensorSpecStruct(state=state_params)
 
     def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        """Returns a dict with `inference_output`.
+        """Runs the network. An override may also declare `config`, and TF1's `scope` and `reuse`.
 
-        An override declares those it needs of `features`, `mode`, `config`, `params`, and TF1's
-        `scope` and `reuse`.
+        Args:
+          features: A checked batch.
+          mode: "train", "eval" or "infer".
+          params: What the trainer or a wrapper passed.
+
+        Returns:
+          A dict with `inference_output`.
         """
         return {"inference_output": self.network(features.state, training=mode == "train")}
 
     def loss_fn(
         self, labels: Any, inference_outputs: Outputs, mode: str, params: Params = None
     ) -> Any:
-        """Returns the loss."""
+        """Scores a batch.
+
+        Args:
+          labels: A checked batch.
+          inference_outputs: What `a_func` returned.
+          mode: "train", "eval" or "infer".
+          params: What the trainer or a wrapper passed.
+
+        Returns:
+          The mean loss, or (loss, train_outputs).
+        """
         return mean_squared_error(labels.target, inference_outputs["inference_output"])
 
     def inference_network_fn(
