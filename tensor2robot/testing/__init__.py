@@ -1,8 +1,16 @@
 """Tests to apply to your own models, and mocks to test your own code with."""
 
 from tensor2robot.testing.conformance import check_model
+from tensor2robot.testing.decoders import check_decoder
 from tensor2robot.testing.fixture import T2RModelFixture
 from tensor2robot.testing.importers import check_importer
 from tensor2robot.testing.mocks import MockInputGenerator, MockT2RModel
 
-__all__ = ["MockInputGenerator", "MockT2RModel", "T2RModelFixture", "check_importer", "check_model"]
+__all__ = [
+    "MockInputGenerator",
+    "MockT2RModel",
+    "T2RModelFixture",
+    "check_decoder",
+    "check_importer",
+    "check_model",
+]

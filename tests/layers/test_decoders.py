@@ -1,24 +1,65 @@
+import functools
+import inspect
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tensor2robot import layers
+from tensor2robot import layers, testing
 from tensor2robot.errors import ConfigError
 
 pytestmark = pytest.mark.both_engines
 RANDOM = np.random.default_rng(0)
 FEATURES, LABELS = (RANDOM.normal(size=(3, 5, n)).astype(np.float32) for n in (4, 2))
 DECODERS = {
-    "mse": lambda: layers.MSEDecoder(2),
-    "discrete": lambda: layers.DiscreteDecoder(2, 4),
-    "mdn": lambda: layers.MDNDecoder(2, 3),
-    "maf": lambda: layers.MAFDecoder(2, 2, [6]),
+    "mse": functools.partial(layers.MSEDecoder),
+    "discrete": functools.partial(layers.DiscreteDecoder, num_bins=4),
+    "mdn": functools.partial(layers.MDNDecoder, num_mixture_components=3),
+    "maf": functools.partial(layers.MAFDecoder, num_flows=2, hidden_layers=[6]),
+    "flow": functools.partial(layers.FlowMatchingDecoder, width=8, num_blocks=1, num_steps=2),
 }
+
+
+@pytest.mark.parametrize(
+    "engine", ["default", pytest.param("estimator", marks=pytest.mark.estimator)]
+)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "flow")) for name in DECODERS]
+)
+def test_a_decoder_conforms(name, engine):
+    testing.check_decoder(DECODERS[name], engine, litert=engine == "default")
+
+
+def test_no_decoder_is_left_out():
+    def descendants(kind):
+        return {*kind.__subclasses__()}.union(*map(descendants, kind.__subclasses__()))
+
+    ours = {
+        k for k in descendants(layers.ActionDecoder) if k.__module__.startswith("tensor2robot.")
+    }
+    public = {k.__name__ for k in vars(layers).values() if inspect.isclass(k) and k in ours}
+    assert {k.__name__ for k in ours} == public == {c.func.__name__ for c in DECODERS.values()}
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "message"),
+    [
+        ("action", lambda _, p: p + tf.random.normal(tf.shape(p)), "nothing at random"),
+        ("action", lambda _, p: p[..., :1], "must have the shape"),
+        ("action", lambda _, p: p - tf.reduce_mean(p, 0), "others in its batch"),
+        ("loss", lambda _, p, y: tf.reduce_sum((p - y) ** 2), "a mean over the batch"),
+        ("loss", lambda _, p, y: tf.reduce_mean(tf.round(p) - y), "gradient other than zero"),
+        ("noise_size", 3, "depend on its noise"),
+    ],
+)
+def test_the_check_names_what_a_decoder_does_wrong(method, broken, message):
+    with pytest.raises(AssertionError, match=message):
+        testing.check_decoder(type("Broken", (layers.MSEDecoder,), {method: broken}))
 
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_remembers_no_call_and_all_of_it_trains(name):
-    decoder = DECODERS[name]()
+    decoder = DECODERS[name](2)
     params = decoder(FEATURES)
     loss, action = decoder.loss(params, LABELS), decoder.action(params)
     with tf.GradientTape() as tape:
