@@ -1,0 +1,113 @@
+"""The text files of a training folder, which can be read without TensorFlow.
+
+| File                           | Holds                                                     |
+|--------------------------------|-----------------------------------------------------------|
+| `training.json`                | The settings that last trained it, and whether it ended.  |
+| `operative_config-<step>.gin`  | The gin values of the call that started at that step.     |
+| `eval[_<name>]/metrics-<step>.json` | An evaluation. JSON has no NaN, so that is null.     |
+"""
+
+import math
+import os
+import re
+import tokenize
+from collections.abc import Mapping
+from typing import Any
+
+from tensor2robot import _files, _gin_text
+from tensor2robot.errors import CheckpointError
+
+DEFAULT_EVAL_NAME = "eval"
+
+_FORMAT_VERSION = 1
+_RECORD = "training.json"
+
+
+def is_training_folder(folder: str) -> bool:
+    """Whether a trainer has written there."""
+    pattern = r"operative_config-\d+\.gin|model\.ckpt-\d+\.index"
+    return any(re.fullmatch(pattern, name) for name in _files.list_dir(folder))
+
+
+def _steps(folder: str, pattern: str) -> list[int]:
+    matches = (re.fullmatch(pattern, name) for name in _files.list_dir(folder))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def read_record(folder: str) -> dict[str, Any]:
+    """What `write_record` was given. The first release wrote none, and that reads as {}."""
+    path = os.path.join(folder, _RECORD)
+    return _files.read_json(path, CheckpointError, _FORMAT_VERSION) if _files.exists(path) else {}
+
+
+def write_record(folder: str, record: Mapping[str, Any]) -> None:
+    """Saves `settings`, `max_train_steps` and `finished_at`, which is a step or None."""
+    _files.write_json(os.path.join(folder, _RECORD), record, _FORMAT_VERSION)
+
+
+def config_path(folder: str, first_step: int) -> str:
+    """Where the call that starts at a step saves its gin config."""
+    return os.path.join(folder, f"operative_config-{first_step}.gin")
+
+
+def find_config(folder: str, step: int) -> str | None:
+    """The gin config of the call that trained up to `step`, if it is there."""
+    starts = [s for s in _steps(folder, r"operative_config-(\d+)\.gin") if s < max(step, 1)]
+    return config_path(folder, starts[-1]) if starts else None
+
+
+def read_config(folder: str, step: int) -> dict[str, Any]:
+    """The bindings of `find_config`'s file, or {}."""
+    path = find_config(folder, step)
+    try:
+        return _gin_text.bindings(_files.read_text(path, CheckpointError)) if path else {}
+    except (SyntaxError, tokenize.TokenError) as error:
+        raise CheckpointError(f"{path} is not valid gin ({error}). Mend or delete it.") from error
+
+
+def eval_dir(folder: str, name: str) -> str:
+    """An evaluation set's folder."""
+    return os.path.join(folder, name if name == DEFAULT_EVAL_NAME else f"eval_{name}")
+
+
+def evaluated_steps(folder: str) -> dict[str, list[int]]:
+    """The steps that have metrics, for each evaluation set that has any."""
+    names = [n.removeprefix("eval_") for n in _files.list_dir(folder) if n.startswith("eval")]
+    steps = {name: _steps(eval_dir(folder, name), r"metrics-(\d+)\.json") for name in names}
+    return {name: found for name, found in steps.items() if found}
+
+
+def read_metrics(folder: str, name: str, step: int) -> dict[str, float] | None:
+    """A set's metrics at a step, if they were saved."""
+    path = os.path.join(eval_dir(folder, name), f"metrics-{step}.json")
+    if not _files.exists(path):
+        return None
+    values = _files.read_json(path, CheckpointError, _FORMAT_VERSION).get("metrics", {})
+    return {key: math.nan if value is None else value for key, value in values.items()}
+
+
+def write_metrics(
+    folder: str, name: str, step: int, values: Mapping[str, float], stem: str = "metrics"
+) -> str:
+    """Saves a set's metrics at a step, and returns the file."""
+    path = os.path.join(eval_dir(folder, name), f"{stem}-{step}.json")
+    finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
+    _files.write_json(path, {"step": step, "metrics": finite}, _FORMAT_VERSION)
+    return path
+
+
+def same_metrics(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
+    """Whether `second` has all of `first`, within what another machine's rounding would change."""
+    return all(
+        key in second
+        and (
+            math.isclose(value, second[key], rel_tol=1e-4, abs_tol=1e-9)
+            or not (math.isfinite(value) or math.isfinite(second[key]))
+        )
+        for key, value in first.items()
+    )
+
+
+def describe_metrics(values: Mapping[str, float]) -> str:
+    """One set's metrics on a line."""
+    return ", ".join(f"{key} {value:.5g}" for key, value in values.items())

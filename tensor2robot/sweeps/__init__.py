@@ -1,0 +1,1 @@
+"""What `t2r sweep` and `t2r compare` do. Nothing here imports TensorFlow."""

@@ -1,0 +1,141 @@
+"""Finds runs in folders, and reads each one's settings, seed and metrics."""
+
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+from tensor2robot import _files, _gin_text, _run_folder, _settings
+from tensor2robot.errors import ConfigError, did_you_mean
+from tensor2robot.sweeps import jobs
+
+_FORMAT_VERSION = 1
+_MAX_DEPTH = 6
+# These change no result, or are shown in another way.
+_BOOKKEEPING = ("seed", "model_dir", "max_train_steps", "progress_bar", "profile_steps", "save_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What one run found.
+
+    Attributes:
+      folder: Where it is.
+      seed: None if it was not recorded.
+      metrics: Empty if it has none yet.
+      settings: As text, by name. None if there is no telling what they were.
+    """
+
+    folder: str
+    seed: int | None = None
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    settings: dict[str, str] | None = None
+
+
+def find_results(folders: Sequence[_files.PathLike]) -> list[Result]:
+    """Every run in or under the folders, once each, in order."""
+    found: dict[str, str] = {}
+    for folder in map(_files.normalize, folders):
+        if not (runs := list(_runs_in(folder, _MAX_DEPTH))):
+            parent, name = os.path.split(folder)
+            hint = "" if _files.exists(folder) else did_you_mean(name, _files.list_dir(parent))
+            raise ConfigError(
+                f"{folder}: expected a folder of `t2r sweep`, `t2r run` or training, found "
+                f"{'none in it' if _files.is_dir(folder) else 'no folder'}.{hint}"
+            )
+        for run in runs:
+            found.setdefault(run if _files.is_remote(run) else os.path.realpath(run), run)
+    trained = {run: _Training(run) for run in found.values() if _run_folder.is_training_folder(run)}
+    # Gin's names are those that the user typed, but they say all only of a model that gin made.
+    by_gin = all(run.is_from_gin for run in trained.values() if run.metrics)
+    results = [
+        trained[r].result(by_gin) if r in trained else _experiment(r) for r in found.values()
+    ]
+    _fill_defaults([r.settings for r in results if r.settings and r.folder not in trained])
+    return results
+
+
+def _runs_in(folder: str, depth: int) -> Iterator[str]:
+    names = _files.list_dir(folder)
+    if _is_experiment(folder) or _run_folder.is_training_folder(folder):
+        yield folder
+    elif planned := jobs.planned(folder):
+        yield from (os.path.join(folder, name) for name in planned)
+    elif depth:
+        for name in names:
+            yield from _runs_in(os.path.join(folder, name), depth - 1)
+
+
+def _is_experiment(folder: str) -> bool:
+    """Other programs write files of that name too."""
+    path = os.path.join(folder, "settings.json")
+    return _files.exists(path) and b'"experiment ' in _files.read_bytes(path)
+
+
+def claimed_settings(folder: str) -> dict[str, str]:
+    """What `t2r run` was asked for in a folder: `experiment`, `seed` and each gin binding."""
+    path = os.path.join(folder, "settings.json")
+    return parse_claim(_files.read_json(path, ConfigError, _FORMAT_VERSION).get("settings", []))
+
+
+def parse_claim(lines: Sequence[str]) -> dict[str, str]:
+    """The lines of `settings.json`, by name."""
+    bindings = _gin_text.bindings("\n".join(lines[2:]) + "\n")
+    named = {name: value for name, _, value in (line.partition(" ") for line in lines[:2])}
+    return named | {name: repr(value) for name, value in bindings.items()}
+
+
+def _experiment(folder: str) -> Result:
+    path = os.path.join(folder, "report.json")
+    if not _files.exists(path):
+        return Result(folder)
+    report = _files.read_json(path, ConfigError, _FORMAT_VERSION)
+    means = {name: metric["mean"] for name, metric in report["metrics"].items()}
+    metrics = {name: math.nan if mean is None else float(mean) for name, mean in means.items()}
+    settings = {name: text for name, text in claimed_settings(folder).items() if name != "seed"}
+    return Result(folder, report["seed"], metrics, settings)
+
+
+def _fill_defaults(experiments: list[dict[str, str]]) -> None:
+    """An experiment records only what was bound, so a name that one run lacks had its default."""
+    bound: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for settings in experiments:
+        bound[settings["experiment"]] |= dict.fromkeys(settings, "default")
+    for settings in experiments:
+        settings |= bound[settings["experiment"]] | settings
+
+
+class _Training:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._record = folder, _run_folder.read_record(folder)
+        evaluated = _run_folder.evaluated_steps(folder)
+        self._step = max((steps[-1] for steps in evaluated.values()), default=0)
+        self.metrics = {
+            key if name == _run_folder.DEFAULT_EVAL_NAME else f"{name}/{key}": value
+            for name in evaluated
+            for key, value in (_run_folder.read_metrics(folder, name, self._step) or {}).items()
+        }
+        self._bindings = _run_folder.read_config(folder, self._step)
+        self.is_from_gin = self._bindings.get("train_eval_model.t2r_model") is not None
+
+    def result(self, by_gin: bool) -> Result:
+        record = self._record
+        described = _settings.flatten(record["settings"]) if "settings" in record else {}
+        seed = described.pop("seed", self._bindings.get("train_eval_model.seed"))
+        if by_gin or (self.is_from_gin and not described):
+            skipped = tuple(f"train_eval_model.{name}" for name in _BOOKKEEPING)
+            settings = {k: repr(v) for k, v in self._bindings.items() if not k.startswith(skipped)}
+        elif described:
+            settings = {
+                k: _settings.show(v) for k, v in described.items() if ".named_layers." not in k
+            }
+        else:
+            return Result(self._folder, seed, self.metrics)
+        # Seeds that a hook stopped early belong together. A run that is still going does not.
+        has_ended = record.get("finished_at") == self._step
+        steps = max(self._step, record.get("max_train_steps", 0) if has_ended else 0)
+        # A path inside the run's own folder differs from seed to seed, and means the same.
+        own = self._bindings.get("train_eval_model.model_dir") or self._folder
+        settings = {name: text.replace(f"'{own}/", "'RUN/") for name, text in settings.items()}
+        return Result(self._folder, seed, self.metrics, settings | {"steps": str(steps)})
