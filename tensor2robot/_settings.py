@@ -33,6 +33,7 @@ _PLACES = ("_dir", "_file", "_folder", "_path")
 # Keras 2 and 3 agree on these. Other arguments of theirs shape a variable or only affect training.
 _KERAS_ARGUMENTS = ("activation", "dilation_rate", "epsilon", "padding", "pool_size", "strides")
 _MAX_LISTED_VALUES = 32
+_MAX_ITEMS = 4096
 
 
 class Recorded:
@@ -59,12 +60,14 @@ def _recording(init: Callable[..., None]) -> Callable[..., None]:
         init(self, *args, **kwargs)
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
-        # A base class's constructor returns first, and has the values that took effect.
+        # A base class's constructor has returned already, with what gin bound for that class.
         recorded = vars(self).setdefault("_recorded_arguments", {})
         for name, value in list(bound.arguments.items())[1:]:
             is_keywords = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            for key, item in value.items() if is_keywords else [(name, value)]:
-                recorded.setdefault(key, item)
+            if is_keywords:
+                recorded.update(value | recorded)
+            elif value is not None or name not in recorded:
+                recorded[name] = value
 
     record.__signature__ = signature  # type: ignore[attr-defined]  # Gin ignores `__wrapped__`.
     return record
@@ -77,7 +80,8 @@ def describe(value: Any, which: Which = "all", parents: tuple[int, ...] = ()) ->
         return describe(item, which, (*parents, id(value)))
 
     if isinstance(value, np.ndarray) and value.size > _MAX_LISTED_VALUES:
-        digest = hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
+        sample = value.flat[:: 1 + value.size // _MAX_ITEMS]  # It may be a whole data set.
+        digest = hashlib.sha256(repr(sample.tolist()).encode()).hexdigest()
         return f"{list(value.shape)} values with the digest {digest[:12]}"
     if isinstance(value, np.ndarray | np.generic):
         return inner(value.tolist())
@@ -91,6 +95,8 @@ def describe(value: Any, which: Which = "all", parents: tuple[int, ...] = ()) ->
         return os.fspath(value) if which == "all" else UNKNOWN
     if id(value) in parents:
         return UNKNOWN
+    if isinstance(value, Mapping | list | tuple | range) and len(value) > _MAX_ITEMS:
+        return f"{len(value)} items"
     if isinstance(value, Mapping):
         return {str(key): inner(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range | set | frozenset):
@@ -157,10 +163,10 @@ def _call_of(function: Any) -> tuple[str | None, dict[str, Any]]:
     if not inspect.isfunction(function) or name == "silu":
         return name, {}
     arguments = {key: p.default for key, p in inspect.signature(function).parameters.items()}
-    arguments |= _closure(inspect.unwrap(function))
+    arguments |= _closure(plain := inspect.unwrap(function))
     scope = _closure(function).get("scope_components")  # Gin's wrapper for `@scope/name` has it.
     with contextlib.suppress(ValueError), gin.config_scope(scope or gin.current_scope()):
-        arguments |= gin.get_bindings(function, resolve_references=False)
+        arguments |= gin.get_bindings(plain, resolve_references=False)
     return name, {k: v for k, v in arguments.items() if isinstance(v, numbers.Real | str | tuple)}
 
 
@@ -202,6 +208,19 @@ def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[tuple[str, A
         return
     for inner_path, our_value, their_value in pairs:
         yield from differences(our_value, their_value, inner_path)
+
+
+def changes(ours: Any, theirs: Any) -> dict[str, str]:
+    """In words, how `ours` differs from the stored `theirs`. Each change is given once."""
+    found: dict[tuple[str, str], str] = {}
+    for path, new, old in sorted(differences(ours, theirs), key=lambda item: item[0].count(".")):
+        found.setdefault((path.rpartition(".")[2], change(new, old)), path)
+    return {path: text for (_, text), path in found.items()}
+
+
+def change(new: Any, old: Any) -> str:
+    """One setting's change, in words."""
+    return f"trained with {show(old)}, now {show(new)}"
 
 
 def flatten(description: Any, path: str = "") -> dict[str, Any]:

@@ -39,6 +39,14 @@ def test_a_missing_file_raises_the_error_asked_for(root):
     assert _files.list_dir(f"{root}/nothing") == _files.glob(f"{root}/nothing/*") == []
 
 
+def test_a_stamp_changes_when_a_file_is_replaced_by_one_of_its_size(tmp_path):
+    _files.write_text(tmp_path / "a", "1")
+    first = _files.stamp(tmp_path / "a")
+    assert _files.stamp(tmp_path / "a") == first
+    _files.write_text(tmp_path / "a", "2")
+    assert _files.stamp(tmp_path / "a") != first
+
+
 def test_the_spellings_of_a_local_path_agree(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -6,21 +6,24 @@
 | `global_step`                | The step.                                                    |
 | `_t2r/average/<path>`        | The moving average of a variable, if the run keeps them.     |
 | `_t2r/optimizer/<anything>`  | The optimizer's state, named as the engine likes.            |
-| `_t2r/metadata`              | JSON: the format version, the preprocessor's state, the seed.|
+| `_t2r/metadata`              | JSON: format version, settings, preprocessor's state, seed.  |
+
+TensorFlow writes and reads the files. This adds what it lacks: a write that is whole or absent, and
+an error that names the damaged file.
 """
 
 import contextlib
 import dataclasses
 import json
 import os
-import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.checkpoints import files
 from tensor2robot.checkpoints.files import Checkpoint
@@ -67,9 +70,9 @@ def write_checkpoint(model_dir: PathLike, contents: Contents) -> Checkpoint:
         STEP_KEY: np.int64(contents.step),
         METADATA_KEY: encode_metadata(contents.metadata),
     }
-    partial = os.path.join(model_dir, files.PARTIAL + uuid.uuid4().hex)
+    partial = os.path.join(_files.normalize(model_dir), files.PARTIAL + uuid.uuid4().hex)
     try:
-        tf.io.gfile.makedirs(os.fspath(model_dir))
+        _files.make_dirs(model_dir)
         with tf.init_scope(), tf.device("CPU:0"):
             tf.raw_ops.SaveV2(
                 prefix=partial,
@@ -79,12 +82,12 @@ def write_checkpoint(model_dir: PathLike, contents: Contents) -> Checkpoint:
             )
         written = files.files_of(partial)
         for path in written:
-            _flush_to_disk(path)
+            _files.flush(path)
         files.remove_files(checkpoint.path)
         for path in reversed(written):
-            tf.io.gfile.rename(path, checkpoint.path + path.removeprefix(partial), overwrite=True)
+            _files.rename(path, checkpoint.path + path.removeprefix(partial))
     except (tf.errors.OpError, OSError) as error:
-        with contextlib.suppress(tf.errors.OpError, CheckpointError):
+        with contextlib.suppress(OSError, CheckpointError):
             files.remove_leftovers(model_dir)
         reason = error.strerror if isinstance(error, OSError) else _reason(error)
         raise CheckpointError(
@@ -94,12 +97,6 @@ def write_checkpoint(model_dir: PathLike, contents: Contents) -> Checkpoint:
     return checkpoint
 
 
-def _flush_to_disk(path: str) -> None:
-    if "://" not in path:
-        with open(path, "r+b") as file:
-            os.fsync(file.fileno())
-
-
 def _reason(error: tf.errors.OpError) -> str:
     return str(error.message).split(" [Op:")[0].split("}} ")[-1].rsplit("; ", 1)[-1].rstrip(". ")
 
@@ -107,9 +104,10 @@ def _reason(error: tf.errors.OpError) -> str:
 def read_checkpoint(checkpoint: Checkpoint) -> Contents:
     """Reads a whole checkpoint as NumPy arrays, and so checks every checksum."""
     suspect = f"{checkpoint.path}.index"
+    folder, name = os.path.split(checkpoint.path)
     try:
-        with _without_wildcards(checkpoint.path) as prefix:
-            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+        with _files.without_wildcards(folder) as folder:
+            reader = tf.compat.v1.train.NewCheckpointReader(os.path.join(folder, name))
             keys = sorted(reader.get_variable_to_shape_map())
             data = [path for path in files.files_of(checkpoint.path) if ".data-" in path]
             suspect = " or ".join(data) or f"{checkpoint.path}.data-00000-of-00001"
@@ -134,7 +132,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> Contents:
 
 def _unreadable(checkpoint: Checkpoint, suspect: str, error: Exception) -> CheckpointError:
     reason = _reason(error) if isinstance(error, tf.errors.OpError) else str(error)
-    if not tf.io.gfile.exists(f"{checkpoint.path}.index"):
+    if not _files.exists(f"{checkpoint.path}.index"):
         return CheckpointError(f"The checkpoint {checkpoint.path} is no longer there")
     if "Permission denied" in reason:
         return CheckpointError(f"Cannot read {suspect}: {reason}")
@@ -142,15 +140,3 @@ def _unreadable(checkpoint: Checkpoint, suspect: str, error: Exception) -> Check
     older = [other.path for other in others if other.step < checkpoint.step]
     hint = f" The checkpoint before it is {older[-1]}." if older else ""
     return DamagedCheckpointError(f"{suspect} is damaged ({reason}).{hint}")
-
-
-@contextlib.contextmanager
-def _without_wildcards(prefix: str) -> Iterator[str]:
-    """TensorFlow takes a checkpoint's path as a pattern, so `lr[0.1]/` needs another name."""
-    folder, name = os.path.split(prefix)
-    if "://" in folder or not set(folder) & set("[]*?"):
-        yield prefix
-        return
-    with tempfile.TemporaryDirectory() as temporary:
-        os.symlink(os.path.abspath(folder), os.path.join(temporary, "folder"))
-        yield os.path.join(temporary, "folder", name)

@@ -4,10 +4,9 @@ import dataclasses
 import os
 import re
 
-import tensorflow as tf
-
-from tensor2robot._files import PathLike, write_text
-from tensor2robot.errors import CheckpointError
+from tensor2robot import _files
+from tensor2robot._files import PathLike
+from tensor2robot.errors import CheckpointError, did_you_mean
 
 PARTIAL = ".partial-"
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
@@ -31,35 +30,54 @@ class Checkpoint:
 
 def checkpoint_at(model_dir: PathLike, step: int) -> Checkpoint:
     """Where a step's checkpoint is, or would be."""
-    return Checkpoint(os.path.join(model_dir, f"model.ckpt-{step}"), step)
+    return Checkpoint(os.path.join(_files.normalize(model_dir), f"model.ckpt-{step}"), step)
 
 
 def _names(folder: PathLike) -> list[str]:
     try:
-        return list(tf.io.gfile.listdir(os.fspath(folder) or "."))
-    except tf.errors.NotFoundError:
-        return []
-    except tf.errors.OpError as error:
-        raise CheckpointError(f"Cannot list {os.fspath(folder)}: {error.message}") from error
+        return _files.list_dir(folder)
+    except OSError as error:
+        raise CheckpointError(f"Cannot list {os.fspath(folder)}: {error.strerror}") from error
 
 
 def list_checkpoints(model_dir: PathLike) -> list[Checkpoint]:
-    """The complete checkpoints in a folder, oldest first."""
+    """Returns the complete checkpoints in a folder, oldest first.
+
+    Args:
+      model_dir: A run's folder. One that is not there has none.
+
+    Raises:
+      CheckpointError: If the folder cannot be listed.
+    """
     steps = [int(match[1]) for match in map(_INDEX.fullmatch, _names(model_dir)) if match]
     return [checkpoint_at(model_dir, step) for step in sorted(steps)]
 
 
 def latest_checkpoint(model_dir: PathLike) -> Checkpoint | None:
-    """The newest complete checkpoint in a folder, if there is one."""
+    """Returns the newest complete checkpoint in a folder, or None.
+
+    Args:
+      model_dir: A run's folder.
+
+    Raises:
+      CheckpointError: If the folder cannot be listed.
+    """
     return next(reversed(list_checkpoints(model_dir)), None)
 
 
 def find_checkpoint(path_or_model_dir: PathLike) -> Checkpoint:
-    """The newest checkpoint of a folder, or the one that a path or any of its files names."""
+    """Returns the checkpoint that a path stands for.
+
+    Args:
+      path_or_model_dir: A folder, for its newest checkpoint; or a checkpoint, or any of its files.
+
+    Raises:
+      CheckpointError: If there is none.
+    """
     if isinstance(path_or_model_dir, Checkpoint):
         return path_or_model_dir
-    path = os.fspath(path_or_model_dir)
-    if tf.io.gfile.isdir(path):
+    path = _files.normalize(path_or_model_dir)
+    if _files.is_dir(path):
         if checkpoint := latest_checkpoint(path):
             return checkpoint
         raise CheckpointError(
@@ -67,12 +85,16 @@ def find_checkpoint(path_or_model_dir: PathLike) -> Checkpoint:
             "Give the model_dir of a run that has trained."
         )
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
-    if tf.io.gfile.exists(f"{prefix}.index"):
+    if _files.exists(f"{prefix}.index"):
         step = re.search(r"-(\d+)$", prefix)
         return Checkpoint(prefix, int(step[1]) if step else 0)
-    steps = [checkpoint.step for checkpoint in list_checkpoints(os.path.dirname(path))]
+    folder, name = os.path.split(path)
+    steps = [checkpoint.step for checkpoint in list_checkpoints(folder)]
     hint = f" Its folder has checkpoints of the steps {steps}." if steps else ""
-    raise CheckpointError(f"{path}: expected a model_dir or a checkpoint, found neither.{hint}")
+    raise CheckpointError(
+        f"{path}: expected a model_dir or a checkpoint, found neither."
+        + (hint or did_you_mean(name, _names(folder)))
+    )
 
 
 def files_of(prefix: str) -> list[str]:
@@ -86,13 +108,13 @@ def files_of(prefix: str) -> list[str]:
 def remove_files(prefix: str) -> None:
     """Deletes a checkpoint. Readers stop seeing it before its data goes."""
     for path in files_of(prefix):
-        tf.io.gfile.remove(path)
+        _files.remove(path)
 
 
 def set_aside(checkpoint: Checkpoint) -> None:
     """Renames a damaged checkpoint's files, so that readers pass over it."""
     for path in files_of(checkpoint.path):
-        tf.io.gfile.rename(path, f"{path}.damaged", overwrite=True)
+        _files.rename(path, f"{path}.damaged")
 
 
 def remove_leftovers(model_dir: PathLike) -> None:
@@ -101,7 +123,7 @@ def remove_leftovers(model_dir: PathLike) -> None:
     for name in names:
         data = re.fullmatch(r"(model\.ckpt-\d+)\.data-\d+-of-\d+", name)
         if name.startswith(PARTIAL) or (data and f"{data[1]}.index" not in names):
-            tf.io.gfile.remove(os.path.join(model_dir, name))
+            _files.remove(os.path.join(model_dir, name))
 
 
 def prune_checkpoints(model_dir: PathLike, keep: int | None) -> None:
@@ -112,6 +134,6 @@ def prune_checkpoints(model_dir: PathLike, keep: int | None) -> None:
         names = [os.path.basename(checkpoint.path) for checkpoint in kept]
         lines = [f'model_checkpoint_path: "{names[-1]}"\n']
         lines += [f'all_model_checkpoint_paths: "{name}"\n' for name in names]
-        write_text(os.path.join(model_dir, "checkpoint"), "".join(lines))
+        _files.write_text(os.path.join(model_dir, "checkpoint"), "".join(lines))
     for checkpoint in checkpoints[: len(checkpoints) - len(kept)]:
         remove_files(checkpoint.path)

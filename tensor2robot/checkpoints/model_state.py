@@ -1,5 +1,6 @@
 """Moves a model's variables and its preprocessor's state to and from checkpoints."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,16 +9,29 @@ import tensorflow as tf
 
 from tensor2robot import _keras
 from tensor2robot._files import PathLike
+from tensor2robot.checkpoints import settings
 from tensor2robot.checkpoints.bundle import Contents, read_checkpoint, write_checkpoint
 from tensor2robot.checkpoints.files import Checkpoint, find_checkpoint, prune_checkpoints
 from tensor2robot.errors import CheckpointError
-from tensor2robot.specs.structure import flat_specs
+
+UNUSED_STATISTICS = (
+    "trained with one that is fitted to the data, such as NormalizingPreprocessor, now without"
+)
 
 _MAX_LISTED = 8
 
 
 def save_model(model: Any, model_dir: PathLike, step: int = 0) -> Checkpoint:
-    """Writes a model's present weights and its preprocessor's state as a step's checkpoint."""
+    """Writes a model's weights, settings and preprocessor's state, and returns the checkpoint.
+
+    Args:
+      model: It is built if it has not been.
+      model_dir: The folder, which is made if it is not there.
+      step: The step to record. A checkpoint of the same step is replaced.
+
+    Raises:
+      CheckpointError: If the files cannot be written.
+    """
     contents = Contents(step, read_values(model.named_variables), metadata=model_metadata(model))
     checkpoint = write_checkpoint(model_dir, contents)
     prune_checkpoints(model_dir, keep=None)
@@ -31,33 +45,45 @@ def restore_model(model: Any, checkpoint_or_path: PathLike, averaged: bool = Tru
       model: It is built if it has not been. If the checkpoint does not fit, it is left as it was.
       checkpoint_or_path: A checkpoint, its path, or a `model_dir` for the newest there.
       averaged: Whether to take the weights' moving averages, if the run kept them.
+
+    Raises:
+      CheckpointError: If the checkpoint is missing or damaged, or if it was trained with other
+        variables or settings. The message lists them.
     """
     checkpoint = find_checkpoint(checkpoint_or_path)
     contents = read_checkpoint(checkpoint)
-    check_variables(model, contents, checkpoint)
-    restore_preprocessor(model, contents)
-    assign_values(model.named_variables, contents.weights(averaged))
+    load_contents(model, contents, checkpoint, averaged)
     return contents.step
+
+
+def load_contents(model: Any, contents: Contents, checkpoint: Checkpoint, averaged: bool) -> None:
+    """The one way from a checkpoint into a model: for resuming, evaluating and exporting."""
+    check_model(model, contents, checkpoint)
+    if changed := settings.adjustments(model, contents.metadata):
+        logging.getLogger("tensor2robot").info(
+            "These settings differ from those of %s, as they may:\n%s",
+            checkpoint.path,
+            listed(changed),
+        )
+    if not restore_preprocessor(model, contents):
+        raise different_model(model, checkpoint, {"preprocessor": UNUSED_STATISTICS})
+    assign_values(model.named_variables, contents.weights(averaged))
 
 
 def model_metadata(model: Any) -> dict[str, Any]:
     """What a checkpoint says of its model, besides the variables."""
-    features = flat_specs(model.get_feature_specification("train"))
-    labels = flat_specs(model.get_label_specification("train"))
     return {
-        "model": {
-            "class": type(model).__name__,
-            "features": sorted(features),
-            "labels": sorted(labels),
-        },
+        "model": settings.identity(model),
+        "settings": settings.describe_model(model),
         "preprocessor": model.preprocessor.get_state(),
     }
 
 
-def restore_preprocessor(model: Any, contents: Contents) -> None:
-    """Gives a model's preprocessor the state that a checkpoint holds, if it holds any."""
+def restore_preprocessor(model: Any, contents: Contents) -> bool:
+    """Gives a model's preprocessor a checkpoint's state. False: it had no use for that state."""
     if state := contents.metadata.get("preprocessor"):
         model.preprocessor.set_state(state)
+    return not state or bool(model.preprocessor.get_state())
 
 
 def read_values(variables: Mapping[str, Any]) -> dict[str, tf.Tensor]:
@@ -88,6 +114,22 @@ def mismatches(variables: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     return found
 
 
+def optimizer_fits(slots: Mapping[str, Any], trainable: list[str], contents: Contents) -> bool:
+    """Whether a checkpoint has this optimizer's state, for these variables. Says so if not."""
+    fits = (
+        contents.metadata.get("trainable") == trainable
+        and slots.keys() == contents.optimizer.keys()
+        and not mismatches(slots, contents.optimizer)
+    )
+    if contents.step and not fits:
+        logging.getLogger("tensor2robot").warning(
+            "The checkpoint has no state for this %s, these trainable variables and this engine, "
+            "so the optimizer starts anew.",
+            next(iter(slots), "optimizer").partition("/")[0].rpartition(".")[2],
+        )
+    return fits
+
+
 def listed(problems: Mapping[str, str]) -> str:
     """One indented line for each of the first few problems."""
     lines = [f"  {path}: {problem}" for path, problem in problems.items()]
@@ -95,14 +137,14 @@ def listed(problems: Mapping[str, str]) -> str:
     return "\n".join(lines[:_MAX_LISTED] + more)
 
 
-def check_variables(model: Any, contents: Contents, checkpoint: Checkpoint) -> None:
-    """Raises unless a checkpoint has the model's variables, and no others."""
+def check_model(model: Any, contents: Contents, checkpoint: Checkpoint) -> None:
+    """Raises unless a checkpoint has the model's variables and no others, and its settings."""
     variables = model.named_variables
     problems = mismatches(variables, contents.variables)
     if contents.metadata:  # Another library's checkpoint keeps its optimizer's slots among them.
         extra = [path for path in contents.variables if path not in variables]
         problems |= dict.fromkeys(extra, "in the checkpoint, but not in the model")
-    if problems:
+    if problems := settings.conflicts(model, contents.metadata, checkpoint) | problems:
         raise different_model(model, checkpoint, problems)
 
 
@@ -112,6 +154,6 @@ def different_model(
     """The error for a checkpoint that another model wrote."""
     return CheckpointError(
         f"{checkpoint.path} is from a different model than this {type(model).__name__}:\n"
-        f"{listed(problems)}\nUse the model that wrote it, or another model_dir. To start from "
-        "the weights that fit, set the model's init_from_checkpoint_fn."
+        f"{listed(problems)}\nUse the settings that trained it, or another model_dir. To start "
+        "a new run from the weights that fit, set the model's init_from_checkpoint_fn."
     )

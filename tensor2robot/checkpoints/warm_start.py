@@ -7,9 +7,11 @@ from typing import Any
 import gin
 
 from tensor2robot._files import PathLike
+from tensor2robot.checkpoints import settings
 from tensor2robot.checkpoints.bundle import read_checkpoint
 from tensor2robot.checkpoints.files import find_checkpoint
 from tensor2robot.checkpoints.model_state import (
+    UNUSED_STATISTICS,
     assign_values,
     listed,
     mismatches,
@@ -40,6 +42,10 @@ def default_init_from_checkpoint_fn(
 
     Returns:
       The paths of the variables that it skipped, each with the reason. It logs them too.
+
+    Raises:
+      CheckpointError: If the checkpoint cannot be read, if a variable does not fit and may not be
+        skipped, or if no variable would be set.
     """
     if checkpoint is None:
         raise ConfigError("Set default_init_from_checkpoint_fn.checkpoint to a run's model_dir")
@@ -62,9 +68,11 @@ def default_init_from_checkpoint_fn(
         )
     assign_values(variables, taken)
     skipped = {path: unfit.get(path, "filtered out") for path in variables if path not in taken}
-    if not skipped:
-        restore_preprocessor(model, contents)
+    if not skipped and not restore_preprocessor(model, contents):
+        _log.warning("The preprocessor of %s: %s", source.path, UNUSED_STATISTICS)
     _log.info("Warm start: %d of %d variables from %s", len(taken), len(variables), source.path)
+    if changed := settings.adjustments(model, contents.metadata):
+        _log.info("%s", listed(changed))
     for path, reason in skipped.items():
         _log.info("  skipped %s: %s", path, reason)
     if unused := [path for path in values if path not in variables]:
