@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import gin
-import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.checkpoints import Checkpoint
 from tensor2robot.errors import ConfigError
@@ -43,19 +43,11 @@ class _PeriodicExport(Hook):
         if self._lagged is not None and (is_new or not list_versions(self._lagged.path)):
             source = list_versions(self._folder.path)[-2:][0]
             with writing(self._lagged.path):
-                write_version(self._lagged.path, lambda target: _copy_folder(source, target))
+                write_version(self._lagged.path, lambda target: _files.copy(source, target))
             self._lagged.prune()
         self._folder.prune()
         self._is_due = False
         self._every.restart()
-
-
-def _copy_folder(source: str, target: str) -> None:
-    for folder, _, names in tf.io.gfile.walk(source):
-        copy = target + folder.removeprefix(source)
-        tf.io.gfile.makedirs(copy)
-        for name in names:
-            tf.io.gfile.copy(os.path.join(folder, name), os.path.join(copy, name))
 
 
 @gin.configurable
@@ -80,7 +72,7 @@ class AsyncExportHookBuilder(HookBuilder):
         format: str = "savedmodel",
         batch_sizes_for_export: Sequence[int] = (1,),
     ) -> None:
-        path = os.fspath(export_dir)
+        path = _files.normalize(export_dir)
         self._folder = ExportFolder(path, num_versions, format, batch_sizes_for_export)
         self._lagged: ExportFolder | None = None
         self._secs = save_secs
@@ -94,6 +86,17 @@ class TD3Hooks(AsyncExportHookBuilder):
     """Also keeps `lagged_export_dir` one export behind, for a target network.
 
     Until there are two exports, both folders have the first.
+
+    Args:
+      export_dir: The folder of versions.
+      lagged_export_dir: Another folder of versions.
+      batch_sizes_for_export: The sizes of TensorFlow Serving's warm-up requests.
+      save_secs: Seconds between exports.
+      num_versions: How many to keep in each folder. None keeps all.
+      format: As `export_model` takes.
+
+    Raises:
+      ConfigError: If the two folders are one.
     """
 
     def __init__(
@@ -105,7 +108,7 @@ class TD3Hooks(AsyncExportHookBuilder):
         num_versions: int | None = 3,
         format: str = "savedmodel",
     ) -> None:
-        if os.path.normpath(export_dir) == os.path.normpath(lagged_export_dir):
-            raise ConfigError(f"TD3Hooks: expected two folders, found {export_dir} for both")
         super().__init__(export_dir, save_secs, num_versions, format, batch_sizes_for_export)
-        self._lagged = ExportFolder(os.fspath(lagged_export_dir), num_versions, format)
+        self._lagged = ExportFolder(_files.normalize(lagged_export_dir), num_versions, format)
+        if os.path.abspath(self._folder.path) == os.path.abspath(self._lagged.path):
+            raise ConfigError(f"TD3Hooks: expected two folders, found {export_dir} for both")

@@ -8,16 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gin
-import tensorflow as tf
 
-from tensor2robot._files import read_json, write_json
-from tensor2robot.checkpoints import Checkpoint
+from tensor2robot import _files, _run_folder
+from tensor2robot.checkpoints import Checkpoint, list_checkpoints, save_model
+from tensor2robot.checkpoints.files import remove_files
 from tensor2robot.errors import ConfigError, ExportError, did_you_mean
 from tensor2robot.export import export_model
 from tensor2robot.export.formats import check_format
 from tensor2robot.export.versions import list_versions, prune_versions
 from tensor2robot.predictors import describe_export
-from tensor2robot.training.eval_records import read_evaluation
 from tensor2robot.training.hooks import Hook
 from tensor2robot.training.job import Metrics
 from tensor2robot.training.model_dir import writing
@@ -70,7 +69,13 @@ class ExportFolder:
 
 @gin.configurable
 class LatestExporter(Hook):
-    """Exports every checkpoint but the untrained one, and keeps the newest `exports_to_keep`."""
+    """Exports every checkpoint but the untrained one, and keeps the newest few.
+
+    Args:
+      name: Its folder under `<model_dir>/export`.
+      exports_to_keep: None keeps all.
+      format: As `export_model` takes.
+    """
 
     def __init__(
         self, name: str = "latest", exports_to_keep: int | None = 5, format: str = "savedmodel"
@@ -103,19 +108,22 @@ def _comparison(result_key: str, sign: int) -> CompareFn:
 
 @gin.configurable
 def create_valid_result_smaller(result_key: str = "loss") -> CompareFn:
-    """A `compare_fn` for which a smaller, finite value of a metric is better."""
+    """Returns a `compare_fn` for which a smaller, finite value of `result_key` is better."""
     return _comparison(result_key, -1)
 
 
 @gin.configurable
 def create_valid_result_larger(result_key: str = "loss") -> CompareFn:
-    """A `compare_fn` for which a larger, finite value of a metric is better."""
+    """Returns a `compare_fn` for which a larger, finite value of `result_key` is better."""
     return _comparison(result_key, +1)
 
 
 @gin.configurable
 class BestExporter(Hook):
     """Exports each evaluated checkpoint that beats all before it, across restarts too.
+
+    It keeps the best weights in `<model_dir>/checkpoint_<name>`, and after a restart it scores them
+    again, since the evaluation's data or settings may have changed.
 
     Args:
       name: Its folder under `<model_dir>/export`. The newest version there is the best.
@@ -144,6 +152,9 @@ class BestExporter(Hook):
     def begin(self, run: Run) -> None:
         path = os.path.join(run.model_dir, "export", self._name)
         self._folder, self._record = ExportFolder(path, self._keep, self._format), f"{path}.json"
+        self._weights_dir = os.path.join(run.model_dir, f"checkpoint_{self._name}")
+        self._best: Mapping[str, float] | None = None
+        self._scored_before = _run_folder.evaluated_steps(run.model_dir)
         names, name = list(run.job.eval_generators), self._eval_name
         if not names:
             _log.warning("This job evaluates nothing, so it adds nothing to %s", path)
@@ -154,15 +165,41 @@ class BestExporter(Hook):
             )
 
     def after_evaluation(self, run: Run, checkpoint: Checkpoint, metrics: Metrics) -> None:
-        name, best = self._eval_name or next(iter(metrics)), None
-        if tf.io.gfile.exists(self._record) and list_versions(self._folder.path):
-            step = read_json(self._record, ExportError, _FORMAT_VERSION)["step"]
-            best = (read_evaluation(run.model_dir, step, [name]) or {}).get(name)
-        if self._is_better(best, metrics[name]):
+        name = self._eval_name or next(iter(metrics))
+        if self._best is None and _files.exists(self._record) and list_versions(self._folder.path):
+            self._best = self._score_again(run, name, checkpoint)
+        if self._is_better(self._best, metrics[name]):
+            self._best = metrics[name]
             self._folder.add(run, checkpoint)
-            with writing(self._record):
-                write_json(self._record, {"step": checkpoint.step, "set": name}, _FORMAT_VERSION)
+            self._keep_weights(run, checkpoint, name)
             self._folder.prune()
+
+    def _keep_weights(self, run: Run, checkpoint: Checkpoint, name: str) -> None:
+        with writing(self._record), run.weights_of(checkpoint) as model:
+            kept = save_model(model, self._weights_dir, checkpoint.step)
+            _files.write_json(self._record, {"step": kept.step, "set": name}, _FORMAT_VERSION)
+            for other in set(list_checkpoints(self._weights_dir)) - {kept}:
+                remove_files(other.path)
+
+    def _score_again(self, run: Run, name: str, now: Checkpoint) -> Mapping[str, float] | None:
+        """The metrics that the best export has today, or None if there is no telling."""
+        step = _files.read_json(self._record, ExportError, _FORMAT_VERSION)["step"]
+        if step == now.step:
+            return run.metrics[name]
+        checkpoints = list_checkpoints(run.model_dir)
+        for kept in [*list_checkpoints(self._weights_dir), *checkpoints]:
+            if kept.step == step:
+                return run._score(name, kept)
+        # The first release kept no weights. Its score holds if another checkpoint's still does.
+        for other in [c for c in checkpoints if c.step in self._scored_before.get(name, ())][:1]:
+            then = _run_folder.read_metrics(run.model_dir, name, other.step) or {}
+            if _run_folder.same_metrics(then, run._score(name, other)):
+                return _run_folder.read_metrics(run.model_dir, name, step)
+        _log.warning(
+            f"Step {step} in {self._folder.path} may have been chosen on other data, and its "
+            "checkpoint is gone. The choice of the best starts anew."
+        )
+        return None
 
 
 @gin.configurable(denylist=["t2r_model"])
@@ -173,9 +210,14 @@ def create_default_exporters(
     valid_eval_name: str | None = None,
     format: str = "savedmodel",
 ) -> list[Hook]:
-    """A `create_exporters_fn` that fills `export/best` and `export/latest`.
+    """Returns exporters that fill `export/best` and `export/latest`: a `create_exporters_fn`.
 
-    The other arguments are as `BestExporter` takes them.
+    Args:
+      t2r_model: The trainer passes it.
+      compare_fn: As `BestExporter` takes.
+      exports_to_keep: In each folder. None keeps all.
+      valid_eval_name: The evaluation set to judge by. Needed only if there are several.
+      format: As `export_model` takes.
     """
     return [
         BestExporter("best", compare_fn, valid_eval_name, exports_to_keep, format),

@@ -2,13 +2,50 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tensor2robot.data.diagnosis import READ_ERRORS
-from tensor2robot.errors import ConfigError, DataError, T2RError
+from tensor2robot.errors import ConfigError, DataError, NonFiniteError, T2RError
+
+DIVERGENCE_ADVICE = (
+    "lower the learning rate, clip gradients with the optimizer's global_clipnorm, or look for a "
+    "log or a division in the loss."
+)
+
+
+class NonFiniteInputError(NonFiniteError, DataError):
+    """A batch is at fault, so the weights are worth saving."""
+
+
+def refused_step(what: str, step: int, keys: Sequence[str], kept: Any) -> NonFiniteError:
+    """Says why a step was not taken. `keys` are its batch's that are not finite."""
+    start = f"{what} at step {step}, so that step was not taken."
+    if keys:
+        return NonFiniteInputError(
+            f"{start} Its batch has NaN or infinity in {', '.join(keys)}: mend the data or the "
+            "preprocessor."
+        )
+    last = f" The last checkpoint is {kept.path}." if kept else ""
+    return NonFiniteError(f"{start} Its batch is finite: {DIVERGENCE_ADVICE}{last}")
+
+
+def out_of_batches(generator: Any, step: int, last_step: int) -> DataError:
+    """The error for training data that ends."""
+    return DataError(
+        f"{type(generator).__name__} ran out of batches after step {step} of {last_step}. Its "
+        "training data set must repeat for ever."
+    )
+
+
+def check_trainable(model: Any) -> None:
+    """Raises if training would change nothing."""
+    if not model.named_trainable_variables:
+        raise ConfigError(
+            f"{type(model).__name__} has no trainable variable, so nothing would be learned"
+        )
 
 
 def message_of(error: Any) -> str:
@@ -43,6 +80,17 @@ def batches_of(dataset: tf.data.Dataset, generator: Any) -> Iterator[Any]:
     """Iterates over a generator's data set, and explains a batch that fails."""
     with explained(generator):
         yield from dataset
+
+
+def choose_xla(asked: bool | None, model: Any, features: Any) -> bool:
+    """Whether to compile the step with XLA: as asked, or else as the model prefers."""
+    choice, reason = (
+        model.prefers_xla(features) if asked is None else (asked, "jit_compile says so")
+    )
+    logging.getLogger("tensor2robot").info(
+        "Compiling the step %s XLA: %s", "with" if choice else "without", reason
+    )
+    return bool(choice)
 
 
 def give_up_xla(error: Any, was_asked_for: bool | None) -> None:

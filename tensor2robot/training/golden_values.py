@@ -12,6 +12,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot.errors import ConfigError
 from tensor2robot.training.hooks import Hook, HookBuilder
 from tensor2robot.training.model_dir import writing
@@ -22,7 +23,7 @@ _collected: contextvars.ContextVar[dict[str, tf.Tensor]] = contextvars.ContextVa
 
 
 def add_golden_tensor(tensor: tf.Tensor, name: str) -> None:
-    """Call it in a model's methods to have `GoldenValuesHookBuilder` record a tensor."""
+    """In a model's methods, has `GoldenValuesHookBuilder` record `tensor` under `name`."""
     _collected.get({})[name] = tensor
 
 
@@ -74,18 +75,18 @@ class _GoldenValues(Hook):
         data = io.BytesIO()
         np.savez(data, **arrays)
         with writing(self._path):
-            tf.io.gfile.makedirs(os.path.dirname(self._path))
-            with tf.io.gfile.GFile(f"{self._path}.tmp", "wb") as file:
-                file.write(data.getvalue())
-            tf.io.gfile.rename(f"{self._path}.tmp", self._path, overwrite=True)
+            _files.write_bytes(self._path, data.getvalue())
 
 
 @gin.configurable
 class GoldenValuesHookBuilder(HookBuilder):
-    """Saves `golden_values.npz` in `log_directory` (None: the `model_dir`) when training ends.
+    """Saves `golden_values.npz` when training ends.
 
     It has a row for each step of this call: `step`, `loss`, each of the model's summaries, and each
     tensor given to `add_golden_tensor`. It slows training, so it is for short regression tests.
+
+    Args:
+      log_directory: Where to save it. None: the `model_dir`.
     """
 
     def __init__(self, log_directory: str | None = None) -> None:

@@ -7,13 +7,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tensor2robot._run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.data import MultiEvalRecordInputGenerator
 from tensor2robot.errors import ConfigError, did_you_mean
 from tensor2robot.models import AbstractT2RModel
 
 Metrics = dict[str, dict[str, float]]  # By evaluation set, then by metric.
-
-DEFAULT_EVAL_NAME = "eval"
 
 _LEAST_COUNTS = {
     "max_train_steps": 0,
@@ -64,6 +63,7 @@ class TrainingJob:
     steps_per_call: int | None = None
     mixed_precision: str | None = None
     run_config: Any = None
+    profile_steps: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.t2r_model, AbstractT2RModel):
@@ -93,6 +93,13 @@ class TrainingJob:
             if (value := getattr(self, name)) not in choices:
                 hint = did_you_mean(str(value), map(str, choices))
                 raise _bad(name, f"one of {list(choices)}", value, hint)
+        match self.profile_steps:
+            case None:
+                pass
+            case [int(first), int(last)] if 0 <= first < last:
+                pass
+            case steps:
+                raise _bad("profile_steps", "a first and a later step, such as (10, 20)", steps)
 
     def _check_generators(self) -> None:
         generators = {f"input_generator_eval[{k!r}]": g for k, g in self.eval_generators.items()}
@@ -107,8 +114,11 @@ class TrainingJob:
             if isinstance(generator, type) or not hasattr(generator, "create_dataset_input_fn"):
                 hint = _gin_hint(name.split("[")[0], "DefaultRecordInputGenerator")
                 raise _bad(name, "an input generator", generator, hint)
+        if len({str(name).lower() for name in self.eval_generators}) < len(self.eval_generators):
+            found = list(self.eval_generators)  # Their folders would be one on macOS and Windows.
+            raise _bad("input_generator_eval", "names that differ in more than case", found)
         for name in self.eval_generators:
-            if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+            if not isinstance(name, str) or not re.fullmatch(r"[^/\\\0]+", name):
                 raise _bad("input_generator_eval", "names that can be in a folder's name", name)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""The trainer's folder: who may write to it, what to resume from, and the config of record."""
+"""The trainer's folder: who may write to it, and what to resume from."""
 
 import contextlib
 import logging
@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import gin
 import tensorflow as tf
 
-from tensor2robot._files import write_text
+from tensor2robot import _files
 from tensor2robot.checkpoints import Checkpoint, files, list_checkpoints
 from tensor2robot.checkpoints.bundle import Contents, DamagedCheckpointError, read_checkpoint
-from tensor2robot.checkpoints.model_state import check_variables, different_model, model_metadata
+from tensor2robot.checkpoints.model_state import different_model
+from tensor2robot.checkpoints.settings import identity
 from tensor2robot.errors import CheckpointError
 
 _log = logging.getLogger("tensor2robot")
@@ -26,7 +26,7 @@ def writing(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, tf.errors.OpError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error.message.split("\n")[0]
+        reason = getattr(error, "strerror", None) or str(error).strip().split("\n")[0]
         raise CheckpointError(
             f"Cannot write {path}: {reason}. Any checkpoints are intact. Free some space or mend "
             "the folder, and run again to resume."
@@ -37,8 +37,8 @@ def writing(path: str) -> Iterator[None]:
 def locked(model_dir: str) -> Iterator[None]:
     """Makes the folder and keeps other trainers out. The lock ends with the process, however."""
     with writing(model_dir):
-        tf.io.gfile.makedirs(model_dir)
-    if "://" in model_dir or sys.platform == "win32":
+        _files.make_dirs(model_dir)
+    if _files.is_remote(model_dir) or sys.platform == "win32":
         yield
         return
     import fcntl
@@ -89,10 +89,9 @@ def newest_usable(model_dir: str) -> tuple[Checkpoint, Contents] | None:
     return None
 
 
-def check_same_model(model: Any, checkpoint: Checkpoint, contents: Contents) -> None:
-    """Raises unless this model's run wrote the checkpoint. Like shapes alone do not show that."""
-    check_variables(model, contents, checkpoint)
-    ours, theirs = model_metadata(model)["model"], contents.metadata.get("model", {})
+def check_same_class(model: Any, checkpoint: Checkpoint, contents: Contents) -> None:
+    """Raises for a wrapper or a subclass, which may take a run's weights but not go on with it."""
+    ours, theirs = identity(model), contents.metadata.get("model", {})
     problems = {
         key: f"expected {ours[key]}, found {value}"
         for key, value in theirs.items()
@@ -100,15 +99,3 @@ def check_same_model(model: Any, checkpoint: Checkpoint, contents: Contents) -> 
     }
     if problems:
         raise different_model(model, checkpoint, problems)
-
-
-def write_operative_config(model_dir: str, name: str, chosen_seed: int | None) -> None:
-    """Saves every gin value used so far, and the seed if the trainer chose it."""
-    text = gin.operative_config_str()
-    if chosen_seed is not None:
-        text = text.replace("train_eval_model.seed = None\n", "")
-        text += "\n# No seed was given, so the trainer chose one.\n"
-        text += f"train_eval_model.seed = {chosen_seed}\n"
-    path = os.path.join(model_dir, name)
-    with writing(path):
-        write_text(path, text)

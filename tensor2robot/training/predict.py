@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensor2robot import randomness
 from tensor2robot._files import PathLike
 from tensor2robot.checkpoints import find_checkpoint, restore_model
-from tensor2robot.errors import ConfigError
+from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.training.failures import batches_of, explained
 from tensor2robot.training.train_eval import require_estimator
@@ -36,10 +36,12 @@ def predict_from_model(
       model_dir: A run's folder, or one checkpoint.
       yield_single_examples: Whether each dict holds one example, or a batch.
       engine: "default" or "estimator".
+
+    Raises:
+      CheckpointError: If the checkpoint is missing, damaged, or from other settings.
+      DataError: If the data cannot be read or does not match the specs.
     """
-    if engine not in ("default", "estimator"):
-        raise ConfigError(f'engine: expected "default" or "estimator", found {engine!r}')
-    if engine == "estimator":
+    if check_choice("engine", engine, ("default", "estimator")) == "estimator":
         require_estimator()
     checkpoint, generator = find_checkpoint(model_dir), input_generator_predict
     restore_model(t2r_model, checkpoint)

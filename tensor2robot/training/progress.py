@@ -3,15 +3,13 @@
 import contextlib
 import logging
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from tensor2robot.training.hooks import Hook
-
-if TYPE_CHECKING:
-    from tensor2robot.training.run import Run
+from tensor2robot.training.run import Run
 
 
 class ProgressBar(Hook):
@@ -21,7 +19,7 @@ class ProgressBar(Hook):
         self._cleanup = cleanup
         self._bar: Any = None
 
-    def after_steps(self, run: "Run", step: int, loss: float) -> None:
+    def after_steps(self, run: Run, step: int, loss: float) -> None:
         # It starts after the first call, so that tracing does not count against the speed.
         if self._bar is None:
             self._bar = self._open(step, run.job.max_train_steps, f"loss {loss:.4g}")

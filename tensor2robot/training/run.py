@@ -4,21 +4,21 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot.checkpoints import Checkpoint, files, latest_checkpoint, model_state
 from tensor2robot.checkpoints.bundle import Contents, DamagedCheckpointError, read_checkpoint
+from tensor2robot.data.record_input_generators import warn_of_shared_records
 from tensor2robot.errors import CheckpointError, ConfigError
 from tensor2robot.training import eval_records, model_dir
 from tensor2robot.training.failures import explained
-from tensor2robot.training.hooks import Hook
 from tensor2robot.training.job import Metrics, TrainingJob, TrainingResult
-from tensor2robot.training.progress import ProgressBar
+from tensor2robot.training.record import Record
 
 _log = logging.getLogger("tensor2robot")
 _POLL_SECS = 0.5
@@ -41,8 +41,12 @@ class Workers:
 class Run:
     """What hooks see of a job.
 
-    Attributes:
+    Args:
       job: The arguments of `train_eval_model`.
+      workers: The processes that train together. None: just this one.
+
+    Attributes:
+      job: As given.
       model: The model.
       model_dir: The run's folder.
       is_chief: Whether this process is the one that writes.
@@ -60,10 +64,12 @@ class Run:
         self.seed, self.step = job.seed or 0, 0
         self.checkpoint: Checkpoint | None = None
         self.metrics: Metrics = {}
-        self.hooks: list[Hook] = []
+        self.hooks: list[Any] = []
         self.engine_hooks: list[Any] = []  # What builders made that is no `Hook`.
         self.wants_checkpoint = self.wants_stop = False
         self._first_step = 0
+        self._record: Record | None = None
+        self._score: Callable[[str, Checkpoint], dict[str, float]]  # The evaluator sets it.
 
     # What hooks call.
 
@@ -77,7 +83,12 @@ class Run:
 
     @contextlib.contextmanager
     def weights_of(self, checkpoint: Checkpoint, averaged: bool = True) -> Iterator[Any]:
-        """Yields the model with a checkpoint's weights, and puts the present ones back after."""
+        """Yields the model with a checkpoint's weights, and puts the present ones back after.
+
+        Args:
+          checkpoint: One of this model's.
+          averaged: Whether to take the weights' moving averages, if it has them.
+        """
         if not self.is_training and averaged and checkpoint == self.checkpoint:
             yield self.model  # It has them already, and the trainer may have deleted the files.
             return
@@ -113,7 +124,8 @@ class Run:
                     with model_dir.writing(self.model_dir):
                         files.remove_leftovers(self.model_dir)
                         files.prune_checkpoints(self.model_dir, keep=None)
-            self._create_hooks(cleanup)
+                    self._record = Record(self.job, self.seed, self.step, resumed is not None)
+            self._create_hooks()
             self.save_config()
             self._tell("begin")
             yield resumed
@@ -121,25 +133,29 @@ class Run:
             self.save_config()
 
     def metadata(self) -> dict[str, Any]:
-        """What a checkpoint of this run holds besides tensors."""
+        """Returns what a checkpoint of this run holds besides tensors."""
         return {**model_state.model_metadata(self.model), "seed": self.seed}
 
     def after_steps(self, step: int, loss: float) -> None:
+        """Tells the hooks that the run is at `step`, and of the mean `loss` on the way."""
         is_first, self.step = self.step == self._first_step, step
         if is_first:
             self.save_config()
         self._tell("after_steps", step, loss)
 
     def after_summaries(self, values: Mapping[str, Any]) -> None:
+        """Gives the hooks the `values` of the model's summaries."""
         self._tell("after_summaries", self.step, values)
 
     def after_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Makes `checkpoint` the run's last, and tells the hooks."""
         self.checkpoint, self.wants_checkpoint = checkpoint, False
         self._tell("after_checkpoint", checkpoint)
 
     def after_evaluation(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
+        """Saves the `metrics` of `checkpoint`, and tells the hooks."""
         self.metrics = metrics
-        eval_records.write_evaluation(self.model_dir, checkpoint.step, metrics)
+        eval_records.write_evaluation(self.model_dir, checkpoint.step, metrics, self._has_trained)
         self._tell("after_evaluation", checkpoint, metrics)
 
     def follow_checkpoints(self) -> Iterator[Checkpoint]:
@@ -171,13 +187,16 @@ class Run:
 
     def save_config(self) -> None:
         """Writes the operative gin config. It grows as configurables are first called."""
-        if self.is_chief and self.is_training:
-            name = f"operative_config-{self._first_step}.gin"
-            chosen_seed = self.seed if self.job.seed is None else None
-            model_dir.write_operative_config(self.model_dir, name, chosen_seed)
+        if self._record is not None:
+            self._record.save(self.step)
 
     def result(self) -> TrainingResult:
+        """Returns where the run has got to."""
         return TrainingResult(self.model_dir, self.step, self.metrics)
+
+    @property
+    def _has_trained(self) -> bool:
+        return self.is_training and self.step > self._first_step
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for hook in self.hooks:
@@ -209,9 +228,8 @@ class Run:
     def _set_weights(self, resumed: Contents | None) -> None:
         model = self.model
         if resumed is not None and self.checkpoint is not None:
-            model_dir.check_same_model(model, self.checkpoint, resumed)
-            model_state.restore_preprocessor(model, resumed)
-            model_state.assign_values(model.named_variables, resumed.variables)
+            model_dir.check_same_class(model, self.checkpoint, resumed)
+            model_state.load_contents(model, resumed, self.checkpoint, averaged=False)
         elif model.init_from_checkpoint_fn is not None:
             model.init_from_checkpoint_fn(model)
 
@@ -228,6 +246,9 @@ class Run:
             generator.prepare(self.model_dir, writes)
         if self.is_chief:
             self._workers.from_chief(0)
+        for generator in generators[1:] if writes else ():
+            if generator is not train:  # Scoring the training set on purpose is no leak.
+                warn_of_shared_records(train, generator)
         if self.is_training and self.model.preprocessor.needs_fit:
             _log.info("Fitting %s to the training data", type(self.model.preprocessor).__name__)
             train.set_specification_from_model(self.model, "train")
@@ -238,29 +259,26 @@ class Run:
         try:
             contents = read_checkpoint(checkpoint)
         except CheckpointError as error:
-            is_gone = not tf.io.gfile.exists(f"{checkpoint.path}.index")
+            is_gone = not _files.exists(f"{checkpoint.path}.index")
             if self.job.use_continuous_eval and (
                 is_gone or isinstance(error, DamagedCheckpointError)
             ):
                 _log.warning("%s Waiting for the next checkpoint.", error)
                 return False
             raise
-        model_state.check_variables(self.model, contents, checkpoint)
-        model_state.restore_preprocessor(self.model, contents)
-        model_state.assign_values(self.model.named_variables, contents.weights(averaged=True))
+        model_state.load_contents(self.model, contents, checkpoint, averaged=True)
         if self.checkpoint is None:
             self._prepare_inputs()  # Only now has the trainer saved what generators read.
         self.step = checkpoint.step
         self.after_checkpoint(checkpoint)
         return True
 
-    def _create_hooks(self, cleanup: contextlib.ExitStack) -> None:
+    def _create_hooks(self) -> None:
         job, builders = self.job, []
         if self.is_training:
             builders += _listed(job.train_hook_builders)
         if self.is_training and self.is_chief:
             builders += _listed(job.chief_train_hook_builders)
-            builders += [ProgressBar(cleanup)] if job.progress_bar else []
         if self.is_chief and job.eval_generators:
             builders += _listed(job.eval_hook_builders)
         if self.is_chief and job.create_exporters_fn is not None:
@@ -274,7 +292,7 @@ class Run:
                 )
             is_builder = hasattr(builder, "create_hooks")
             for hook in builder.create_hooks(self.model, self) if is_builder else [builder]:
-                (self.hooks if isinstance(hook, Hook) else self.engine_hooks).append(hook)
+                (self.hooks if hasattr(hook, "after_steps") else self.engine_hooks).append(hook)
 
 
 def _listed(items: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""When checkpoints, evaluations and summaries are due."""
+"""A period of steps or of seconds."""
 
 import time
 
@@ -18,8 +18,3 @@ class Every:
         if self.steps:
             return step % self.steps == 0
         return self._secs is not None and time.monotonic() - self._since >= self._secs
-
-
-def steps_until_due(step: int, periods: list[int | None], last_step: int) -> int:
-    """How many steps may run from `step` without passing a period's multiple or the end."""
-    return min([last_step - step, *(period - step % period for period in periods if period)])

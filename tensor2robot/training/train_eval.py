@@ -9,6 +9,7 @@ from typing import Any
 import gin
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.errors import MissingExtraError
 from tensor2robot.models import AbstractT2RModel
@@ -45,6 +46,7 @@ def train_eval_model(
     steps_per_call: int | None = None,
     mixed_precision: str | None = None,
     run_config: Any = None,
+    profile_steps: Sequence[int] | None = None,
 ) -> TrainingResult:
     """Trains a model, evaluates it, or both. A run resumes from what `model_dir` holds.
 
@@ -81,6 +83,16 @@ def train_eval_model(
       steps_per_call: The most steps in one compiled call. None: by the measured time of a step.
       mixed_precision: "mixed_bfloat16" has layers compute in bfloat16 on float32 weights.
       run_config: The Estimator engine's `RunConfig`.
+      profile_steps: Such as (10, 20), to write a TensorBoard profile of the steps between those.
+
+    Returns:
+      The folder, its last step and the last evaluation.
+
+    Raises:
+      ConfigError: If an argument is not usable.
+      CheckpointError: If the folder was trained with other settings, is in use, or is not writable.
+      DataError: If the data cannot be read or does not match the specs.
+      NonFiniteError: If a loss or a gradient is NaN or infinite.
     """
     arguments = dict(locals())
     arguments["model_dir"] = _folder(model_dir, input_generator_train)
@@ -93,7 +105,7 @@ def train_eval_model(
 
 def _folder(model_dir: PathLike | None, input_generator_train: Any) -> str:
     if model_dir:
-        return os.path.expanduser(model_dir)
+        return _files.normalize(model_dir)
     if input_generator_train is None:
         return ""
     # Only named here: a job that is refused leaves no folder behind.

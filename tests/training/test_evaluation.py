@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tensor2robot as t2r
 from tensor2robot.checkpoints import save_model
 from tensor2robot.data import MultiEvalRecordInputGenerator
 from tensor2robot.errors import CheckpointError, DataError
@@ -87,3 +88,20 @@ def test_an_empty_set_is_an_error_and_not_a_score(tmp_path):
     save(tmp_path, 1)
     with pytest.raises(DataError, match="'eval' \\(Rows\\) is empty"):
         evaluate(tmp_path, Rows(STATES[:0], ACTIONS[:0]), use_continuous_eval=False)
+
+
+@pytest.mark.both_engines
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_masked_loss_does_not_depend_on_the_batch_size(tmp_path, engine, batch_size):
+    with t2r.EpisodeWriter(tmp_path / "data") as writer:
+        writer.start_episode("reach")
+        for action in (1.0, 2.0, 9.0):
+            writer.add_step({"x": np.zeros(1), "y": np.array([action])})
+        writer.end_episode()
+    labels = {"y": {"shape": [4, 1]}, "chunk_mask": {"shape": [4]}}
+    window = t2r.EpisodeWindow(chunk=4)
+    model = t2r.GeneralRegressionModel({"x": {"shape": [1]}}, labels, [], episode_window=window)
+    data = t2r.DefaultRecordInputGenerator(tmp_path / "data", batch_size=batch_size)
+    result = train(model, tmp_path / "run", 0, data, evaluation=data, engine=engine)
+    # It predicts 0, and the chunks hold 1 once, 2 twice and 9 three times.
+    assert result.metrics["eval"]["loss"] == pytest.approx((1 + 2 * 4 + 3 * 81) / 6)

@@ -1,11 +1,13 @@
 """Many steps in one compiled call. The count is a tensor, so there is one trace for any count."""
 
 import abc
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from tensor2robot.data.diagnosis import READ_ERRORS
 from tensor2robot.training.default.step import Step
@@ -39,8 +41,19 @@ def _scalar(loss: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.cast(loss, tf.float32), [])
 
 
+def _clock() -> tf.Tensor:
+    """Under `enable_op_determinism` a graph may not read the time, so it stands still."""
+    return tf.constant(0, tf.float64) if is_op_determinism_enabled() else tf.timestamp()
+
+
 class Loop(abc.ABC):
-    """Feeds a data set's batches, in order, to a step."""
+    """Feeds a data set's batches, in order, to a step.
+
+    Attributes:
+      waited: The seconds that the last `run` spent waiting for batches.
+    """
+
+    waited = 0.0
 
     def __init__(self, batch_spec: Any, source: tf.data.Dataset) -> None:
         self._spec, self._source, self._iterator = batch_spec, source, iter(source)
@@ -81,18 +94,22 @@ class StreamLoop(Loop):
         def steps(numbers: tf.Tensor) -> Any:
             first, count = tf.unstack(numbers)
 
-            def body(done: tf.Tensor, total: tf.Tensor, *_: Any) -> Any:
-                batch = iterator.get_next()
+            def body(done: tf.Tensor, total: tf.Tensor, waited: tf.Tensor, *_: Any) -> Any:
+                with tf.control_dependencies([asked := _clock()]):
+                    batch = iterator.get_next()
+                with tf.control_dependencies(_leaves(batch)):
+                    waited += _clock() - asked
                 loss, taken = step.guarded(batch, first + done, jit_compile)
                 total += tf.where(taken, _scalar(loss), 0)
-                return done + tf.cast(taken, tf.int64), total, _scalar(loss), taken, _leaves(batch)
+                done += tf.cast(taken, tf.int64)
+                return done, total, waited, _scalar(loss), taken, _leaves(batch)
 
             blanks = [tf.zeros([size or 0 for size in s.shape or ()], s.dtype) for s in specs]
             *report, last = tf.while_loop(
-                lambda done, total, loss, taken, last: taken & (done < count),
+                lambda done, total, waited, loss, taken, last: taken & (done < count),
                 body,
-                (tf.constant(0, tf.int64), 0.0, 0.0, True, blanks),
-                shape_invariants=(*[tf.TensorShape([])] * 4, [spec.shape for spec in specs]),
+                (tf.constant(0, tf.int64), 0.0, tf.constant(0, tf.float64), 0.0, True, blanks),
+                shape_invariants=(*[tf.TensorShape([])] * 5, [spec.shape for spec in specs]),
                 parallel_iterations=1,
             )
             return tf.stack([tf.cast(value, tf.float64) for value in report]), last
@@ -107,7 +124,7 @@ class StreamLoop(Loop):
             if "IteratorGetNext" in message_of(error):
                 raise InputFailure from error
             raise
-        steps, total, loss, taken = report.numpy().tolist()
+        steps, total, self.waited, loss, taken = report.numpy().tolist()
         return Outcome(int(steps), total, None if taken else loss)
 
     def last_batch(self) -> Any:
@@ -176,8 +193,10 @@ class BlockLoop(Loop):
         self._block = [tf.concat(leaves, 0) for leaves in zip(*parts, strict=True)]
 
     def run(self, first: int, count: int) -> Outcome:
+        asked = time.perf_counter()
         if self._used == self._filled:
             self._fetch(count)
+        self.waited = time.perf_counter() - asked
         count = min(count, self._filled - self._used)
         total, kept = self._attempt(first, count)
         if kept:

@@ -1,6 +1,5 @@
 """Everything that a training step changes."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +7,11 @@ import tensorflow as tf
 
 from tensor2robot import _keras
 from tensor2robot.checkpoints.bundle import Contents
-from tensor2robot.checkpoints.model_state import assign_values, mismatches, read_values
-from tensor2robot.errors import ConfigError, NonFiniteError
+from tensor2robot.checkpoints.model_state import assign_values, optimizer_fits, read_values
+from tensor2robot.errors import ConfigError
 from tensor2robot.models.optimizers import create_optimization
 from tensor2robot.training.default.cluster import Cluster
+from tensor2robot.training.failures import check_trainable
 
 
 class TrainState:
@@ -21,7 +21,8 @@ class TrainState:
         self.variables = {p: _keras.tf_variable(v) for p, v in model.named_variables.items()}
         self._trainable = model.named_trainable_variables
         self._strategy = cluster.strategy
-        self._check(type(model).__name__)
+        check_trainable(model)
+        self._check_placement(type(model).__name__)
         self.step = tf.Variable(0, dtype=tf.int64, trainable=False)
         with cluster.scope():
             self._optimization = create_optimization(model)
@@ -38,9 +39,7 @@ class TrainState:
                 for path in averaged
             }
 
-    def _check(self, name: str) -> None:
-        if not self._trainable:
-            raise ConfigError(f"{name} has no trainable variable, so nothing would be learned")
+    def _check_placement(self, name: str) -> None:
         if self._strategy is None:
             return
         if not all(map(self._strategy.extended.variable_created_in_scope, self.variables.values())):
@@ -91,12 +90,6 @@ class TrainState:
     def contents(self, metadata: Mapping[str, Any]) -> Contents:
         """The present state, for a checkpoint."""
         step, values = int(self.step), read_values(self.variables)
-        for path in self._trainable:
-            if not tf.reduce_all(tf.math.is_finite(values[path])):
-                raise NonFiniteError(
-                    f"{path} is not finite at step {step}, so no checkpoint was written. Lower the "
-                    "learning rate, or clip gradients with the optimizer's global_clipnorm."
-                )
         metadata = {**metadata, "trainable": list(self._trainable)}
         return Contents(
             step, values, read_values(self._averages), read_values(self._slots()), metadata
@@ -107,17 +100,7 @@ class TrainState:
         self.step.assign(contents.step)
         assign_values(self._averages, contents.averages)
         slots = self._slots()
-        if (
-            contents.metadata.get("trainable") == list(self._trainable)
-            and slots.keys() == contents.optimizer.keys()
-            and not mismatches(slots, contents.optimizer)
-        ):
+        if optimizer_fits(slots, list(self._trainable), contents):
             assign_values(slots, contents.optimizer)
-            return
-        _keras.tf_variable(self._optimizer.iterations).assign(contents.step)
-        if contents.step:
-            logging.getLogger("tensor2robot").warning(
-                "The checkpoint has no state for this %s and these trainable variables, so the "
-                "optimizer starts anew.",
-                type(self._optimizer).__name__,
-            )
+        else:
+            _keras.tf_variable(self._optimizer.iterations).assign(contents.step)

@@ -1,7 +1,6 @@
 """Chooses how the steps are compiled and how many go in a call, and explains a step that fails."""
 
 import contextlib
-import logging
 import math
 import time
 from typing import Any
@@ -9,21 +8,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.errors import DataError, NonFiniteError, T2RError
+from tensor2robot.errors import NonFiniteError, T2RError
 from tensor2robot.specs import flatten_spec_structure
+from tensor2robot.training import failures
 from tensor2robot.training.default.cluster import Cluster
 from tensor2robot.training.default.loops import BlockLoop, InputFailure, Loop, Outcome, StreamLoop
 from tensor2robot.training.default.state import TrainState
 from tensor2robot.training.default.step import Step
-from tensor2robot.training.failures import explained, give_up_xla, input_error
+from tensor2robot.training.profiling import InputWatch
 from tensor2robot.training.run import Run
 
-_log = logging.getLogger("tensor2robot")
 _CALL_SECS = 0.25
-
-
-class NonFiniteInputError(NonFiniteError, DataError):
-    """A batch is at fault, so the weights are worth saving."""
 
 
 class Stepper:
@@ -42,12 +37,15 @@ class Stepper:
         self._step = Step(run.model, state, run.seed, cluster.strategy)
         self._generator = job.input_generator_train
         self._generator.set_specification_from_model(run.model, "train")
-        with explained(self._generator):
+        with failures.explained(self._generator):
             input_fn = self._generator.create_dataset_input_fn("train")
             dataset = input_fn({"seed": run.seed, "start_step": run.step})
             dataset = dataset.take(job.max_train_steps - run.step)
             self.batch_spec = dataset.element_spec
-            self._uses_xla = self._choose_xla(self.batch_spec[0])
+            on_tpu = isinstance(self._strategy, tf.distribute.TPUStrategy)  # It compiles by itself.
+            self._uses_xla = not on_tpu and failures.choose_xla(
+                job.jit_compile, run.model, self.batch_spec[0]
+            )
             in_blocks = self._uses_xla and self._strategy is None and BlockLoop.takes(dataset)
             self._loop: Loop = (
                 BlockLoop(dataset, job.steps_per_call) if in_blocks else StreamLoop(dataset)
@@ -55,16 +53,8 @@ class Stepper:
         cleanup.callback(lambda: self._loop.close())  # A fallback may replace the loop.
         self._loop.compile(self._step, self._uses_xla)
         self._has_run = False
+        self._watch = InputWatch(type(self._generator).__name__)
         self.steps_per_call = job.steps_per_call or 1
-
-    def _choose_xla(self, features: Any) -> bool:
-        choice, reason = self._run.job.jit_compile, "jit_compile says so"
-        if isinstance(self._strategy, tf.distribute.TPUStrategy):
-            return False  # The strategy compiles the step itself.
-        if choice is None:
-            choice, reason = self._run.model.prefers_xla(features)
-        _log.info("Compiling the step %s XLA: %s", "with" if choice else "without", reason)
-        return bool(choice)
 
     def take(self, step: int, count: int) -> Outcome:
         """Takes between one and `count` steps from `step`, or raises."""
@@ -75,8 +65,11 @@ class Stepper:
             raise self._input_error(failure.__cause__) from failure.__cause__
         if outcome.bad_loss is not None:
             raise self._non_finite(step + outcome.steps, outcome.bad_loss)
+        seconds = time.perf_counter() - start
+        if self._has_run:  # The first call compiles, and waits for the shuffle buffer to fill.
+            self._watch.add(self._loop.waited, seconds)
         if self._has_run and self._run.job.steps_per_call is None:
-            fitting = int(_CALL_SECS * outcome.steps / (time.perf_counter() - start))
+            fitting = int(_CALL_SECS * outcome.steps / seconds)
             # Prefetched batches make a short call look faster than a long one will be.
             most = max(self.steps_per_call, 2 * outcome.steps)
             self.steps_per_call = max(1, min(fitting, most))
@@ -89,7 +82,7 @@ class Stepper:
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             if self._has_run or not self._uses_xla:
                 raise
-            give_up_xla(error, self._run.job.jit_compile)
+            failures.give_up_xla(error, self._run.job.jit_compile)
         self._uses_xla = False
         if isinstance(self._loop, StreamLoop):  # The failed step has used up its batch.
             self._loop.close()
@@ -103,30 +96,17 @@ class Stepper:
 
     def _input_error(self, error: Any) -> T2RError:
         if not isinstance(error, tf.errors.OutOfRangeError):
-            return input_error(self._generator, error)
-        return DataError(
-            f"{type(self._generator).__name__} ran out of batches after step "
-            f"{int(self._state.step)} of {self._run.job.max_train_steps}. Its training data set "
-            "must repeat for ever."
-        )
+            return failures.input_error(self._generator, error)
+        step, last_step = int(self._state.step), self._run.job.max_train_steps
+        return failures.out_of_batches(self._generator, step, last_step)
 
     def _non_finite(self, steps_taken: int, loss: float) -> NonFiniteError:
         what = "A gradient or an update is not finite"
         what = what if math.isfinite(loss) else f"The loss is {loss}"
-        start = f"{what} at step {steps_taken + 1}, so that step was not taken."
         keys = [
             key
             for part in self.last_batch()
             for key, value in flatten_spec_structure(part or {}).items()
             if value.dtype.is_floating and not np.isfinite(tf.cast(value, tf.float64)).all()
         ]
-        if keys:
-            return NonFiniteInputError(
-                f"{start} Its batch has NaN or infinity in {', '.join(keys)}: mend the data or "
-                "the preprocessor."
-            )
-        kept = f" The last checkpoint is {c.path}." if (c := self._run.checkpoint) else ""
-        return NonFiniteError(
-            f"{start} Its batch is finite: lower the learning rate, clip gradients with the "
-            f"optimizer's global_clipnorm, or look for a log or a division in the loss.{kept}"
-        )
+        return failures.refused_step(what, steps_taken + 1, keys, self._run.checkpoint)

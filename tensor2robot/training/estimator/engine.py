@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,24 +10,25 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot._run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.checkpoints import Checkpoint, model_state
 from tensor2robot.checkpoints.bundle import Contents
-from tensor2robot.errors import CheckpointError, ConfigError, DataError, NonFiniteError, T2RError
+from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel, TPUT2RModelWrapper
 from tensor2robot.models.tpu_model_wrapper import check_bfloat16, precision
 from tensor2robot.training import failures
 from tensor2robot.training.estimator import options, train_op
-from tensor2robot.training.estimator.conductor import Conductor, save
+from tensor2robot.training.estimator.conductor import Conductor
 from tensor2robot.training.estimator.estimators import checked_config, is_tpu_config, tpu_estimator
 from tensor2robot.training.estimator.graphs import without_deprecation_notes
 from tensor2robot.training.estimator.inputs import prepared_input_fn
 from tensor2robot.training.estimator.model_fn import EXACT_LOSS, ModelFn
-from tensor2robot.training.job import DEFAULT_EVAL_NAME, TrainingJob, TrainingResult
+from tensor2robot.training.evaluator import Evaluator, Stop
+from tensor2robot.training.job import TrainingJob, TrainingResult
 from tensor2robot.training.run import Run
-from tensor2robot.training.signals import DeferredSignals
 from tensor2robot.training.summaries import summary_writer
+from tensor2robot.training.trainer import Trainer
 
-_log = logging.getLogger("tensor2robot")
 _HOST_CALL_STEPS = 100
 
 
@@ -43,12 +43,17 @@ def run(job: TrainingJob) -> TrainingResult:
         eval_hooks = options.EvalHooks(job.eval_hook_builders)
         this_run = Run(dataclasses.replace(job, eval_hook_builders=[eval_hooks]))
         cleanup.enter_context(this_run.opened())
+        options.check_session_hooks([*this_run.engine_hooks, *eval_hooks.session_hooks])
+        if job.mixed_precision:
+            check_bfloat16(this_run.model, "mixed_precision")
         engine = _Engine(this_run, config, eval_hooks.session_hooks)
         if this_run.is_training:
-            engine.train(outermost.enter_context(DeferredSignals()))
+            trainer = _Trainer(this_run, engine)
+            outermost.enter_context(trainer.signals)
+            trainer.train()
         else:
-            for _ in this_run.follow_checkpoints():
-                engine.evaluate()
+            for checkpoint in this_run.follow_checkpoints():
+                engine.evaluate(checkpoint)
     return this_run.result()
 
 
@@ -98,145 +103,110 @@ def _input_explained(generator: Any) -> Iterator[None]:
         raise failures.input_error(generator, type(error)(None, None, message)) from error
 
 
-class _Engine:
+class _Engine(Evaluator):
+    """A run's Estimator."""
+
     def __init__(self, run: Run, config: Any, eval_hooks: list[Any]) -> None:
+        super().__init__(run)
         job = run.job
-        options.check_session_hooks([*run.engine_hooks, *eval_hooks])
-        if job.mixed_precision:
-            check_bfloat16(run.model, "mixed_precision")
-        self._run, self._eval_hooks, self._is_tpu = run, eval_hooks, is_tpu_config(config)
+        self._eval_hooks, self.is_tpu = eval_hooks, is_tpu_config(config)
         golden = any(hook.wants_summaries for hook in run.hooks)
-        if golden and self._is_tpu:
+        if golden and self.is_tpu:
             raise ConfigError(
                 "A TPUEstimator gives hooks no summaries. Record golden values on an Estimator."
             )
-        self._model_fn = ModelFn(
+        self.model_fn = ModelFn(
             run.model, job.jit_compile, job.model_summaries or golden, golden=golden
         )
-        # The conductor saves and reports in the Estimator's place, at the very steps asked for.
+        # The trainer saves and reports in the Estimator's place, at the very steps asked for.
         host_call_steps = job.save_summary_steps or _HOST_CALL_STEPS
         config = config.replace(
             tf_random_seed=run.seed,
             save_checkpoints_secs=None,
             save_checkpoints_steps=None,
-            save_summary_steps=host_call_steps if self._is_tpu else 0,
+            save_summary_steps=host_call_steps if self.is_tpu else 0,
             log_step_count_steps=None,
         )
-        generator = job.input_generator_train
-        batch_size = getattr(generator, "batch_size", None)
+        batch_size = getattr(job.input_generator_train, "batch_size", None)
         use_tpu = run.is_training and bool(config.master)
-        self._estimator = _estimator(
-            self._model_fn, config, use_tpu=use_tpu, train_batch_size=batch_size
+        self.estimator = _estimator(
+            self.model_fn, config, use_tpu=use_tpu, train_batch_size=batch_size
         )
-        self._on_tpu = self._is_tpu and use_tpu
-        self._evaluated_step: int | None = None
+        self.on_tpu = self.is_tpu and use_tpu
 
-    def train(self, signals: DeferredSignals) -> None:
-        run, job = self._run, self._run.job
-        for (
-            generator
-        ) in job.eval_generators.values():  # A bad pattern should not wait for training.
-            generator.set_specification_from_model(run.model, "eval")
-            with failures.explained(generator):
-                generator.create_dataset_input_fn("eval")({"seed": 0})
-        if run.checkpoint is not None:  # What a killed run may have left undone.
-            run.after_checkpoint(run.checkpoint)
-            if run.step and job.eval_every_steps and run.step % job.eval_every_steps == 0:
-                self.evaluate()
-        if run.step < job.max_train_steps:
-            self._train(signals)
-        else:
-            _log.info("Nothing to train: max_train_steps is %d", job.max_train_steps)
-        if run.checkpoint is None:
-            weights = model_state.read_values(run.model.named_variables)
-            metadata = {**run.metadata(), "trainable": list(run.model.named_trainable_variables)}
-            run.after_checkpoint(save(run, Contents(0, weights, metadata=metadata)))
-        if signals.received is None:
-            self.evaluate()
-        elif run.checkpoint is not None:
-            _log.info("Stopped at %s. Run again to resume.", run.checkpoint.path)
-
-    def _train(self, signals: DeferredSignals) -> None:
-        run, generator = self._run, self._run.job.input_generator_train
-        with contextlib.ExitStack() as cleanup:
-            writer = None if self._is_tpu else cleanup.enter_context(summary_writer(run.model_dir))
-            conductor = Conductor(run, self._model_fn, self.evaluate, signals, writer, self._on_tpu)
-            try:
-                with _input_explained(generator):
-                    self._estimator.train(
-                        prepared_input_fn(run.model, generator),
-                        hooks=[*run.engine_hooks, conductor],
-                        max_steps=run.job.max_train_steps,
-                    )
-            except Exception as error:
-                if self._can_do_without_xla(error):
-                    cleanup.close()
-                    return self._train(signals)
-                self._raise_explained(error, conductor)
-        if not conductor.has_stopped:
-            raise DataError(
-                f"{type(generator).__name__} ran out of batches after step {run.step} of "
-                f"{run.job.max_train_steps}. Its training data set must repeat for ever."
-            )
-
-    def _can_do_without_xla(self, error: Exception) -> bool:
-        kinds = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
-        if not (isinstance(error, kinds) and self._model_fn.uses_xla and "XLA" in str(error)):
-            return False
-        failures.give_up_xla(error, self._run.job.jit_compile)
-        self._model_fn.jit_compile = False
-        return True
-
-    def _raise_explained(self, error: Exception, conductor: Conductor) -> None:
-        """Keeps the steps so far if the data or a hook is at fault, and not the weights."""
-        run, state = self._run, conductor.last_state
-        keys: list[str] = []
-        if is_refused := isinstance(error, tf.errors.OpError) and train_op.NOT_FINITE in str(error):
-            keys = str(error).split(train_op.BAD_INPUTS)[1].split(".]")[0].split()
-        is_suspect = isinstance(error, NonFiniteError | CheckpointError | tf.errors.OpError)
-        is_new = state is not None and run.checkpoint and state.step > run.checkpoint.step
-        if state is not None and is_new and (keys or not is_suspect):
-            with contextlib.suppress(T2RError):
-                _log.info("Saved %s before stopping.", save(run, state).path)
-        if not is_refused:
-            raise error
-        advice = (
-            f"Its batch has NaN or infinity in {', '.join(keys)}: mend the data or the "
-            "preprocessor."
-            if keys
-            else "Its batch is finite: lower the learning rate, clip gradients with the "
-            "optimizer's global_clipnorm, or look for a log or a division in the loss."
-        )
-        raise NonFiniteError(
-            f"The loss or a gradient is not finite at step {conductor.step + 1}, so that step was "
-            f"not taken. {advice}"
-        ) from error
-
-    def evaluate(self) -> None:
-        """Evaluates the run's last checkpoint on every set, unless that has been done."""
-        run, checkpoint = self._run, self._run.checkpoint
-        if run.job.eval_generators and checkpoint and checkpoint.step != self._evaluated_step:
-            metrics = {name: self._one_pass(name, checkpoint) for name in run.job.eval_generators}
-            self._evaluated_step = checkpoint.step
-            run.after_evaluation(checkpoint, metrics)
-
-    def _one_pass(self, name: str, checkpoint: Checkpoint) -> dict[str, float]:
+    def _one_pass(self, name: str, checkpoint: Checkpoint, stop: Stop) -> dict[str, float]:
         run, generator = self._run, self._run.job.eval_generators[name]
         counter = _BatchCounter()
         with _input_explained(generator):
-            results = self._estimator.evaluate(
+            results = self.estimator.evaluate(
                 prepared_input_fn(run.model, generator),
                 steps=run.job.eval_steps,
                 hooks=[*self._eval_hooks, counter],
                 checkpoint_path=checkpoint.path,
                 name=None if name == DEFAULT_EVAL_NAME else name,
             )
-        if not counter.batches:
-            raise DataError(f"The evaluation set {name!r} ({type(generator).__name__}) is empty")
         results["loss"] = results.pop(EXACT_LOSS)
         del results["global_step"]
-        keys = sorted(results, key=lambda key: (key != "loss", key))
-        return {key: float(results[key]) for key in keys if isinstance(results[key], np.number)}
+        numbers = {k: float(v) for k, v in results.items() if isinstance(v, np.number)}
+        return numbers if counter.batches else {}
+
+
+class _Trainer(Trainer):
+    def __init__(self, run: Run, engine: _Engine) -> None:
+        super().__init__(run, engine)
+        self._engine = engine
+        self._conductor: Conductor | None = None
+
+    def _take_steps(self) -> None:
+        run, engine, generator = self.run, self._engine, self.run.job.input_generator_train
+        self._conductor = conductor = Conductor(self, engine.model_fn, engine.on_tpu)
+        # On a TPU, a host call writes the summaries.
+        writer = contextlib.nullcontext() if engine.is_tpu else summary_writer(run.model_dir)
+        try:
+            with writer as self.writer, _input_explained(generator):
+                engine.estimator.train(
+                    prepared_input_fn(run.model, generator),
+                    hooks=[*run.engine_hooks, conductor],
+                    max_steps=run.job.max_train_steps,
+                )
+        except tf.errors.OpError as error:
+            if train_op.NOT_FINITE in str(error):
+                keys = str(error).split(train_op.BAD_INPUTS)[1].split(".]")[0].split()
+                what = "The loss or a gradient is not finite"
+                raise failures.refused_step(
+                    what, conductor.step + 1, keys, run.checkpoint
+                ) from error
+            kinds = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+            if not (isinstance(error, kinds) and engine.model_fn.uses_xla and "XLA" in str(error)):
+                raise
+            failures.give_up_xla(error, run.job.jit_compile)
+            engine.model_fn.jit_compile = False
+            return self._take_steps()
+        if not conductor.has_stopped:
+            raise failures.out_of_batches(generator, run.step, run.job.max_train_steps)
+
+    def _contents(self) -> Contents | None:
+        model = self.run.model
+        if self._conductor is None:
+            metadata = {**self.run.metadata(), "trainable": list(model.named_trainable_variables)}
+            return Contents(0, model_state.read_values(model.named_variables), metadata=metadata)
+        contents = self._conductor.state()
+        if contents is not None:  # Hooks and the caller see the model's eager variables.
+            model_state.assign_values(model.named_variables, contents.variables)
+        return contents
+
+    def _more_scalars(self) -> dict[str, float]:
+        rate = self._conductor.learning_rate() if self._conductor else None
+        return {} if rate is None else {"learning_rate": rate}
+
+    def _write_model_summaries(self, is_due: bool) -> dict[str, Any] | None:
+        fetched = (
+            self._conductor.fetched if self._conductor else {}
+        )  # It was asked before the step.
+        with self.writer.as_default(step=self.run.step):
+            for summary in fetched.get("written", ()):
+                tf.summary.experimental.write_raw_pb(summary)
+        return fetched.get("values")
 
 
 class _BatchCounter(tf.compat.v1.train.SessionRunHook):

@@ -1,5 +1,7 @@
 """Estimators and their configs."""
 
+import atexit
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +10,7 @@ import gin
 import keras
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel
@@ -35,6 +38,10 @@ _tpu_run_config = _configurable("tf.estimator.tpu.RunConfig")
 _tpu_config = _configurable("tf.estimator.tpu.TPUConfig")
 
 
+_LINKS = contextlib.ExitStack()  # Users keep their Estimators for as long as they like.
+atexit.register(_LINKS.close)
+
+
 def is_tpu_config(config: Any) -> bool:
     return isinstance(config, tf.compat.v1.estimator.tpu.RunConfig)
 
@@ -46,15 +53,19 @@ def checked_config(config: Any, model_dir: PathLike | None, tpu: bool) -> Any:
     if not (is_tpu_config(config) if tpu else isinstance(config, tf.estimator.RunConfig)):
         expected = "tf.compat.v1.estimator.tpu.RunConfig" if tpu else "tf.estimator.RunConfig"
         raise ConfigError(f"run_config: expected an instance of {expected}, found {config!r}")
-    if model_dir is None:
+    if (model_dir := model_dir or config.model_dir) is None:
         return config
-    model_dir = os.fspath(model_dir)
-    if config.model_dir and os.path.normpath(config.model_dir) != os.path.normpath(model_dir):
+    if config.model_dir and _spelling(config.model_dir) != _spelling(model_dir):
         raise ConfigError(
             f"model_dir is {model_dir}, but the RunConfig has {config.model_dir}. Leave it out of "
             "the RunConfig."
         )
-    return config.replace(model_dir=model_dir)
+    # An Estimator looks for checkpoints by pattern, so in `lr[0.1]` it would start over.
+    return config.replace(model_dir=_LINKS.enter_context(_files.without_wildcards(model_dir)))
+
+
+def _spelling(path: PathLike) -> str:
+    return os.path.normpath(_files.normalize(path))
 
 
 def tpu_estimator(model_fn: Any, config: Any, use_tpu: bool | None = None, **kwargs: Any) -> Any:
@@ -70,6 +81,8 @@ def _model_fn(model: AbstractT2RModel, config: Any, jit_compile: bool) -> Callab
     if config.tf_random_seed is not None:
         keras.utils.set_random_seed(config.tf_random_seed)
     if config.model_dir:
+        if os.path.islink(config.model_dir):  # Nothing makes a folder through a link to it.
+            _files.make_dirs(os.path.realpath(config.model_dir))
         restore_preprocessor(model, config.model_dir)
     return create_model_fn(model, jit_compile)
 

@@ -7,6 +7,7 @@ from typing import Any
 import gin
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._files import PathLike
 from tensor2robot.checkpoints import find_checkpoint, restore_model
 from tensor2robot.data import create_parse_tf_example_fn
@@ -36,7 +37,7 @@ def _receiver(preprocessor: Any, features: Any, inputs: Tensors) -> Any:
 
 
 def create_serving_input_receiver_numpy_fn(t2r_model: AbstractT2RModel) -> Callable[[], Any]:
-    """Returns a receiver of arrays, keyed by their specs' paths, that preprocesses them."""
+    """Returns a receiver of `t2r_model`'s features as arrays by path, which preprocesses them."""
     require_estimator()
 
     def receiver_fn() -> Any:
@@ -47,7 +48,14 @@ def create_serving_input_receiver_numpy_fn(t2r_model: AbstractT2RModel) -> Calla
 
 
 def create_serving_input_receiver_tf_example_fn(t2r_model: AbstractT2RModel) -> Callable[[], Any]:
-    """Returns a receiver of records: `input_example_tensor`, or `input_example_<dataset_key>`."""
+    """Returns a receiver of records: `input_example_tensor`, or `input_example_<dataset_key>`.
+
+    Args:
+      t2r_model: Gives the specs and the preprocessor.
+
+    Raises:
+      ExportError: If no one record holds the model's features.
+    """
     require_estimator()
     if (signature := signatures.tf_example_signature(t2r_model)) is None:
         raise ExportError(
@@ -119,6 +127,10 @@ def export_saved_model(
 
     Returns:
       The new version's folder.
+
+    Raises:
+      CheckpointError: If the checkpoint is missing, damaged, or from other settings.
+      ExportError: If the export cannot be written.
     """
     require_estimator()
     checkpoint, serving = find_checkpoint(model_dir), _Serving(t2r_model)
@@ -130,9 +142,9 @@ def export_saved_model(
         made = estimator.export_saved_model(
             folder, serving.receiver_fn, checkpoint_path=checkpoint.path
         ).decode()
-        for name in tf.io.gfile.listdir(made):
-            tf.io.gfile.rename(os.path.join(made, name), os.path.join(folder, name))
-        tf.io.gfile.rmtree(made)
+        for name in _files.list_dir(made):
+            _files.rename(os.path.join(made, name), os.path.join(folder, name))
+        _files.remove(made)
         write_assets(folder, manifest)
 
     try:

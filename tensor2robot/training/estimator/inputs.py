@@ -5,10 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot.checkpoints import latest_checkpoint, model_state
 from tensor2robot.checkpoints.bundle import read_checkpoint
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.training.estimator.graphs import eagerly
+from tensor2robot.training.evaluator import SEED
 from tensor2robot.training.failures import explained
 from tensor2robot.training.train_eval import require_estimator
 
@@ -19,7 +21,7 @@ def prepared_input_fn(model: AbstractT2RModel, generator: Any) -> InputFn:
     """An `input_fn` for a generator and a preprocessor that are ready."""
 
     def input_fn(mode: str, params: Any, config: Any) -> tf.data.Dataset:
-        request = {"seed": 0, **params}
+        request = {"seed": SEED, **params}
         if mode == "train":
             newest = latest_checkpoint(config.model_dir)
             request["seed"] = config.tf_random_seed or 0
@@ -46,6 +48,13 @@ def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputF
     `params["batch_size"]`, which a TPUEstimator sets, overrides the generator's. In training it
     fits the preprocessor if that is needed, draws by the config's `tf_random_seed`, and goes on
     from the batch after the newest checkpoint's.
+
+    Args:
+      t2r_model: Gives the specs and the preprocessor.
+      input_generator: Gives the batches.
+
+    Raises:
+      MissingExtraError: If this TensorFlow has no Estimator.
     """
     require_estimator()
     prepared = prepared_input_fn(t2r_model, input_generator)
@@ -56,7 +65,7 @@ def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputF
             restore_preprocessor(t2r_model, config.model_dir)
             input_generator.set_specification_from_model(t2r_model, mode)
             if is_training:
-                tf.io.gfile.makedirs(config.model_dir)
+                _files.make_dirs(config.model_dir)
             input_generator.prepare(config.model_dir, is_training and config.is_chief)
             if is_training and preprocessor.needs_fit:
                 preprocessor.fit(input_generator.fit_batches())

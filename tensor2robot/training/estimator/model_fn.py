@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,8 @@ from tensor2robot.training.estimator import summaries
 from tensor2robot.training.estimator.graphs import built_in_graph, eagerly
 from tensor2robot.training.estimator.state import GraphState, create_scaffold
 from tensor2robot.training.estimator.train_op import TrainOp, create_train_op
+from tensor2robot.training.evaluator import SEED, metric_rows, metric_value
+from tensor2robot.training.failures import choose_xla
 from tensor2robot.training.train_eval import require_estimator
 
 # An Estimator keeps the name "loss" for the mean over batches, however many examples each has.
@@ -78,7 +79,7 @@ class ModelFn:
         if tpu:
             _check_static(batch)
         shards = params["context"].num_replicas if params.get("use_tpu") else None
-        self.uses_xla = not shards and self._choose_xla(batch[0])
+        self.uses_xla = not shards and choose_xla(self.jit_compile, model, batch[0])
         self.train = train = create_train_op(model, batch, seed, self.uses_xla, shards)
         parts = {"loss": train.loss, "train_op": train.op}
         wanted = self.model_summaries
@@ -93,17 +94,8 @@ class ModelFn:
             )
         return self._spec("train", train.state, config, tpu, **parts)
 
-    def _choose_xla(self, features: Any) -> bool:
-        choice, reason = self.jit_compile, "jit_compile says so"
-        if choice is None:
-            choice, reason = self.model.prefers_xla(features)
-        logging.getLogger("tensor2robot").info(
-            "Compiling the step %s XLA: %s", "with" if choice else "without", reason
-        )
-        return bool(choice)
-
     def _evaluation(self, features: Any, labels: Any) -> dict[str, Any]:
-        with randomness.seed_scope(0, _local_variable(tf.int64).assign_add(1) - 1):
+        with randomness.seed_scope(SEED, _local_variable(tf.int64).assign_add(1) - 1):
             metrics = dict(self.model.compute_metrics(features, labels))
         metrics[EXACT_LOSS] = loss = metrics.pop("loss")
         means = {name: value for name, value in metrics.items() if isinstance(value, Mean)}
@@ -112,7 +104,7 @@ class ModelFn:
             return metrics | dict(zip(means, map(_running_mean, rows), strict=True))
 
         # A TPU's host gets these joined along axis 0, with a row from each core.
-        rows = [tf.stack([tf.reduce_sum(part) for part in mean])[None] for mean in means.values()]
+        rows = [metric_rows(mean)[None] for mean in means.values()]
         return {"loss": loss.total / loss.count, "eval_metrics": (metric_fn, rows)}
 
     def _serving(self, features: Any) -> dict[str, Any]:
@@ -132,9 +124,9 @@ def _local_variable(dtype: tf.DType, shape: tuple[int, ...] = ()) -> tf.Variable
 
 
 def _running_mean(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Operation]:
-    sums = _local_variable(tf.float64, (2,))
+    sums = _local_variable(tf.float64, tuple(rows.shape[1:]))
     update = sums.assign_add(tf.reduce_sum(tf.cast(rows, tf.float64), 0), read_value=False)
-    return tf.cast(sums[0] / sums[1], tf.float32), update
+    return tf.cast(metric_value(tf.convert_to_tensor(sums)), tf.float32), update
 
 
 def _check_static(batch: Any) -> None:

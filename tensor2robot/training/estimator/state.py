@@ -1,7 +1,6 @@
 """A graph's variables under the keys that both engines' checkpoints use."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,17 +52,8 @@ class GraphState:
         pairs.append((self.step, contents.step))
         if not self.metadata:
             return pairs
-        if (
-            contents.metadata.get("trainable") == self.metadata["trainable"]
-            and self.slots.keys() == contents.optimizer.keys()
-            and not model_state.mismatches(self.slots, contents.optimizer)
-        ):
+        if model_state.optimizer_fits(self.slots, self.metadata["trainable"], contents):
             return pairs + [(slot, contents.optimizer[name]) for name, slot in self.slots.items()]
-        if contents.step:
-            logging.getLogger("tensor2robot").warning(
-                "The checkpoint has no state for this optimizer on this engine, so the optimizer "
-                "starts anew."
-            )
         return pairs + ([] if self.iterations is None else [(self.iterations, contents.step)])
 
 
@@ -94,7 +84,7 @@ class _Saver(tf.compat.v1.train.Saver):
         checkpoint = find_checkpoint(tf.compat.as_str(save_path))
         contents = bundle.read_checkpoint(checkpoint)
         with eagerly():
-            model_state.check_variables(self._model, contents, checkpoint)
+            model_state.check_model(self._model, contents, checkpoint)
         sess.run(self._initializer)
         self.load(sess, contents)
 

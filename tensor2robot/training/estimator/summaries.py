@@ -64,8 +64,8 @@ def create_host_call(
 
     def train_outputs() -> dict[str, tf.Tensor]:
         with randomness.seed_scope(seed, train.number - 1):
-            features, labels = model._pack(batch[0], batch[1], "train")
-            return scalars_of(model._forward(features, labels, "train").train_outputs)
+            features, labels = model.pure.check(batch[0], batch[1], "train")
+            return scalars_of(model.pure.apply(features, labels, "train").train_outputs)
 
     if with_outputs:
         traced = tf.function(train_outputs, autograph=False).get_concrete_function()

@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot.checkpoints.model_state import model_metadata
-from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel, Gradients
 from tensor2robot.models.optimizers import create_optimization
 from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.training.estimator.state import GraphState
+from tensor2robot.training.failures import check_trainable
 
 NOT_FINITE = "The loss or a gradient is not finite, so the step was not taken."
 BAD_INPUTS = "Inputs with NaN or infinity:"
@@ -33,10 +33,7 @@ def create_train_op(
     """Builds the step. `shards` is the number of TPU cores that take it together, if any do."""
     state = GraphState.of(model)
     trainable = {path: state.variables[path] for path in model.named_trainable_variables}
-    if not trainable:
-        raise ConfigError(
-            f"{type(model).__name__} has no trainable variable, so nothing would be learned"
-        )
+    check_trainable(model)
     step = tf.identity(state.step)
     optimization = create_optimization(model)
     optimizer = optimization.optimizer
