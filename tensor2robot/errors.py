@@ -71,14 +71,14 @@ class NoActionError(T2RError, RuntimeError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Returns " Did you mean 'x'?" for the known name closest to `name`, or "" if none is close."""
+    """Returns " Did you mean 'x'?" for the closest to `name` in `known`, or "" if none is close."""
     by_lower_case = {str(choice).lower(): choice for choice in known}
     close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
 def check_choice(where: str, value: _Choice, choices: Iterable[object]) -> _Choice:
-    """Returns `value` if it is one of `choices`."""
+    """Returns `value` if it is one of `choices`, or raises a `ConfigError` that says `where`."""
     if value not in (known := list(choices)):
         hint = did_you_mean(str(value), [name for name in known if isinstance(name, str)])
         raise ConfigError(f"{where}: expected one of {known}, found {value!r}.{hint}")
@@ -86,11 +86,26 @@ def check_choice(where: str, value: _Choice, choices: Iterable[object]) -> _Choi
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Imports an optional dependency, or says how to install it."""
+    """Imports an optional dependency, and returns it.
+
+    Args:
+      module: What to import.
+      extra: The extra that installs it.
+      purpose: What needs it, to begin the error's sentence.
+
+    Raises:
+      MissingExtraError: With the command to run, if it does not import.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        from importlib import metadata
+
+        # Without its own extra, pip may take the Estimator's stack past its pins.
+        is_pinned = any(
+            d.version.startswith("2.15.") for d in metadata.distributions(name="tensorflow")
+        )
         raise MissingExtraError(
             f"{purpose} needs {module}, which does not import ({error}). "
-            f'In the Tensor2Robot checkout, run: pip install ".[{extra}]"'
+            f'In the Tensor2Robot checkout, run: pip install ".[{"estimator," * is_pinned}{extra}]"'
         ) from error

@@ -8,15 +8,14 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import tensor2robot
 from tensor2robot import _files
 from tensor2robot.errors import ConfigError, T2RError, did_you_mean
 
-_PACKAGE_PARENT = Path(tensor2robot.__file__).parent.parent
-_NOT_CONFIGURABLE = ("bin", "research", "testing", "utils")
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(tensor2robot.__file__))
+_NOT_CONFIGURABLE = ("bin", "research", "sweeps", "testing", "utils")
 
 
 def add_gin_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +46,13 @@ def parse_gin_config(
     A file, or an `include`, is looked for in the current folder, beside the files read so far, and,
     if it starts with `tensor2robot/`, in the installed package. A file may `import` a module in the
     current folder.
+
+    Args:
+      files: One or several. Later ones win.
+      bindings: Lines of gin, which win over the files.
+
+    Raises:
+      ConfigError: If a file is missing, or a line is not valid or names something unknown.
     """
     import gin
 
@@ -88,17 +94,19 @@ def _check_parameters(target: Any, bound: Iterable[str]) -> None:
 
 
 def _split(name: str) -> list[str]:
-    return [name] if os.path.exists(name) else [p.strip() for p in name.split(",") if p.strip()]
+    return [name] if _files.exists(name) else [p.strip() for p in name.split(",") if p.strip()]
 
 
 class _Reader:
     def __init__(self) -> None:
-        self._folders = [Path(), _PACKAGE_PARENT]
+        self._folders = ["", _PACKAGE_PARENT]
 
     def open(self, name: str) -> io.StringIO:
-        candidates = [folder / name for folder in self._folders]
-        path = next((str(path) for path in candidates if path.is_file()), name)
-        self._folders.insert(1, Path(path).parent)
+        name = _files.normalize(name)
+        folders = [""] if _files.is_remote(name) else self._folders
+        candidates = (os.path.join(folder, name) for folder in folders)
+        path = next((p for p in candidates if _files.exists(p) and not _files.is_dir(p)), name)
+        self._folders.insert(1, os.path.dirname(path))
         text = io.StringIO(_files.read_text(path))
         text.name = path  # Gin's messages name the file by this.
         return text

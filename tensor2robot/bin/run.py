@@ -1,12 +1,13 @@
 """`t2r run`: one packaged experiment, from data to report."""
 
 import argparse
+import functools
 import importlib
-import importlib.metadata
 import platform
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensor2robot
 from tensor2robot import _files
@@ -17,33 +18,32 @@ _FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", help="the experiment; leave it out to list them")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    parser.add_argument(
+        "name",
+        nargs="?",
+        help="the experiment, or your own .gin file (research/imitation/README.md); leave it out "
+        "to list the experiments",
+    )
+    parser.add_argument("--out", metavar="DIR", help="default: runs/NAME")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     config.add_gin_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
-    experiments = importlib.import_module("tensor2robot.research").EXPERIMENTS
     if args.name is None:
-        print("\n".join(f"{name:<16}{summary}" for name, (_, summary) in experiments.items()))
+        width = max(map(len, _experiments())) + 2
+        print("\n".join(f"{name:<{width}}{text}" for name, (_, text) in _experiments().items()))
         return
-    if args.name not in experiments:
-        raise ConfigError(
-            f"Expected one of the experiments {list(experiments)}, found {args.name!r}."
-            + did_you_mean(args.name, experiments)
-        )
-    if args.seed < 0:
-        raise ConfigError(f"--seed: expected 0 or more, found {args.seed}")
-    package = importlib.import_module(f"tensor2robot.research.{experiments[args.name][0]}")
-    defaults = Path(str(package.__file__)).parent / "configs" / f"{args.name}.gin"
-    config.parse_gin_config([defaults, *args.gin_configs], args.gin_bindings)
-    out = args.out or Path("runs", args.name)
-    _claim(out, args.name, args.seed)
-    metrics = getattr(package, f"run_{args.name}")(out, args.seed)
+    if not 0 <= args.seed < 2**32:
+        raise ConfigError(f"--seed: expected 0 or more and below 2**32, found {args.seed}")
+    found = find_experiment(args.name)
+    config.parse_gin_config([found.gin_file, *args.gin_configs], args.gin_bindings)
+    out = Path(local_folder(args.out or f"runs/{found.name}"))
+    _claim(out, found.name, args.seed)
+    metrics = found.run(out, args.seed)
     report = {
-        "experiment": args.name,
+        "experiment": found.name,
         "seed": args.seed,
         "seconds": round(time.perf_counter() - start, 1),
         "versions": _versions(),
@@ -51,30 +51,71 @@ def run(args: argparse.Namespace) -> None:
     }
     _files.write_json(out / "report.json", report, _FORMAT_VERSION)
     print(_table(metrics))
-    print(f"\nDone in {report['seconds']:.0f} s. The report and its picture are in {out}")
+    print(f"\nDone in {report['seconds']:.0f} s. The report is in {out}")
+
+
+def _experiments() -> dict[str, tuple[str, str]]:
+    return dict(importlib.import_module("tensor2robot.research").EXPERIMENTS)
+
+
+class Experiment(NamedTuple):
+    """Something to run: given a folder and a seed, `run` returns the metrics."""
+
+    name: str
+    gin_file: str
+    run: Callable[[Path, int], dict[str, Any]]
+
+
+def find_experiment(typed: str) -> Experiment:
+    """Imports a packaged experiment by its name, or the one that a user's gin file configures."""
+    if _files.has_suffix(typed, ".gin"):
+        package = importlib.import_module("tensor2robot.research.imitation")
+        name = Path(path := _files.normalize(typed)).stem
+        return Experiment(name, path, functools.partial(package.run_imitation, name=name))
+    if (name := typed.lower().replace("-", "_")) not in _experiments():
+        raise ConfigError(
+            f"Expected one of the experiments {list(_experiments())}, found {typed!r}."
+            + did_you_mean(name, _experiments())
+        )
+    package = importlib.import_module(f"tensor2robot.research.{_experiments()[name][0]}")
+    gin_file = Path(package.__path__[0]) / "configs" / f"{name}.gin"
+    return Experiment(name, str(gin_file), getattr(package, f"run_{name}"))
+
+
+def local_folder(typed: str) -> str:
+    """The folder that `--out` names."""
+    if _files.is_remote(typed):
+        raise ConfigError(f"--out: expected a local folder, found {typed}")
+    if _files.exists(folder := _files.normalize(typed)) and not _files.is_dir(folder):
+        raise ConfigError(f"--out: expected a folder, found the file {folder}")
+    return folder
 
 
 def _claim(out: Path, name: str, seed: int) -> None:
     """A run resumes from what `out` holds, which is right only if its settings are the same."""
     import gin
 
+    from tensor2robot import _gin_text
+    from tensor2robot.sweeps.results import claimed_settings, parse_claim
+
     bindings = [line for line in gin.config_str(10**6).splitlines() if line[:1] not in ("", "#")]
     settings = [f"experiment {name}", f"seed {seed}", *bindings]
     path = out / "settings.json"
-    if not path.exists():
-        out.mkdir(parents=True, exist_ok=True)
-    elif any(child != path for child in out.iterdir()):
-        before = _files.read_json(path, ConfigError, _FORMAT_VERSION).get("settings", [])
-        if changed := [s for s in settings + before if (s in settings) != (s in before)]:
-            raise ConfigError(
-                f"{out} holds a run with other settings (they differ in: {changed[0]}). "
-                "Choose another --out, or delete that folder."
-            )
+    has_begun = path.exists() and any(child != path for child in out.iterdir())
+    if has_begun and (
+        changed := _gin_text.changes(parse_claim(settings), claimed_settings(str(out)))
+    ):
+        raise ConfigError(
+            f"{out} holds a run with other settings:\n{changed}\nChoose another --out, or delete "
+            "that folder."
+        )
     _files.write_json(path, {"settings": settings}, _FORMAT_VERSION)
 
 
 def _versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in ("keras", "numpy", "mujoco")}
+    from importlib import metadata
+
+    found = {name: metadata.version(name) for name in ("keras", "numpy", "mujoco")}
     return {
         "tensor2robot": tensor2robot.__version__,
         "python": platform.python_version(),

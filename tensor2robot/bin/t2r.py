@@ -9,17 +9,21 @@ import sys
 from collections.abc import Sequence
 
 import tensor2robot
+from tensor2robot.bin.quiet import QuietTensorFlow
 from tensor2robot.errors import T2RError
 
 # Each command's module, which has `add_arguments(parser)` and `run(args)`, and its help line.
 COMMANDS = {
     "run": ("run", "run a packaged experiment from data to report, or list them"),
     "train": ("train", "train and evaluate a model"),
+    "sweep": ("sweep", "train or run with every combination of settings and seeds"),
+    "compare": ("compare", "put runs side by side in one table and one plot"),
     "collect": ("collect", "run a policy in an environment and record its episodes"),
     "eval": ("evaluate", "score a policy in an environment or on recorded tasks"),
-    "export": ("export", "write a SavedModel or a LiteRT file"),
+    "export": ("export", "write a SavedModel, or a LiteRT or ONNX file"),
     "adapt": ("adapt", "adapt an export to recorded demonstrations and save the policy"),
-    "inspect": ("inspect", "describe a data set or an export"),
+    "serve": ("serve", "serve an export or a saved task to robots over a WebSocket"),
+    "inspect": ("inspect", "describe a data set, a run or an export"),
     "import": ("import_data", "convert a data set to records"),
 }
 
@@ -29,7 +33,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=tensor2robot.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (module_name, text) in COMMANDS.items():
-        command = commands.add_parser(name, help=text, description=text.capitalize() + ".")
+        command = commands.add_parser(name, help=text, description=text[0].upper() + text[1:] + ".")
         if name in argv[:1]:
             module = importlib.import_module(f"tensor2robot.bin.{module_name}")
             module.add_arguments(command)
@@ -76,9 +80,12 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def main() -> None:
+def main(*command: str) -> None:
+    """Runs the process's command line, after `command`, and exits."""
     sys.path.append(os.getcwd())  # So that a gin file can import the user's model.
-    sys.exit(run(sys.argv[1:]))
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" and not os.environ.get("T2R_DEBUG"):
+        sys.meta_path.insert(0, QuietTensorFlow())
+    sys.exit(run([*command, *sys.argv[1:]]))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tensor2robot._run_folder import describe_metrics
     from tensor2robot.training import train_eval_model
-    from tensor2robot.training.eval_records import describe
 
     # As a binding, so that the operative config records it.
     folder = [f"train_eval_model.model_dir = {args.model_dir!r}"] if args.model_dir else []
@@ -20,4 +20,4 @@ def run(args: argparse.Namespace) -> None:
     result = train_eval_model()
     print(f"{result.model_dir} is at step {result.step}")
     for name, values in result.metrics.items():
-        print(f"{name}: {describe(values)}")
+        print(f"{name}: {describe_metrics(values)}")

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -38,16 +39,35 @@ def test_a_mistake_in_gin_is_one_short_message(capsys, arguments, message):
     assert message in printed and len(printed.splitlines()) <= 4, printed
 
 
-def test_importing_and_asking_for_help_load_no_tensorflow():
+def test_importing_and_asking_for_help_load_nothing_heavy():
     code = """
 import contextlib, sys
 from tensor2robot.bin import t2r
 for command in [[], *([name] for name in t2r.COMMANDS)]:
     with contextlib.suppress(SystemExit):
         t2r.run([*command, "--help"])
+    heavy = {"fsspec", "gin", "gymnasium", "keras", "matplotlib", "numpy", "tensorflow"}
+    assert not heavy & set(sys.modules), (command, heavy & set(sys.modules))
 t2r.run(["run"])
 assert "tensorflow" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "pose_env" in done.stdout
+
+
+@pytest.mark.parametrize(("level", "is_quiet"), [(None, True), ("0", False)])
+def test_what_tensorflow_logs_while_it_loads_is_kept_from_the_terminal(tmp_path, level, is_quiet):
+    (tmp_path / "tensorflow.py").write_text(
+        "import os\n"
+        "os.write(2, b'WARNING: All log messages before absl::InitializeLog() is called\\n')\n"
+        "os.write(2, b'I0000 00:00:17.26 19 port.cc:153] oneDNN is on\\nsomething else\\n')\n"
+        "raise SystemExit(7)\n"
+    )
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "T2R_"))}
+    environment |= {"TF_CPP_MIN_LOG_LEVEL": level} if level else {}
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from tensor2robot.bin import t2r; "
+    command = [sys.executable, "-c", code + "t2r.main('train')"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 7 and done.stderr.endswith("something else\n")
+    assert (done.stderr == "something else\n") == is_quiet
