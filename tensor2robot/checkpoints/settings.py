@@ -105,7 +105,7 @@ def _conflicts_of_first_release(
     if _settings.is_object(theirs) and theirs[KIND] == stored["class"]:
         for path, new, old in _settings.differences(describe_model(model, "fixed"), theirs):
             # Gin has an argument as it was given, before any None or name was resolved.
-            if old is not None and _settings.is_object(new) == _settings.is_object(old):
+            if type(new) is type(old) or {type(new), type(old)} == {int, float}:
                 problems[path] = _settings.change(new, old)
     return problems
 
@@ -138,4 +138,5 @@ def _from_gin(bindings: Mapping[str, Any], value: Any, scope: str) -> Any:
         for key, item in bindings.items()
         if key.rpartition(".")[0] == scope + name
     }
+    arguments |= dict.fromkeys(("feature_spec", "label_spec"), UNKNOWN)
     return {KIND: kind, **arguments, "preprocessor": arguments.get("preprocessor_cls")}
