@@ -22,7 +22,6 @@ COMMANDS = {
     "eval": ("evaluate", "score a policy in an environment or on recorded tasks"),
     "export": ("export", "write a SavedModel, or a LiteRT or ONNX file"),
     "adapt": ("adapt", "adapt an export to recorded demonstrations and save the policy"),
-    "serve": ("serve", "serve an export or a saved task to robots over a WebSocket"),
     "inspect": ("inspect", "describe a data set, a run or an export"),
     "import": ("import_data", "convert a data set to records"),
 }

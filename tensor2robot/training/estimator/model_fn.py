@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
-from tensor2robot.export.signatures import _flat
+from tensor2robot.export.signatures import servable
 from tensor2robot.models import AbstractT2RModel, Mean
 from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.training.estimator import summaries
@@ -110,7 +110,7 @@ class ModelFn:
     def _serving(self, features: Any) -> dict[str, Any]:
         with randomness.seed_scope(0):
             outputs = self.model.preprocessor.postprocess(self.model.predict_fn(features))
-        return {"predictions": _flat(outputs)}
+        return {"predictions": servable(outputs)}
 
 
 def _local_variable(dtype: tf.DType, shape: tuple[int, ...] = ()) -> tf.Variable:
