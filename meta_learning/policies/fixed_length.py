@@ -11,6 +11,7 @@ from tensor2robot.meta_learning.policies.maml_policies import MAMLRegressionPoli
 from tensor2robot.meta_learning.policies.meta_policy import Episode, Specs
 from tensor2robot.policies.chunks import ChunkPlayer
 from tensor2robot.policies.observations import History, step_specs
+from tensor2robot.policies.policy import predictor_of
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
 
@@ -25,29 +26,37 @@ class FixedLengthSequentialRegressionPolicy(MAMLRegressionPolicy):
     Args:
       predictor: Of the model before adapting.
       **kwargs: As in `RegressionPolicy`, but for those that need action chunks.
+
+    Raises:
+      ConfigError: If `background` is set.
     """
 
     def __init__(self, predictor: AbstractPredictor | None = None, **kwargs: Any) -> None:
+        if kwargs.pop("background", False):
+            raise ConfigError("background needs action chunks, which this policy does not play")
         super().__init__(predictor, **kwargs)
+        self._present = 0
         self._pack_fn, self._pack_task = kwargs.get("pack_fn"), None
 
     def _start(self, predictor: AbstractPredictor) -> tuple[History, ChunkPlayer]:
         specs = predictor.feature_specs
-        if self._background:
-            raise ConfigError("background needs action chunks, which this policy does not play")
         return History(specs, _length(specs)), ChunkPlayer()
 
     def _features(self, history: History) -> Arrays:
         features = history.features()  # These end with the present step.
         length = len(next(iter(features.values())))
-        steps = np.minimum(np.arange(length) + length - min(self._timestep, length), length - 1)
+        self._present = len(history) - 1
+        steps = np.minimum(np.arange(length) + length - len(history), length - 1)
         return {key: value[steps] for key, value in features.items()}
 
     def _actions(
         self, predictor: AbstractPredictor, outputs: Mapping[str, np.ndarray]
     ) -> np.ndarray:
-        present = min(self._timestep, _length(predictor.feature_specs)) - 1
-        return self._outputs.join(outputs, True)[present, ...]
+        steps = (_length(predictor.feature_specs),)
+        present = {
+            k: v[self._present, ...] if v.shape[:1] == steps else v for k, v in outputs.items()
+        }
+        return super()._actions(predictor, present)
 
     def _adapt(self, episodes: list[Episode]) -> AbstractPredictor:
         features, labels = self._sample_specs()
@@ -61,7 +70,7 @@ class FixedLengthSequentialRegressionPolicy(MAMLRegressionPolicy):
                 for key, spec in specs.items()
             }
 
-        return self._required_predictor().adapt(samples(features), samples(labels))
+        return predictor_of(self).adapt(samples(features), samples(labels))
 
 
 def _length(specs: Specs) -> int:

@@ -10,6 +10,7 @@ from tensor2robot.errors import SpecError
 from tensor2robot.meta_learning.policies.meta_policy import Episode, MetaLearningPolicy
 from tensor2robot.policies.cem import CEMPolicy
 from tensor2robot.policies.exploration import ScheduledExplorationRegressionPolicy
+from tensor2robot.policies.policy import predictor_of
 from tensor2robot.policies.regression import RegressionPolicy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import flatten
@@ -45,7 +46,7 @@ class MAMLRegressionPolicy(MetaLearningPolicy, RegressionPolicy):
         if self._pack_task is None or isinstance(first, Mapping):
             return super()._adapt(episodes)
         task = flatten(self._pack_task(first[0][0], episodes, 0), "pack_features's result")
-        adapted = self._required_predictor().adapt(
+        adapted = predictor_of(self).adapt(
             _side(task, CONDITION_FEATURES), _side(task, CONDITION_LABELS)
         )
         self._episodes = episodes

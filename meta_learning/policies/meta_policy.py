@@ -10,7 +10,7 @@ from tensor2robot._files import PathLike
 from tensor2robot.errors import DataError
 from tensor2robot.export.array_spec import ArraySpec, input_specs
 from tensor2robot.policies.observations import step_specs
-from tensor2robot.policies.policy import Policy
+from tensor2robot.policies.policy import Policy, predictor_of
 from tensor2robot.policies.transitions import StepFiller, Transition
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.specs.window import EpisodeWindow
@@ -51,7 +51,7 @@ class MetaLearningPolicy(Policy):
           SpecError: If its values do not suit the model.
         """
         if isinstance(episode_data, str | os.PathLike):
-            return self._replace(self._required_predictor().adapt_to_episodes(episode_data))
+            return self._replace(predictor_of(self).adapt_to_episodes(episode_data))
         episodes = [episode_data] if isinstance(episode_data, Mapping) else list(episode_data)
         return self._replace(self._adapt([_checked(e) for e in episodes]) if episodes else None)
 
@@ -62,7 +62,7 @@ class MetaLearningPolicy(Policy):
 
     def reset(self) -> None:
         super().reset()
-        if self._required_predictor().global_step >= 0:  # So that the first action does not wait.
+        if predictor_of(self).global_step >= 0:  # So that the first action does not wait.
             self.acting_predictor.start_episode()
 
     def restore(self) -> bool:
@@ -85,19 +85,19 @@ class MetaLearningPolicy(Policy):
     def acting_predictor(self) -> AbstractPredictor:
         if self._adapted is not None:
             return self._adapted
-        predictor = self._required_predictor()
+        predictor = predictor_of(self)
         if self._unadapted is None and predictor.can_adapt:
             self._unadapted = predictor.adapt()
         return self._unadapted or predictor
 
     def _replace(self, adapted: AbstractPredictor | None) -> None:
         old, self._adapted = self._adapted, adapted
-        self._drop_plan()
+        self.drop_plan()
         if old is not None:
             old.close()  # Or it would go on adapting to every new version.
 
     def _adapt(self, episodes: list[Episode]) -> AbstractPredictor:
-        predictor = self._required_predictor()
+        predictor = predictor_of(self)
         window = predictor.episode_window or EpisodeWindow()
         features, labels = self._sample_specs()
         fill = self._filler(step_specs(features, window.history), step_specs(labels, window.chunk))
@@ -119,7 +119,7 @@ class MetaLearningPolicy(Policy):
 
     def _sample_specs(self) -> tuple[Specs, Specs]:
         """The features and labels that adapting takes."""
-        manifest = self._required_predictor()._adaptable_manifest
+        manifest = predictor_of(self).adaptable_manifest
         labels = manifest.sample_label_spec if manifest.adapts_with_labels else None
         return input_specs(manifest.sample_feature_spec or {}), input_specs(labels or {})
 

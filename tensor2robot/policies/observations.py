@@ -108,6 +108,10 @@ class History:
             maxlen=None if self.is_sequence else size or 1
         )
 
+    def __len__(self) -> int:
+        """How many steps it holds."""
+        return len(self._steps)
+
     def add(self, observation: Any) -> None:
         """Adds a step. One that is refused changes nothing."""
         self._steps.append(self._read(observation))

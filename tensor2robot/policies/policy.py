@@ -79,6 +79,9 @@ class Policy(abc.ABC):
         if self._predictor is not None:
             self._predictor.start_episode()
 
+    def drop_plan(self) -> None:  # noqa: B027
+        """Forgets the actions that were planned ahead, and keeps the episode's history."""
+
     def restore(self) -> bool:
         """Moves to the predictor's newest version, and returns whether that is being served."""
         return self._predictor is None or self._predictor.restore()
@@ -124,7 +127,7 @@ class Policy(abc.ABC):
     @property
     def acting_predictor(self) -> AbstractPredictor:
         """The one that gives the actions: for a policy that adapts, the adapted one."""
-        return self._required_predictor()
+        return predictor_of(self)
 
     @property
     def action_keys(self) -> tuple[str, ...]:
@@ -150,15 +153,14 @@ class Policy(abc.ABC):
         """Where the weights came from, or None with no predictor."""
         return None if self._predictor is None else self._predictor.model_path
 
-    def _drop_plan(self) -> None:  # noqa: B027
-        """Forgets the actions that were planned ahead, since the task has changed."""
 
-    def _required_predictor(self) -> AbstractPredictor:
-        if self._predictor is None:
-            raise ConfigError(
-                f"{type(self).__name__} needs a predictor, such as load_predictor(path)"
-            )
-        return self._predictor
+def predictor_of(policy: Policy) -> AbstractPredictor:
+    """The predictor of a policy that cannot do without one."""
+    if policy.predictor is None:
+        raise ConfigError(
+            f"{type(policy).__name__} needs a predictor, such as load_predictor(path)"
+        )
+    return policy.predictor
 
 
 @configurable

@@ -151,7 +151,7 @@ class RegressionPolicy(Policy):
             self._last_joined = self._outputs.joined_like(action, self._zero)
         return action
 
-    def _drop_plan(self) -> None:
+    def drop_plan(self) -> None:
         self._player.restart()
 
     def _perturbed(self, action: np.ndarray) -> np.ndarray:
