@@ -23,6 +23,7 @@ COMMANDS = {
     "export": ("export", "write a SavedModel, or a LiteRT or ONNX file"),
     "adapt": ("adapt", "adapt an export to recorded demonstrations and save the policy"),
     "inspect": ("inspect", "describe a data set, a run or an export"),
+    "serve": ("serve", "answer robots' requests for actions over a WebSocket"),
     "import": ("import_data", "convert a data set to records"),
 }
 

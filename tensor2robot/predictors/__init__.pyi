@@ -6,6 +6,7 @@ from .ensemble_predictor import EnsembleExportedSavedModelPredictor
 from .exported_predictor import ExportedSavedModelPredictor
 from .loading import load_predictor
 from .quantization import QuantizationReport, quantize
+from .remote import RemotePredictor
 
 __all__ = [
     "AbstractPredictor",
@@ -14,6 +15,7 @@ __all__ = [
     "EnsembleExportedSavedModelPredictor",
     "ExportedSavedModelPredictor",
     "QuantizationReport",
+    "RemotePredictor",
     "describe_export",
     "load_predictor",
     "quantize",

@@ -1,0 +1,175 @@
+"""A link to a policy server that is made again, with its task, whenever it breaks."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensor2robot._inputs import NOISE
+from tensor2robot.errors import ExportError, RemoteError
+from tensor2robot.export.array_spec import Arrays, ArraySpec
+from tensor2robot.export.manifest import SERVING, Manifest
+from tensor2robot.predictors.checks import InputChecker, TaskChecker
+from tensor2robot.predictors.remote_link import Link, LostError
+from tensor2robot.predictors.remote_protocol import Message, encode
+
+_ENVELOPE_BYTES = 64
+_RETRY_SECS = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`RemotePredictor` describes them."""
+
+    url: str
+    key: str | None = dataclasses.field(repr=False)
+    deadline: float
+    adapt_deadline: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """What the server says of the predictor that answers a link."""
+
+    manifest: Manifest
+    adaptable_manifest: Manifest | None
+    version: int
+    num_demonstrations: int
+
+    @classmethod
+    def of(cls, fields: Message, url: str) -> "Model":
+        adaptable = fields["adaptable_manifest"] and Manifest.from_json(
+            fields["adaptable_manifest"], url
+        )
+        manifest = Manifest.from_json(fields["manifest"], url)
+        return cls(manifest, adaptable, fields["version"], fields["num_demonstrations"])
+
+    @property
+    def interface(self) -> tuple[dict[str, str], object]:
+        inputs = {key: str(spec) for key, spec in self.manifest.inputs(SERVING).items()}
+        return inputs, self.manifest.episode_window
+
+    @functools.cached_property
+    def noise_shape(self) -> tuple[int, ...]:
+        """Of one sample's noise. Empty if `predict` takes none."""
+        return () if self._takes_tasks else tuple(self.manifest.noise_shape or ())
+
+    def checker(self, features: object) -> InputChecker:
+        """What a local predictor would check these features with."""
+        if self.noise_shape and isinstance(features, Mapping) and NOISE in features:
+            noise = ArraySpec(self.noise_shape, np.dtype(np.float32))
+            return InputChecker({**self._checker.specs, NOISE: noise}, "The features")
+        return self._checker
+
+    @functools.cached_property
+    def _checker(self) -> InputChecker:
+        kind = TaskChecker if self._takes_tasks else InputChecker
+        return kind(self.manifest.inputs(SERVING), "The features")
+
+    @property
+    def _takes_tasks(self) -> bool:
+        return self.manifest.adapts and self.manifest != self.manifest.for_samples()
+
+
+class Line:
+    """Has a link of its own, so that the server keeps its task apart, and frees it with the link.
+
+    Args:
+      settings: Where the server is, and the deadlines.
+      task: The packed demonstrations to adapt on. None: the server's model as it is.
+      timeout: How long to wait for a server that is not there yet.
+    """
+
+    def __init__(self, settings: Settings, task: Arrays | None, timeout: float = 0) -> None:
+        self.settings, self._task = settings, task
+        self._lock, self._is_closed = threading.Lock(), False
+        link, end = None, time.monotonic() + timeout
+        while link is None:
+            try:
+                link = self._open()
+            except LostError as error:
+                if time.monotonic() >= end:
+                    raise RemoteError(str(error)) from None
+                time.sleep(_RETRY_SECS)
+        self._described, self.model = link.model, Model.of(link.model, settings.url)
+        self._link: concurrent.futures.Future[Link] = concurrent.futures.Future()
+        self._link.set_result(link)
+
+    def call(self, name: str, seconds: float, **arguments: Any) -> Any:
+        """Returns the call's result within `seconds`, or raises."""
+        end = time.monotonic() + seconds
+        if not self._lock.acquire(timeout=seconds):
+            raise RemoteError(f"{self.settings.url} was busy with another thread's call")
+        try:
+            try:
+                return self._call(name, end, arguments)
+            except LostError:  # The server may have restarted since the last call.
+                return self._call(name, end, arguments)
+        except LostError as error:
+            raise RemoteError(str(error)) from None
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._link.add_done_callback(lambda made: made.exception() or made.result().close())
+
+    def check_is_open(self) -> None:
+        if self._is_closed:
+            raise ExportError(f"The predictor of {self.settings.url} is closed")
+
+    def _call(self, name: str, end: float, arguments: dict[str, Any]) -> Any:
+        self.check_is_open()
+        if self._link.done() and (self._link.exception() or self._link.result().is_closed):
+            self._link = concurrent.futures.Future()
+            # Adapting again may take longer than any one call may wait.
+            threading.Thread(target=self._reopen, args=[self._link], daemon=True).start()
+        if not concurrent.futures.wait([self._link], end - time.monotonic()).done:
+            raise RemoteError(f"{self.settings.url} did not answer within the deadline")
+        link = self._link.result()
+        result = link.call(name, end - time.monotonic(), **arguments)
+        if link.model is not self._described:
+            self._described, self.model = link.model, Model.of(link.model, link.url)
+        return result
+
+    def _reopen(self, made: concurrent.futures.Future[Link]) -> None:
+        try:
+            link = self._open()
+            found = Model.of(link.model, link.url).interface
+            if found != self.model.interface or self._is_closed:
+                link.close()
+            if found != self.model.interface:
+                raise RemoteError(
+                    f"{link.url} now serves another model: expected the inputs and window "
+                    f"{self.model.interface}, found {found}"
+                )
+            made.set_result(link)
+        except Exception as error:
+            made.set_exception(error)
+
+    def _open(self) -> Link:
+        settings = self.settings
+        link = Link(settings.url, settings.key, settings.deadline)
+        if self._task is None:
+            return link
+        try:
+            task = encode(self._task)
+            if len(task) > (most := link.limits["max_task_bytes"]):
+                raise RemoteError(
+                    f"{link.url} takes up to {most} bytes of demonstrations, and these are "
+                    f"{len(task)}. Drop some, or raise the server's --max_task_mb."
+                )
+            end = time.monotonic() + settings.adapt_deadline
+            size = link.limits["max_message_bytes"] - _ENVELOPE_BYTES
+            for start in range(0, len(task), size):
+                link.call("upload", end - time.monotonic(), data=task[start : start + size])
+            link.call("adapt", end - time.monotonic())
+        except BaseException:
+            link.close()
+            raise
+        return link

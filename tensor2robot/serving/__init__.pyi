@@ -1,0 +1,3 @@
+from .server import PolicyServer
+
+__all__ = ["PolicyServer"]
