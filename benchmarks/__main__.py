@@ -5,7 +5,7 @@ import importlib
 import json
 from pathlib import Path
 
-SUITES = ("meta", "scaling", "data", "tasks", "training", "robot")
+SUITES = ("meta", "scaling", "data", "tasks", "training", "robot", "serving")
 
 
 def main() -> None:

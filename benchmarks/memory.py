@@ -1,14 +1,14 @@
-"""This process's memory, on Linux."""
+"""A process's memory, on Linux."""
 
 from pathlib import Path
 
 
-def _status_mb(field: str) -> float:
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+def _status_mb(field: str, pid: int | str = "self") -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def resident_mb() -> float:
-    return _status_mb("VmRSS")
+def resident_mb(pid: int | str = "self") -> float:
+    return _status_mb("VmRSS", pid)
 
 
 def peak_mb() -> float:
