@@ -39,7 +39,9 @@ def pick_output(outputs: Mapping[str, np.ndarray], key: str) -> np.ndarray:
 
 
 def output_keys(output_key: OutputKey) -> tuple[str, ...]:
-    """The keys that an `output_key` argument names, in its order."""
+    """The keys that an `output_key` argument names, in its order. Empty: the whole action."""
+    if isinstance(output_key, str) and output_key == DEFAULT_OUTPUT:
+        return ()  # Stored gin configs spell out this default, and it may be one label of several.
     keys = () if output_key is None else [output_key] if isinstance(output_key, str) else output_key
     is_list = isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys)
     if not is_list or len(set(keys)) < len(keys):

@@ -15,7 +15,7 @@ from tensor2robot.policies.caution import Caution, Hold, OnUnsure, Status
 from tensor2robot.policies.chunks import ChunkPlayer
 from tensor2robot.policies.limits import Action
 from tensor2robot.policies.observations import History
-from tensor2robot.policies.outputs import ActionOutputs, OutputKey, output_keys
+from tensor2robot.policies.outputs import DEFAULT_OUTPUT, ActionOutputs, OutputKey, output_keys
 from tensor2robot.policies.policy import Policy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
@@ -37,7 +37,8 @@ class RegressionPolicy(Policy):
       t2r_model: Needed only for its `pack_features`, if it has one.
       pack_fn: In place of that: turns (state, context, timestep) into one step's features.
       output_key: The prediction that is the action, or a list of those to join into one vector, in
-        the robot's order. None: those of the action's labels, or else `inference_output`.
+        the robot's order. The default, like None, means the whole action: with several labels,
+        all of theirs. `["inference_output"]` is that prediction alone.
       replan_every: How many actions of a chunk to take before predicting again. None: all of them,
         or one when blending or in the background.
       blend: If set, each action is a mean over the chunks that cover its step, and the i-th oldest
@@ -62,7 +63,7 @@ class RegressionPolicy(Policy):
         predictor: AbstractPredictor | None = None,
         t2r_model: Any = None,
         pack_fn: Callable[[Any, Any, int], Any] | None = None,
-        output_key: OutputKey = None,
+        output_key: OutputKey = DEFAULT_OUTPUT,
         replan_every: int | None = None,
         blend: float | None = None,
         *,

@@ -94,3 +94,8 @@ def test_noise_and_random_actions_reach_every_label():
     limits = {"gripper": ([0], [0]), "joints": ([1, 2], [1, 2])}
     drawn = RandomPolicy(action_space=limits).SelectAction(None)
     assert listed(drawn) == {"gripper": [0], "joints": [1, 2]}
+
+
+def test_a_stored_config_that_spells_out_the_default_still_gets_every_label():
+    assert len(RegressionPolicy(arm(), output_key="inference_output").SelectAction([0])) == 2
+    assert RegressionPolicy(arm(), output_key=["inference_output"]).SelectAction([0]) == [9]

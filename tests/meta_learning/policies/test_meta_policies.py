@@ -130,7 +130,7 @@ def test_a_fixed_length_model_gets_the_episode_so_far():
         adapts_with_labels=True,
     )
     policy = FixedLengthSequentialRegressionPolicy(
-        types.SimpleNamespace(predict=None, adapt=adapt, _adaptable_manifest=manifest)
+        types.SimpleNamespace(predict=None, adapt=adapt, adaptable_manifest=manifest)
     )
     policy.adapt([[([t], [-t]) for t in range(5)]])
     assert shown[0][0]["state"].tolist() == [[[0], [2], [4]]]
