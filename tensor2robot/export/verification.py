@@ -1,5 +1,7 @@
 """Checks a converted export against the TensorFlow functions that it came from."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tensor2robot.errors import ExportError, T2RError
@@ -17,7 +19,7 @@ def verify(runtime: Runtime, export: Export) -> None:
     try:
         for size in (1, 2):
             inputs = made_up_batch(manifest.graph_inputs(name), size, seed=size) | runtime.state
-            if problem := _difference(_steady(export, name, inputs), runtime.run(name, inputs)):
+            if problem := difference(_steady(export, name, inputs), runtime.run(name, inputs)):
                 hint = " No sample may depend on the others in its batch." * (size > 1)
                 raise ExportError(f"{name} {problem}.{hint}")
     except T2RError as error:
@@ -37,7 +39,7 @@ def _verify_adapting(runtime: Runtime, export: Export, size: int) -> None:
     expected, found = export.signatures[ADAPT].run(samples), runtime.run(ADAPT, samples)
     # A solve magnifies rounding, so the systems are compared before it, and only one is solved.
     systems = {key: expected[key] for key in found if key.startswith(SYSTEM)}
-    problem = _difference(systems, found) or _difference(
+    problem = difference(systems, found) or difference(
         _steady(export, ACT, batch | state_of(expected)),
         runtime.run(ACT, batch | state_of(solved(found | systems))),
     )
@@ -51,7 +53,8 @@ def _steady(export: Export, name: str, inputs: Arrays) -> Arrays:
     return {key: value for key, value in first.items() if np.array_equal(value, again[key])}
 
 
-def _difference(expected: Arrays, found: Arrays) -> str | None:
+def difference(expected: Arrays, found: Mapping[str, np.ndarray]) -> str | None:
+    """How `found` departs from TensorFlow's outputs, if it does. It reads on from a name."""
     for key, value in expected.items():
         if key not in found:
             return f"has no output {key!r}"

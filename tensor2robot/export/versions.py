@@ -105,7 +105,7 @@ def _upload(export_dir: str, write: Callable[[str], None]) -> str:
     with tempfile.TemporaryDirectory() as partial:
         write(partial)
         path, marker = _next_version(export_dir), _marker(partial)
-        _files.make_dirs(path)
-        for name in sorted(_files.list_dir(partial), key=lambda name: name == marker):
-            _files.copy(os.path.join(partial, name), os.path.join(path, name))
+        for name in sorted(_files.list_files(partial), key=lambda name: name == marker):
+            _files.make_dirs(os.path.dirname(target := os.path.join(path, name)))
+            _files.copy(os.path.join(partial, name), target)
     return path

@@ -2,6 +2,7 @@
 
 from tensor2robot.testing.conformance import check_model
 from tensor2robot.testing.decoders import check_decoder
+from tensor2robot.testing.export_formats import check_export_format
 from tensor2robot.testing.fixture import T2RModelFixture
 from tensor2robot.testing.importers import check_importer
 from tensor2robot.testing.mocks import MockInputGenerator, MockT2RModel
@@ -11,6 +12,7 @@ __all__ = [
     "MockT2RModel",
     "T2RModelFixture",
     "check_decoder",
+    "check_export_format",
     "check_importer",
     "check_model",
 ]

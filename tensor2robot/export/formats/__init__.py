@@ -13,8 +13,10 @@ Paths are local. Looking for an export imports formats, so they import their lib
 
 import dataclasses
 import functools
+import importlib
 import logging
 import os
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,38 +56,49 @@ def available() -> dict[str, str]:
 
 def get(name: str) -> Format:
     """The format with this name, or at this `module:attribute`."""
-    if (name := str(name)) not in _asked_for:
-        known = available()
-        if name not in known and name.lower() in known:
-            return get(name.lower())
-        _asked_for[name] = _load(name, known)
+    name = str(name)
+    if found := _ours().get(name.lower()) or _asked_for.get(name):
+        return found
+    _asked_for[name] = _checked(name, plugins.load("format", name, available()))
     return _asked_for[name]
 
 
-def _load(name: str, known: dict[str, str]) -> Format:
-    module = plugins.load("format", name, known)
+def register(module: Any) -> Format:
+    """Makes a format that is not installed known to this process, under its own name."""
+    name = getattr(module, "__name__", repr(module))
+    _asked_for[name] = _checked(name, module)
+    return _asked_for[name]
+
+
+def _checked(name: str, module: Any) -> Format:
     if missing := [part for part in ("FILENAME", "write", "load") if not hasattr(module, part)]:
         raise ConfigError(f"format {name!r}: expected an export format, but it lacks {missing}")
     return Format(name, module)
 
 
 @functools.cache
-def _installed(ours: bool) -> list[Format]:
+def _ours() -> dict[str, Format]:
+    """Found without the packages' metadata, which would slow a robot's start."""
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"]
+    return {name: Format(name, importlib.import_module(f"{__name__}.{name}")) for name in names}
+
+
+@functools.cache
+def _others() -> list[Format]:
     known, formats = available(), []
-    for name in known:
-        if known[name].startswith(f"{__name__}.") == ours:
-            try:
-                formats.append(_load(name, known))
-            except Exception as error:  # Another package's fault must not stop a robot.
-                _log.warning("Ignoring the export format %r: %s", name, error)
+    for name in sorted(known.keys() - _ours().keys()):
+        try:
+            formats.append(_checked(name, plugins.load("format", name, known)))
+        except Exception as error:  # Another package's fault must not stop a robot.
+            _log.warning("Ignoring the export format %r: %s", name, error)
     return formats
 
 
 def _all() -> Iterator[Format]:
     """Ours come first, so that loading one of them imports no other package's."""
-    yield from _installed(ours=True)
+    yield from _ours().values()
     yield from list(_asked_for.values())
-    yield from _installed(ours=False)
+    yield from _others()
 
 
 def of_file_name(path: PathLike) -> Format | None:

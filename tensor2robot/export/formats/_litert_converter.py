@@ -73,6 +73,7 @@ def _convert(signatures: Mapping[str, Signature], options: Mapping[str, Any]) ->
         try:
             with native_stderr_hidden(), quiet(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Statistics for quantized inputs")
+                warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
                 converter = tf.lite.TFLiteConverter.from_saved_model(folder, list(signatures))
                 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
                 # A recurrent layer that was traced for any batch size converts only with this.
