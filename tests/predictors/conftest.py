@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tensor2robot.meta_learning import ANILInnerLoop, MAMLInnerLoopGradientDescent, MAMLModel
+from tensor2robot.meta_learning import (
+    ANILInnerLoop,
+    KernelLearner,
+    MAMLInnerLoopGradientDescent,
+    MAMLModel,
+    TaskModel,
+)
 from tests.predictors.kernel_toy import KernelToy
 from tests.toys import Reach, normalized_mlp
 
@@ -52,6 +58,23 @@ def plain(tmp_path_factory):
     """Two SavedModels of a model that does not adapt."""
     folder = tmp_path_factory.mktemp("plain")
     return [t2r.export_model(Reach(), None, folder, global_step=step) for step in (1, 2)]
+
+
+@pytest.fixture(scope="package")
+def teachable(tmp_path_factory):
+    """A `KernelLearner` with a window, as a SavedModel and as a LiteRT file."""
+    keras.utils.set_random_seed(0)
+    base = t2r.GeneralRegressionModel(
+        {"state": {"shape": [2, 3], "name": "joints"}},
+        {"action": {"shape": [2]}},
+        hidden_sizes=[32, 32],
+        episode_window=t2r.EpisodeWindow(history=2),
+    )
+    model = TaskModel(base, KernelLearner(embedding_size=4, max_samples=40))
+    folder = tmp_path_factory.mktemp("teachable")
+    saved = t2r.load_predictor(t2r.export_model(model, None, folder / "saved"))
+    lite = t2r.load_predictor(saved.save(folder / "learner.tflite"))
+    return types.SimpleNamespace(model=model, savedmodel=saved, litert=lite)
 
 
 @pytest.fixture(scope="package")
