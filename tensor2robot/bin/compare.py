@@ -14,7 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="folders of `t2r sweep`, `t2r run` or training, or folders of those; the first is the "
         "baseline",
     )
-    parser.add_argument("--metrics", nargs="+", default=[], metavar="NAME", help="default: all")
+    parser.add_argument(
+        "--metrics",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="names, or patterns such as 'success_*'; default: all",
+    )
     parser.add_argument(
         "--against",
         metavar="METRIC",
@@ -38,6 +44,9 @@ def run(args: argparse.Namespace) -> None:
             )
     metrics = [name for text in args.metrics for name in text.split(",") if name]
     rows = comparison.compare([result for result in found if result.metrics], metrics, args.against)
-    print(display.table(rows, args.against))
     out = _files.normalize(args.out or (args.folders[0] if len(args.folders) == 1 else "."))
-    print(f"\nThe plot is {display.save(rows, args.against, out)}")
+    try:
+        plot = display.save(rows, args.against, out)
+    finally:  # A folder that cannot be written does not cost the table.
+        print(display.table(rows, args.against))
+    print(f"\nThe plot is {plot}")

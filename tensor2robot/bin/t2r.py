@@ -67,6 +67,8 @@ def run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("t2r: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # As in `t2r compare runs | head`.
+        return 141
     except Exception as error:
         message = _message(error)
         if message is None or os.environ.get("T2R_DEBUG"):

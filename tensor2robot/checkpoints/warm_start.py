@@ -44,6 +44,7 @@ def default_init_from_checkpoint_fn(
       The paths of the variables that it skipped, each with the reason. It logs them too.
 
     Raises:
+      ConfigError: If no checkpoint is named.
       CheckpointError: If the checkpoint cannot be read, if a variable does not fit and may not be
         skipped, or if no variable would be set.
     """

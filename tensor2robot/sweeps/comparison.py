@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import fnmatch
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,9 +44,9 @@ def compare(results: Sequence[Result], metrics: Sequence[str], against: str | No
 
     Args:
       results: Runs that have metrics.
-      metrics: Which to show. Empty: all.
-      against: A metric to subtract from the others, run by run. None: each group is set against
-        the first that has the metric.
+      metrics: Which to show, by name or by a pattern such as `success_*`. Empty: all.
+      against: A metric to subtract from the others, run by run: from those chosen, or else from its
+        family, if it has one. None: each group is set against the first that has the metric.
     """
     known = list(dict.fromkeys(name for result in results for name in result.metrics))
     if not known:
@@ -54,14 +56,17 @@ def compare(results: Sequence[Result], metrics: Sequence[str], against: str | No
         )
     if against is not None:
         check_choice("--against", against, known)
+    chosen = list(dict.fromkeys(name for text in metrics for name in _matching(text, known)))
+    others = [name for name in chosen or known if name != against]
+    relatives = [] if chosen else [name for name in others if family(name) == family(against or "")]
     groups, rows = _groups(results), []
-    for metric in [check_choice("--metrics", name, known) for name in metrics] or known:
+    for metric in chosen or known:
         first: dict[int | None, float] | None = None
         for settings, group in groups:
             if not (runs := [run for run in group if metric in run.metrics]):
                 continue
             values, gaps = [run.metrics[metric] for run in runs], None
-            if against not in (None, metric):
+            if against is not None and metric in (relatives or others):
                 gaps = [
                     r.metrics[metric] - r.metrics[against] for r in runs if against in r.metrics
                 ]
@@ -73,6 +78,16 @@ def compare(results: Sequence[Result], metrics: Sequence[str], against: str | No
             folders = [run.folder for run in runs]
             rows.append(Row(metric, settings, folders, values, _summary(values), difference))
     return rows
+
+
+def family(metric: str) -> str:
+    """A metric's first word, after any evaluation set's name. Those that share it share a unit."""
+    return re.split(r"[_ ]", metric.rpartition("/")[2])[0]
+
+
+def _matching(text: str, known: Sequence[str]) -> list[str]:
+    matches = [] if text in known else fnmatch.filter(known, text)
+    return matches or [check_choice("--metrics", text, known)]
 
 
 def _summary(values: Sequence[float]) -> Summary:

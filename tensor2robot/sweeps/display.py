@@ -1,5 +1,6 @@
 """A comparison as a table, as JSON and as a plot."""
 
+import collections
 import dataclasses
 import io
 import math
@@ -7,14 +8,20 @@ import os
 import textwrap
 import warnings
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensor2robot import _files
 from tensor2robot.rollouts.statistics import describe_mean
-from tensor2robot.sweeps.comparison import ABSENT, Row, Summary
+from tensor2robot.sweeps.comparison import ABSENT, Row, Summary, family
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
 
 _FORMAT_VERSION = 1
-_MAX_PANELS = 12
-_PANELS_ACROSS = 3
+_MAX_PLOTTED_ROWS = 160
+_MAX_PANELS = 6
+_MAX_COLORS = 4
 
 
 def table(rows: Sequence[Row], against: str | None) -> str:
@@ -52,51 +59,75 @@ def save(rows: Sequence[Row], against: str | None, folder: str) -> str:
     ]
     content = {"against": against, "rows": listed}
     _files.write_json(os.path.join(folder, "comparison.json"), content, _FORMAT_VERSION)
-    _files.write_bytes(path := os.path.join(folder, "comparison.png"), _plot(rows, against))
+    _files.write_bytes(path := os.path.join(folder, "comparison.png"), _plot(rows))
     return path
 
 
-def _plot(rows: Sequence[Row], against: str | None) -> bytes:
+def _plot(rows: Sequence[Row]) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = _panels(rows, against)
-    shown = list(panels.items())[:_MAX_PANELS]
-    across = min(len(shown), _PANELS_ACROSS)
-    down = math.ceil(len(shown) / across)
-    labels = list(dict.fromkeys(label for _, panel in shown for label in panel))
-    lines = max(label.count("\n") + 1 for label in labels)
-    size = 3 + 3.4 * across, 0.5 + down * min(20, 0.9 + len(labels) * (0.15 + 0.17 * lines))
+    shown = rows[:_MAX_PLOTTED_ROWS]
+    panels = _panels(shown)
+    series = list(dict.fromkeys(mark.series for marks in panels.values() for mark in marks))
+    labels = {title: list(dict.fromkeys(m.label for m in marks)) for title, marks in panels.items()}
+    heights = [
+        0.1 + sum(0.11 * len(series) + 0.15 * (1 + label.count("\n")) for label in names)
+        for names in labels.values()
+    ]
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
+        size = 9, 0.5 + sum(heights) + 0.6 * len(panels) + 0.4 * (len(series) > 1)
         figure = Figure(size, dpi=110, layout="constrained")
-        grid = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
-        for axes, (title, panel) in zip(grid, shown, strict=False):
-            for label, row in panel.items():
-                y, mean = labels.index(label), row.summary["mean"]
-                axes.plot(row.values, [y + 0.18] * len(row.values), ".", color="0.55")
-                if mean is None:
-                    axes.text(0.02, y, "not finite", transform=axes.get_yaxis_transform())
-                else:
-                    axes.errorbar(mean, y, xerr=row.summary["ci95"], fmt="o", color="C0", capsize=3)
-            axes.set_title(title, fontsize=10)
-            axes.set_yticks(range(len(labels)), labels, fontsize=9)
-            axes.set_ylim(len(labels) - 0.5, -0.5)
-            axes.grid(axis="x", alpha=0.3)
-        for axes in grid[len(shown) :]:
-            axes.set_visible(False)
-        more = f" Only {len(shown)} of {len(panels)} metrics fit." * (len(shown) < len(panels))
-        figure.supxlabel(f"Mean and 95% interval over seeds; a grey dot is one seed.{more}", size=9)
+        grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights).ravel()
+        handles = {}
+        for axes, (title, marks) in zip(grid, panels.items(), strict=True):
+            for label, name, row in marks:
+                index = series.index(name)
+                y = labels[title].index(label) + 0.8 * ((index + 0.5) / len(series) - 0.5)
+                handles[name] = _draw(axes, row, y, f"C{index}")
+            axes.set_title(title, fontsize=10, loc="left")
+            axes.set_yticks(range(len(labels[title])), labels[title], fontsize=9)
+            axes.set_ylim(len(labels[title]) - 0.5, -0.5)
+            axes.grid(alpha=0.25)
+        if len(series) > 1:
+            figure.legend(handles.values(), handles, loc="outside upper center", ncols=2)
+        note = "Mean and 95% interval over seeds. A black tick is one seed."
+        if len(shown) < len(rows):
+            note += f" Only {len(shown)} of {len(rows)} rows fit: choose with --metrics."
+        figure.supxlabel(note, size=9)
         figure.savefig(image := io.BytesIO(), format="png")
     return image.getvalue()
 
 
-def _panels(rows: Sequence[Row], against: str | None) -> dict[str, dict[str, Row]]:
-    """A panel for each metric; or, where metrics are set against one another, for each group."""
-    panels: dict[str, dict[str, Row]] = {}
-    for row in rows:
-        pairs = [f"{name} = {text}" for name, text in row.settings.items() if text != ABSENT]
-        group = "\n".join(textwrap.fill(pair, 40) for pair in pairs)
-        panel, label = (group, row.metric) if against else (row.metric, group)
-        panels.setdefault(panel, {})[label] = row
+def _draw(axes: "Axes", row: Row, y: float, color: str) -> "Artist":
+    """Returns the mean's dot, for a legend."""
+    mean = row.summary["mean"]
+    axes.plot(row.values, [y] * len(row.values), "|", color="black", markersize=8, zorder=3)
+    if mean is None:
+        axes.text(0.01, y, "not finite", transform=axes.get_yaxis_transform(), va="center")
+    x = math.nan if mean is None else mean
+    return axes.errorbar(x, y, xerr=row.summary["ci95"], fmt="o", color=color).lines[0]
+
+
+class _Mark(NamedTuple):
+    label: str
+    series: str
+    row: Row
+
+
+def _panels(rows: Sequence[Row]) -> dict[str, list[_Mark]]:
+    """A panel for each metric. With many metrics and few groups, one for each family of them."""
+    groups = [
+        "\n".join(textwrap.fill(f"{k} = {v}", 40) for k, v in row.settings.items() if v != ABSENT)
+        for row in rows
+    ]
+    count = len(set(groups))
+    by_family = count == 1 or (count <= _MAX_COLORS and len(rows) / count > _MAX_PANELS)
+    panels = collections.defaultdict(list)
+    for row, group in zip(rows, groups, strict=True):
+        if by_family:
+            panels[family(row.metric)].append(_Mark(row.metric, group, row))
+        else:
+            panels[row.metric].append(_Mark(group, "", row))
     return panels

@@ -17,6 +17,9 @@ STEPS = "train_eval_model.max_train_steps"
 _FORMAT_VERSION = 1
 _PLAN = "sweep.json"
 _SET_BY_THE_SWEEP = {"train_eval_model.seed": "--seeds", "train_eval_model.model_dir": "--out"}
+_HARMLESS = re.compile(
+    r"(.*/)?train_eval_model\.(progress_bar|profile_steps|keep_checkpoint_max|save_\w+)"
+)
 _MAX_JOBS = 10_000
 
 
@@ -93,6 +96,11 @@ def _label(settings: Sequence[tuple[str, str]]) -> str:
     return f"{'-'.join(re.findall(r'[A-Za-z0-9_.]+', words))[:80]}-{digest}"
 
 
+def consequential(bindings: Mapping[str, Any]) -> dict[str, str]:
+    """Gin's bindings as text, without those that change no result."""
+    return {name: repr(value) for name, value in bindings.items() if not _HARMLESS.fullmatch(name)}
+
+
 def has_finished(folder: str, max_train_steps: float | None) -> bool:
     """Whether a job's folder has a report, or a training run that ended and was asked no less."""
     if max_train_steps is None:
@@ -120,7 +128,9 @@ def claim(folder: str, command: str, shared: Mapping[str, Any], jobs: Sequence[J
         raise ConfigError(f"{folder} holds a single run. Choose another --out for the sweep.")
     # More steps are harmless, since each job then goes on from where it ended.
     free = [STEPS] if command == "train" else []
-    settings = {k: repr(v) for k, v in {"command": command, **shared}.items() if k not in free}
+    settings = consequential(
+        {k: v for k, v in {"command": command, **shared}.items() if k not in free}
+    )
     names, steps = before.get("jobs", []), 0 if before.get("command") == "train" else None
     changed = _gin_text.changes(settings, before.get("settings", {}))
     if changed and any(has_finished(os.path.join(folder, name), steps) for name in names):

@@ -12,8 +12,7 @@ from tensor2robot.sweeps import jobs
 
 _FORMAT_VERSION = 1
 _MAX_DEPTH = 6
-# These change no result, or are shown in another way.
-_BOOKKEEPING = ("seed", "model_dir", "max_train_steps", "progress_bar", "profile_steps", "save_")
+_SHOWN_APART = ("train_eval_model.seed", "train_eval_model.model_dir", jobs.STEPS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +82,7 @@ def parse_claim(lines: Sequence[str]) -> dict[str, str]:
     """The lines of `settings.json`, by name."""
     bindings = _gin_text.bindings("\n".join(lines[2:]) + "\n")
     named = {name: value for name, _, value in (line.partition(" ") for line in lines[:2])}
-    return named | {name: repr(value) for name, value in bindings.items()}
+    return named | jobs.consequential(bindings)
 
 
 def _experiment(folder: str) -> Result:
@@ -124,8 +123,9 @@ class _Training:
         described = _settings.flatten(record["settings"]) if "settings" in record else {}
         seed = described.pop("seed", self._bindings.get("train_eval_model.seed"))
         if by_gin or (self.is_from_gin and not described):
-            skipped = tuple(f"train_eval_model.{name}" for name in _BOOKKEEPING)
-            settings = {k: repr(v) for k, v in self._bindings.items() if not k.startswith(skipped)}
+            settings = jobs.consequential(
+                {k: v for k, v in self._bindings.items() if k not in _SHOWN_APART}
+            )
         elif described:
             settings = {
                 k: _settings.show(v) for k, v in described.items() if ".named_layers." not in k

@@ -159,7 +159,11 @@ class Run:
         self._tell("after_evaluation", checkpoint, metrics)
 
     def follow_checkpoints(self) -> Iterator[Checkpoint]:
-        """For a job that only evaluates: yields each newest checkpoint, restored into the model."""
+        """For a job that only evaluates: yields each newest checkpoint, restored into the model.
+
+        Raises:
+          CheckpointError: If one does not fit the model, or none comes in `eval_timeout_secs`.
+        """
         job, seen, waiting_since = self.job, None, time.monotonic()
         if job.use_continuous_eval:
             _log.info("Following %s until step %d", self.model_dir, job.max_train_steps)

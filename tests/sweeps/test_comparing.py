@@ -83,6 +83,24 @@ def test_an_experiments_metrics_are_set_against_a_control(tmp_path, compare, cap
     assert "Left out, with no metrics" in capsys.readouterr().err
 
 
+def test_a_control_is_subtracted_only_from_its_family_or_from_what_is_chosen(tmp_path, compare):
+    experiment(tmp_path / "a", 0, success=0.8, success_tuned=0.5, success_far=0.6, seconds=9.0)
+
+    def gaps(*arguments):
+        rows = compare(tmp_path / "a", "--against", "success_tuned", *arguments)
+        return {r["metric"]: r["difference"] and round(r["difference"]["mean"], 6) for r in rows}
+
+    assert gaps() == {"success": 0.3, "success_tuned": None, "success_far": 0.1, "seconds": None}
+    assert gaps("--metrics", "*_far,seconds") == {"success_far": 0.1, "seconds": 8.5}
+
+
+def test_a_setting_that_changes_no_result_does_not_part_seeds(tmp_path, compare):
+    experiment(tmp_path / "a", 0, "train_eval_model.progress_bar = False", success=0.5)
+    experiment(tmp_path / "b", 1, "x/train_eval_model.save_checkpoints_secs = 1", success=0.7)
+    [row] = compare(tmp_path / "a", tmp_path / "b")
+    assert row["values"] == [0.5, 0.7]
+
+
 def test_a_binding_that_one_experiment_lacks_is_shown(tmp_path, compare):
     experiment(tmp_path / "a", 0, "Env.noise = 1", success=0.5)
     experiment(tmp_path / "b", 0, "Env.noise = 2", "Env.dark = True", success=0.5)
