@@ -67,9 +67,9 @@ def _runs_in(folder: str, depth: int) -> Iterator[str]:
 
 
 def _is_experiment(folder: str) -> bool:
-    """Other programs write files of that name too."""
-    path = os.path.join(folder, "settings.json")
-    return _files.exists(path) and b'"experiment ' in _files.read_bytes(path)
+    """Other programs write files of those names too."""
+    paths = (os.path.join(folder, name) for name in ("settings.json", "report.json"))
+    return any(_files.exists(path) and b'"experiment' in _files.read_bytes(path) for path in paths)
 
 
 def claimed_settings(folder: str) -> dict[str, str]:
@@ -90,10 +90,18 @@ def _experiment(folder: str) -> Result:
     if not _files.exists(path):
         return Result(folder)
     report = _files.read_json(path, ConfigError, _FORMAT_VERSION)
-    means = {name: metric["mean"] for name, metric in report["metrics"].items()}
-    metrics = {name: math.nan if mean is None else float(mean) for name, mean in means.items()}
-    settings = {name: text for name, text in claimed_settings(folder).items() if name != "seed"}
-    return Result(folder, report["seed"], metrics, settings)
+    try:
+        means = {name: metric["mean"] for name, metric in report["metrics"].items()}
+        metrics = {name: math.nan if mean is None else float(mean) for name, mean in means.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{path}: expected metrics that each have a mean, as `t2r run` writes them ({error!r})"
+        ) from error
+    if _files.exists(os.path.join(folder, "settings.json")):
+        settings = {name: text for name, text in claimed_settings(folder).items() if name != "seed"}
+    else:  # Only the report was copied, so nothing but its place says which runs are alike.
+        settings = {"experiment": str(report["experiment"]), "folder": os.path.dirname(folder)}
+    return Result(folder, report.get("seed"), metrics, settings)
 
 
 def _fill_defaults(experiments: list[dict[str, str]]) -> None:

@@ -101,6 +101,13 @@ def test_a_setting_that_changes_no_result_does_not_part_seeds(tmp_path, compare)
     assert row["values"] == [0.5, 0.7]
 
 
+def test_reports_that_were_copied_alone_are_grouped_by_their_place(tmp_path, compare):
+    for place, seed, mean in [("a", 0, 0.5), ("a", 1, 0.7), ("b", 2, 0.1)]:
+        report = {"experiment": "reach", "seed": seed, "metrics": {"success": {"mean": mean}}}
+        _files.write_json(tmp_path / f"runs/{place}/{seed}/report.json", report, 1)
+    assert [row["values"] for row in compare(tmp_path / "runs")] == [[0.5, 0.7], [0.1]]
+
+
 def test_a_binding_that_one_experiment_lacks_is_shown(tmp_path, compare):
     experiment(tmp_path / "a", 0, "Env.noise = 1", success=0.5)
     experiment(tmp_path / "b", 0, "Env.noise = 2", "Env.dark = True", success=0.5)
