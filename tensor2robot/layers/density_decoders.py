@@ -33,6 +33,9 @@ class MDNDecoder(ActionDecoder):
       condition_sigmas: Whether the scales depend on the input. Otherwise they are variables.
       min_sigma: σ = softplus(raw scale) + min_sigma.
       **kwargs: For the Keras layer.
+
+    Raises:
+      ConfigError: If K is below 1.
     """
 
     def __init__(

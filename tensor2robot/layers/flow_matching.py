@@ -87,8 +87,9 @@ class FlowMatchingDecoder(ActionDecoder):
         context = tf.reshape(params[..., : self._width], [-1, self._width])
         x = tf.reshape(tf.cast(noise, params.dtype), [-1, self.output_size])
         for step in range(self._num_steps):
-            times = tf.ones_like(x[:, :1]) * (step / self._num_steps)
-            x += self._velocity(context, x, times) / self._num_steps
+            # Waves first: LiteRT's converter folds a batch times t = 0 into an empty tensor.
+            waves = tf.ones_like(x[:, :1]) * _waves(tf.constant([step / self._num_steps], x.dtype))
+            x += self._velocity(context, x, waves) / self._num_steps
         return _shaped(x, params)
 
     def entry_losses(self, params: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -102,20 +103,24 @@ class FlowMatchingDecoder(ActionDecoder):
         draws = tf.reshape(params[..., self._width :], [-1, 1 + size])
         times, noise = tf.split(tf.stop_gradient(draws), [1, size], -1)
         context, actions = for_each_draw(params[..., : self._width]), for_each_draw(labels)
-        found = self._velocity(context, (1 - times) * noise + times * actions, times)
+        found = self._velocity(context, (1 - times) * noise + times * actions, _waves(times))
         errors = tf.reshape(tf.square(found - (actions - noise)), [-1, count * size])
         # As a product, whose gradient LiteRT can run for any number of samples.
         average = tf.constant(np.tile(np.eye(size), (count, 1)) / count, errors.dtype)
         return _shaped(errors @ average, params)
 
-    def _velocity(self, context: tf.Tensor, x: tf.Tensor, times: tf.Tensor) -> tf.Tensor:
-        phases = times * _FREQUENCIES
-        hidden = self.entry(tf.concat([x, tf.sin(phases), tf.cos(phases)], -1))
+    def _velocity(self, context: tf.Tensor, x: tf.Tensor, waves: tf.Tensor) -> tf.Tensor:
+        hidden = self.entry(tf.concat([x, waves], -1))
         hidden += tf.cast(context, hidden.dtype)
         for norm, first, second in zip(self.norms, self.first, self.second, strict=True):
             inner = first(norm(hidden))
             hidden += second(inner * tf.sigmoid(inner))
         return tf.cast(self.velocity(hidden), x.dtype)
+
+
+def _waves(times: tf.Tensor) -> tf.Tensor:
+    phases = times * _FREQUENCIES
+    return tf.concat([tf.sin(phases), tf.cos(phases)], -1)
 
 
 def _fixed_draws(size: int) -> np.ndarray:

@@ -39,6 +39,9 @@ class ResNet(keras.layers.Layer):
       weight_decay: The L2 penalty on kernels.
       momentum: Of batch norm's moving averages.
       **kwargs: For the Keras layer.
+
+    Raises:
+      ConfigError: If the size is unknown, or a stage has no block or no stride.
     """
 
     def __init__(
