@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tensor2robot import _keras, randomness
+from tensor2robot._inputs import NOISE, ORIGIN, is_text
 from tensor2robot.errors import ConfigError
 from tensor2robot.export.manifest import SYSTEM
 from tensor2robot.meta_learning import chunks
@@ -105,14 +106,16 @@ class TaskContext:
         """Joins the features that are a few real numbers, such as a robot's state.
 
         Args:
-          features: A batch of samples. Pictures, text, integers and sequences are left out.
+          features: A batch of samples. Pictures, text, integers, sequences and features that have
+            a `<key>_mask` are left out.
 
         Returns:
           A [samples, size] tensor, whose size may be 0.
         """
         flat = flatten_spec_structure(features)
         specs = flat_specs(self.model.model.get_feature_specification(self.mode))
-        parts = [self._rows(flat[key]) for key, spec in sorted(specs.items()) if _is_vector(spec)]
+        keys = [k for k in sorted(specs) if f"{k}_mask" not in specs and not k.startswith(ORIGIN)]
+        parts = [self._rows(flat[key]) for key in keys if _is_vector(specs[key])]
         return tf.concat(parts, -1) if parts else self.embed(features)[:, :0]
 
     def targets(self, labels: Batch) -> tf.Tensor:
@@ -215,6 +218,10 @@ class TaskContext:
             rows.setdefault(_HEAD_INPUT, args[0] if args else kwargs["inputs"])
             return call(*args, **kwargs)
 
+        if weights is None and NOISE in (flat := flatten_spec_structure(features)):
+            # A learner corrects the model's own answer, which must be the one that `adapt` saw.
+            quiet = {key: value for key, value in flat.items() if key != NOISE}
+            features, _ = self.model.check(quiet, None, self.mode)
         shapes = self.survey.row_shapes
         has_head = self.head in self.survey.input_shapes
         forward = self.model.apply(
@@ -240,4 +247,5 @@ class TaskContext:
 def _is_vector(spec: Any) -> bool:
     is_fixed = spec.shape.is_fully_defined() and not (spec.is_sequence or spec.is_optional)
     is_small = is_fixed and spec.shape.num_elements() < _LARGEST_INPUT
-    return bool(is_small and spec.dtype.is_floating and not is_encoded_image_spec(spec))
+    is_measured = not (is_encoded_image_spec(spec) or is_text(spec.data_format))
+    return bool(is_small and spec.dtype.is_floating and is_measured)

@@ -37,6 +37,8 @@ class Survey:
       output_paths: The outputs in the model's own containers, with each tensor's path in its place.
       input_shapes: For each layer whose input has a row of a fixed shape for each sample, that
         shape.
+      labels_of_head: The model's attribute of that name: the labels that its last Dense layer
+        outputs, end to end. None: it does not say.
       has_random_loss: See the function of that name. Only a learner that descends the loss sets it.
     """
 
@@ -46,6 +48,7 @@ class Survey:
     specs: dict[str, tf.TensorSpec]
     output_paths: dict[str, Any]
     input_shapes: dict[str, list[int]]
+    labels_of_head: list[str] | None = None
     has_random_loss: bool = False
 
     @property
@@ -171,7 +174,8 @@ def survey(model: PureModel, with_labels: bool) -> Survey:
         for path, shape in small_inputs.items()
         if shape.is_fully_defined() and shape[:1] == [2] and large_inputs[path] == [3, *shape[1:]]
     }
-    return Survey(entered, weights, still_read, specs, paths, input_shapes)
+    labels_of_head = getattr(model.model, "labels_of_head", None)
+    return Survey(entered, weights, still_read, specs, paths, input_shapes, labels_of_head)
 
 
 def has_random_loss(model: PureModel, with_labels: bool) -> bool:

@@ -1,7 +1,9 @@
-"""Marks the inputs of a model that a predictor supplies. Needs no TensorFlow."""
+"""Marks the inputs of a model that its caller does not give as they are. Needs no TensorFlow."""
 
 # An optional feature of mode "infer": standard normals for a model that samples its action.
 NOISE = "sampling_noise"
+# Starts the key of the feature, and of the output, that holds what a label is relative to.
+ORIGIN = "action_origin/"
 # Starts the `data_format` of vectors that records and robots give as sentences.
 TEXT = "text:"
 

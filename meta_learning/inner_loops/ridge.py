@@ -31,7 +31,7 @@ class RidgeInnerLoop(InnerLoop):
       regularization: λ's starting value.
       scale: s's starting value. About 10 suits logits.
       head: The path of a Dense layer. None: the last one that the model calls.
-      label_key: Which label is Y, if there are several.
+      label_key: Which label is Y, if there are several. None: all of a `GeneralRegressionModel`'s.
     """
 
     descends_base_loss = False
@@ -56,6 +56,11 @@ class RidgeInnerLoop(InnerLoop):
             raise ConfigError(
                 f"head {path!r}: expected a Dense layer, found {type(layer).__name__}"
             )
+        if path == survey.last_dense and survey.labels_of_head == []:
+            raise ConfigError(
+                f"RidgeInnerLoop solves for a layer that outputs the labels, but {path!r} outputs "
+                "a decoder's parameters. Leave action_decoder unset, or use ANILInnerLoop."
+            )
         return path
 
     def select(self, survey: Survey) -> list[str]:
@@ -78,13 +83,16 @@ class RidgeInnerLoop(InnerLoop):
         x = tf.cast(tf.reshape(condition.head_input, [-1, inputs]), dtype)
         if bias:
             x = tf.concat([x, tf.ones_like(x[:, :1])], -1)
-        y = self._targets(condition.labels, units, dtype)
+        y = self._targets(condition, units, dtype)
         solution = _solve(x, y, tf.cast(tf.exp(learned[_PENALTY]), dtype))
         solution = tf.cast(solution, stored) * tf.exp(learned[_SCALE])
         return {kernel: solution[:inputs]} | ({bias: solution[inputs]} if bias else {})
 
-    def _targets(self, labels: Any, units: int, dtype: tf.DType) -> tf.Tensor:
-        labels = flatten_spec_structure(labels)
+    def _targets(self, condition: Condition, units: int, dtype: tf.DType) -> tf.Tensor:
+        labels, keys = flatten_spec_structure(condition.labels), condition.survey.labels_of_head
+        if keys and len(labels) > 1 and not (self._label_key or self._head):
+            rows = [tf.reshape(labels[key], [-1, math.prod(labels[key].shape[1:])]) for key in keys]
+            return tf.concat([tf.cast(x, dtype) for x in rows], -1)
         key = self._label_key or (labels.keys()[0] if len(labels) == 1 else None)
         if key not in labels:
             raise ConfigError(

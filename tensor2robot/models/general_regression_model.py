@@ -1,8 +1,7 @@
 """A regression model that gin alone can describe."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gin
@@ -12,17 +11,17 @@ import tensorflow as tf
 from tensor2robot._inputs import NOISE
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.layers import ActionDecoder, MSEDecoder, PretrainedEncoder
-from tensor2robot.layers.configurable import check_rates, check_sizes, fresh_copy
+from tensor2robot.layers.configurable import check_rates
 from tensor2robot.models.abstract_model import Outputs, Params
 from tensor2robot.models.action_parts import ActionParts, PartSettings
 from tensor2robot.models.general_inputs import Inputs, checked_labels, noise_spec
+from tensor2robot.models.general_settings import NAME, check_functions, factory, widths
 from tensor2robot.models.losses import mean_squared_error, weighted_mean
 from tensor2robot.models.regression_model import RegressionModel
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct
 from tensor2robot.specs.window import CHUNK_MASK
 
-_NAME = "GeneralRegressionModel"
 _NORMALIZATIONS = {
     None: None,
     "batch": keras.layers.BatchNormalization,
@@ -84,7 +83,7 @@ class GeneralRegressionModel(RegressionModel):
         self._inputs = Inputs(feature_spec, has_trunk=trunk is not None)
         labels = checked_labels(label_spec)
         if "action_size" in kwargs:
-            raise ConfigError(f"{_NAME} takes its action_size from label_spec. Leave it unset.")
+            raise ConfigError(f"{NAME} takes its action_size from label_spec. Leave it unset.")
         super().__init__(action_size=0, **kwargs)
         self._parts = ActionParts(action_parts or {}, feature_spec, labels, self.episode_window)
         self._has_parts = action_parts is not None
@@ -93,17 +92,17 @@ class GeneralRegressionModel(RegressionModel):
         self._action_size = sum(self._sizes.values())
 
         check_choice("normalization", normalization, _NORMALIZATIONS)
-        check_rates(_NAME, dropout_rate=dropout_rate or 0)
-        _check_functions(activation, loss_function)
-        self._hidden_sizes = _widths("hidden_sizes", hidden_sizes)
-        self._conv_filters = _widths("conv_filters", conv_filters)
+        check_rates(NAME, dropout_rate=dropout_rate or 0)
+        check_functions(activation, loss_function)
+        self._hidden_sizes = widths("hidden_sizes", hidden_sizes)
+        self._conv_filters = widths("conv_filters", conv_filters)
         self._activation, self._normalization = activation, _NORMALIZATIONS[normalization]
         self._dropout_rate, self._loss_function = dropout_rate, loss_function
-        self._create_encoder = _factory("image_encoder", image_encoder)
-        self._create_trunk = _factory("trunk", trunk)
+        self._create_encoder = factory("image_encoder", image_encoder)
+        self._create_trunk = factory("trunk", trunk)
         if image_encoder is not None and not self._inputs.cameras:
             raise ConfigError(
-                f"{_NAME}.image_encoder has no picture to encode. Give each camera's spec a "
+                f"{NAME}.image_encoder has no picture to encode. Give each camera's spec a "
                 "'data_format' of 'jpeg' or 'png'."
             )
         self._create_decoder, self._noise_size, self._is_linear = action_decoder, 0, True
@@ -117,7 +116,7 @@ class GeneralRegressionModel(RegressionModel):
         decoder = create(output_size=self.action_size) if is_factory and not is_other else None
         if not isinstance(decoder, ActionDecoder):
             raise ConfigError(
-                f"{_NAME}.action_decoder: expected an ActionDecoder class, to be called with the "
+                f"{NAME}.action_decoder: expected an ActionDecoder class, to be called with the "
                 f"labels' size; found {create!r}. In gin, leave the () out: @FlowMatchingDecoder"
             )
         name, parts = type(decoder).__name__, [p for ps in self._parts.parts.values() for p in ps]
@@ -139,9 +138,9 @@ class GeneralRegressionModel(RegressionModel):
         return decoder
 
     @property
-    def has_linear_head(self) -> bool:
-        """Whether the last Dense layer outputs the labels, so that a learner can solve for it."""
-        return self._is_linear
+    def labels_of_head(self) -> list[str]:
+        """The labels that the last Dense layer outputs, end to end. Most decoders leave none."""
+        return list(self._sizes) if self._is_linear else []
 
     @property
     def preprocessor(self) -> AbstractPreprocessor:
@@ -219,21 +218,33 @@ class GeneralRegressionModel(RegressionModel):
         outputs = super().inference_network_fn(features, labels, mode, config, params)
         if self._create_decoder is None:
             return outputs
-        found, decoder = outputs.pop(_PARAMS), self.network["decoder"]
+        found = outputs.pop(_PARAMS)
         if labels is not None:  # Here, since a decoder's loss must read this pass's weights.
-            pieces = [tf.reshape(labels[key], [-1, size]) for key, size in self._sizes.items()]
-            flat = tf.concat([tf.cast(piece, tf.float32) for piece in pieces], -1)
-            score = decoder.entry_losses if decoder.has_entry_losses else decoder.loss
-            outputs[_LOSSES] = score(found, flat)
+            outputs[_LOSSES] = self._decoder_losses(found, labels)
         return outputs
+
+    def _decoder_losses(self, found: tf.Tensor, labels: Any) -> tf.Tensor:
+        decoder = self.network["decoder"]
+        pieces = [tf.reshape(labels[key], [-1, size]) for key, size in self._sizes.items()]
+        flat = tf.concat([tf.cast(piece, tf.float32) for piece in pieces], -1)
+        score = decoder.entry_losses if decoder.has_entry_losses else decoder.loss
+        return score(tf.cast(found, tf.float32), flat)
 
     def loss_fn(
         self, labels: Any, inference_outputs: Outputs, mode: str, params: Params = None
     ) -> tf.Tensor:
-        # A learner that answers in the decoder's place leaves its losses out.
-        if self._create_decoder is None or _LOSSES not in inference_outputs:
+        if self._create_decoder is None:
             return self._parts.loss(labels, inference_outputs, self._loss_function)
-        if not (losses := inference_outputs[_LOSSES]).shape.rank:
+        if _LOSSES in inference_outputs:
+            return self._pooled(inference_outputs[_LOSSES], labels)
+        # A learner has answered in the decoder's place. The decoder must still learn, since it
+        # gives that learner its prior, and answers when there are no demonstrations.
+        found = self.network["decoder"](inference_outputs[_EMBEDDING], training=mode == "train")
+        own = self._pooled(self._decoder_losses(found, labels), labels)
+        return own + self._parts.loss(labels, inference_outputs)
+
+    def _pooled(self, losses: tf.Tensor, labels: Any) -> tf.Tensor:
+        if not losses.shape.rank:
             return losses
         pieces, mask = self._parts.split(self._by_label(losses)), labels.get(CHUNK_MASK)
         return sum(part.weight * weighted_mean(piece, mask) for part, piece in pieces)
@@ -244,44 +255,3 @@ class GeneralRegressionModel(RegressionModel):
         hidden = (_EMBEDDING, _LOSSES) if self._create_decoder else ()
         outputs = {key: value for key, value in inference_outputs.items() if key not in hidden}
         return outputs | self._parts.origins(features)
-
-
-def _widths(argument: str, given: Any) -> list[int]:
-    """A list of layers' widths, of which a lone number is one."""
-    is_list = isinstance(given, Iterable) and not isinstance(given, str)
-    widths = list(given) if is_list else [] if given is None else [given]
-    for width in widths:
-        check_sizes(_NAME, **{argument: width})
-    return widths
-
-
-def _check_functions(activation: Any, loss_function: Any) -> None:
-    try:
-        keras.activations.get(activation)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(
-            f"{_NAME}.activation: expected a Keras activation, such as 'relu' or 'tanh'; found "
-            f"{activation!r}"
-        ) from error
-    if not callable(loss_function):
-        raise ConfigError(
-            f"{_NAME}.loss_function: expected a function, found {loss_function!r}. In gin, write "
-            "@mean_squared_error"
-        )
-
-
-def _factory(argument: str, given: Any) -> Callable[[], keras.layers.Layer] | None:
-    """A layer is only a pattern: every model, and every graph of an Estimator, gets a copy."""
-    if isinstance(given, keras.layers.Layer):
-        if given.weights and not isinstance(given, PretrainedEncoder):
-            raise ConfigError(
-                f"{_NAME}.{argument} has weights already, which the model's copy would lose. Pass "
-                "a new layer, or wrap a trained vision model in PretrainedEncoder."
-            )
-        return functools.partial(fresh_copy, given)
-    if given is not None and not callable(given):
-        raise ConfigError(
-            f"{_NAME}.{argument}: expected a layer or a function that makes one, found {given!r}. "
-            "In gin, write the likes of @PretrainedEncoder() or @TransformerTrunk()"
-        )
-    return given

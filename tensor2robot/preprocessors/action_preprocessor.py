@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot._inputs import ORIGIN
 from tensor2robot.errors import CheckpointError, ConfigError, DataError
 from tensor2robot.preprocessors.abstract_preprocessor import AbstractPreprocessor, SpecFn
 from tensor2robot.preprocessors.action_part import ActionPart
@@ -14,8 +15,6 @@ from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
 from tensor2robot.specs.structure import flat_specs
 from tensor2robot.specs.window import CHUNK_MASK
 
-# Starts the key of the feature, and of the output, that holds what a label is relative to.
-ORIGIN = "action_origin/"
 _FORMAT_VERSION = 1
 
 

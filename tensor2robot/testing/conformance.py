@@ -99,26 +99,30 @@ def _train(model: AbstractT2RModel, generator: Any, model_dir: str, engine: str)
 
 def _check_predictions(model: AbstractT2RModel, predictor: Any, tolerance: float) -> None:
     serving = signatures.serving_signature(model)
-    inputs = _random_inputs(serving.inputs, 2)
+    inputs = _random_inputs(model, serving.inputs, 2)
     expected = serving.function(_tensors(inputs))
     _compare(expected, predictor.predict(inputs), tolerance, "The export's prediction")
 
 
 def _check_adapting(model: AbstractT2RModel, predictor: Any, tolerance: float) -> None:
     adapt = signatures.adapt_signature(model)
-    shown = _random_inputs(adapt.inputs, _SIZE)
+    shown = _random_inputs(model, adapt.inputs, _SIZE)
     state = {k: v for k, v in adapt.function(_tensors(shown)).items() if k.startswith(STATE)}
     act = signatures.act_signature(model, state)
-    asked = _random_inputs({k: spec for k, spec in act.inputs.items() if k not in state}, 2)
+    asked = _random_inputs(model, {k: v for k, v in act.inputs.items() if k not in state}, 2)
     features, labels = (signatures._under(prefix, shown) for prefix in (FEATURES, LABELS))
     found = predictor.adapt(features, labels or None).predict(signatures._under(FEATURES, asked))
     expected = act.function(_tensors(asked) | state)
     _compare(expected, found, tolerance, "The export's prediction after adapting")
 
 
-def _random_inputs(specs: Mapping[str, tf.TensorSpec], batch_size: int) -> dict[str, np.ndarray]:
-    inputs = {}
+def _random_inputs(
+    model: AbstractT2RModel, specs: Mapping[str, tf.TensorSpec], batch_size: int
+) -> dict[str, np.ndarray]:
+    inputs, sentences = {}, signatures.manifest_of(model, 0).sentences
     for number, (key, spec) in enumerate(specs.items()):
+        if key.removeprefix(FEATURES) in sentences:  # A signature takes its vector.
+            spec = tf.TensorSpec(spec.shape[:-1], tf.string)
         shape = [batch_size, *(_SIZE if size is None else size for size in spec.shape[1:])]
         values = RandomBatches()._values(shape, spec.dtype, tf.constant([batch_size, number]))
         is_length = key.endswith("_length") and key.removesuffix("_length") in specs

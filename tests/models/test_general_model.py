@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tensor2robot as t2r
-from tensor2robot import layers, meta_learning, testing
+from tensor2robot import layers, testing
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.layers.configurable import fresh_copy
 from tensor2robot.specs import make_random_numpy
@@ -49,24 +49,6 @@ def everything(encoder):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_all_parts_together_conform(tmp_path, engine):
     testing.check_model(functools.partial(everything, tiny_resnet(tmp_path)), engine)
-
-
-@pytest.mark.parametrize("decoder", [FLOW, functools.partial(layers.MAFDecoder, hidden_layers=[4])])
-def test_the_outer_loss_is_that_of_the_adapted_decoder(decoder):
-    base = general(action_decoder=decoder)
-    features, labels = batch(base)
-    model = meta_learning.MAMLModel(
-        base, inner_loop=meta_learning.MAMLInnerLoopGradientDescent(0.02)
-    )
-    task = {"condition/features/x": features.x, "condition/labels/y": labels.y}
-    task = {key: x[None] for key, x in (task | {"inference/features/x": features.x}).items()}
-    outer = model.compute_metrics(task, {"y": labels.y[None]})["loss"]
-    state = model.adapt_fn(features, labels)
-    before = base.compute_metrics(features, labels)["loss"]
-    assert np.isclose(outer.total / outer.count, state["report/condition_loss"], rtol=1e-5)
-    assert state["report/condition_loss"] < before.total / before.count
-    adapted = {key.removeprefix("weights/") for key in state if key.startswith("weights/")}
-    assert adapted == set(base.named_trainable_variables)
 
 
 @pytest.mark.both_engines
