@@ -28,3 +28,8 @@ def test_the_configuration_composes_both_preprocessors_and_a_subclass_fits_in():
     ticks = GeneralRegressionModel(preprocessor_cls=names["EncoderTicks"]).preprocessor
     batch = {"camera": raw.camera[:, :32, :32], "joints": np.full((4, 7), 1024)}
     np.testing.assert_array_equal(ticks.preprocess(batch, None, "infer")[0].joints, 0.25)
+
+
+def test_the_example_of_action_parts_gives_the_network_ten_numbers():
+    gin.parse_config(code_blocks("preprocessing.md", "gin")[1])
+    assert GeneralRegressionModel().get_label_specification("train").action.shape == [10]
