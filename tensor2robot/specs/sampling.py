@@ -38,7 +38,7 @@ def make_placeholders(spec_structure: Structure, batch_size: int | None = None) 
     """Makes a graph-mode placeholder for each spec, named as the spec is.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       batch_size: The size of axis 0. None: unknown. 0: no batch axis.
 
     Returns:
@@ -63,7 +63,7 @@ def make_constant_numpy(
     """Makes a filled array for each spec.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       constant_value: What fills them.
       batch_size: The size of axis 0. None or 0: no batch axis.
       sequence_length: The size of time and of unknown axes.
@@ -90,7 +90,7 @@ def make_random_numpy(
     """Makes an array for each spec, uniform in [0, 1), or in [0, 255) for integers.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       batch_size: The size of axis 0. None or 0: no batch axis.
       sequence_length: The size of time and of unknown axes.
       seed: Fixes the values. None: new ones each time.
@@ -118,7 +118,7 @@ def make_random_tensors(
     """Makes a random op for each spec, with the ranges of `make_random_numpy`.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       batch_size: The size of axis 0. None or 0: no batch axis.
       sequence_length: The size of time and of unknown axes.
 

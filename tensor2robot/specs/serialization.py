@@ -21,7 +21,7 @@ def specs_to_json(spec_structure: Structure) -> dict[str, dict[str, Any]]:
     """Describes specs as plain data, ready for `json.dump`.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
 
     Returns:
       `{path: {"shape": [...], "dtype": "float32", ...}}`. Keys keep their order, an unknown size is

@@ -94,7 +94,7 @@ def flatten_spec_structure(spec_structure: Structure, filter_none: bool = True) 
     """Keys a structure's leaves by their `a/b/c` paths.
 
     Args:
-      spec_structure: Structure structure of specs, tensors or arrays.
+      spec_structure: Any structure of specs, tensors or arrays.
       filter_none: Whether to drop leaves that are None.
 
     Returns:
@@ -119,7 +119,7 @@ def pack_flat_sequence_to_spec_structure(spec_structure: Structure, flat: Mappin
     """Arranges flat tensors as their specs are arranged.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       flat: Tensors by path. Those with no spec are dropped.
 
     Returns:

@@ -38,7 +38,7 @@ def copy_tensorspec(
     """Copies specs under new names.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       prefix: Each name becomes `prefix/name`. An unnamed spec is read from the record key that
         equals its path, so it becomes `prefix/path`.
       batch_size: If positive, prepends an axis of that size; if negative, an unknown axis.
@@ -79,7 +79,7 @@ def filter_spec_structure_by_dataset(
     """Picks the specs that one of several zipped data sets holds.
 
     Args:
-      spec_structure: Structure structure of specs.
+      spec_structure: Any structure of specs.
       dataset_key: That data set's key. None or empty: all.
       filter_none: Whether to drop leaves that are None.
 

@@ -96,7 +96,7 @@ def validate_and_flatten(
     """Checks tensors with `assert_required`, and flattens them.
 
     Args:
-      expected_spec: Structure structure of specs.
+      expected_spec: Any structure of specs.
       actual_tensors_or_spec: Tensors, arrays or specs.
       ignore_batch: Whether the tensors have a batch axis that the specs lack.
       what: Names the tensors at the start of the error.
@@ -121,7 +121,7 @@ def validate_and_pack(
     """Checks tensors with `assert_required`, and arranges them as the specs are.
 
     Args:
-      expected_spec: Structure structure of specs.
+      expected_spec: Any structure of specs.
       actual_tensors_or_spec: Tensors, arrays or specs.
       ignore_batch: Whether the tensors have a batch axis that the specs lack.
       what: Names the tensors at the start of the error.
