@@ -24,7 +24,8 @@ class QTOptModel(GraspingCritic):
 
     Q₁ is a moving average of the network, and Q₂ of Q₁. A record is a transition: the next state's
     keys start with `next/`. Actions are scaled to [−1, 1], and rewards are from 0 to 1.
-    `done` is 1 where an episode terminated, and 0 where it was only cut short.
+    An episode that was only cut short still bootstraps. So where records have the bool
+    `terminated`, as `t2r collect` writes it, that stands for `done`.
 
     An export takes a state alone. It returns the best `action/<name>`, their concatenation in
     alphabetical order as `inference_output`, and its `q_predicted`. That search is in the gin scope
@@ -60,6 +61,7 @@ class QTOptModel(GraspingCritic):
     def get_label_specification(self, mode: str) -> TensorSpecStruct:
         specs = super().get_label_specification(mode)
         specs.done = ExtendedTensorSpec((1,), tf.float32, name="done")
+        specs.terminated = ExtendedTensorSpec((), tf.bool, name="terminated", is_optional=True)
         return specs
 
     def create_network(self) -> dict[str, Any]:
@@ -87,7 +89,9 @@ class QTOptModel(GraspingCritic):
         return tf.stop_gradient(tf.clip_by_value(targets, 0, 1))
 
     def loss_fn(self, features: Any, labels: Any, inference_outputs: Outputs) -> tf.Tensor:
-        targets = self.bellman_targets(features.next_state, labels.reward, labels.done)
+        terminated = labels.get("terminated")
+        done = labels.done if terminated is None else tf.cast(terminated, tf.float32)[:, None]
+        targets = self.bellman_targets(features.next_state, labels.reward, done)
         return super().loss_fn(features, TensorSpecStruct(reward=targets), inference_outputs)
 
     def compute_gradients(self, features: Any, labels: Any) -> Gradients:

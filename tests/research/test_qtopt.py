@@ -7,7 +7,7 @@ import tensor2robot as t2r
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import MAMLModel
-from tensor2robot.research import qtopt
+from tensor2robot.research import experiment, qtopt
 from tensor2robot.research.qtopt.environment import ACTION_SIZES
 from tests.research import small
 from tests.toys import Reach
@@ -46,6 +46,28 @@ def test_a_target_is_the_reward_and_the_lesser_lagged_value_unless_done(logits):
     state = small.batch(model)[0].next_state
     found = model.bellman_targets(state, tf.constant([[0.1], [1.0]]), tf.constant([[0.0], [1.0]]))
     np.testing.assert_allclose(found, [[0.1 + 0.5 / (1 + np.e)], [1.0]], rtol=1e-6)
+
+
+def test_a_time_limit_does_not_stop_the_bootstrap(tmp_path):
+    model = small.qt_opt()
+    specs = experiment.record_specs(model.preprocessor)
+    step = t2r.specs.make_constant_numpy(specs, 0, batch_size=None)
+    del step["terminated"]
+
+    def loss(name, **ending):
+        record = {**step, **ending}
+        with t2r.RecordWriter(tmp_path / name, {key: specs[key] for key in record}) as writer:
+            writer.write(record)
+        data = t2r.DefaultRecordInputGenerator(tmp_path / name, batch_size=1)
+        data.set_specification_from_model(model, "eval")
+        ((features, labels),) = data.create_dataset_input_fn("eval")()
+        with randomness.seed_scope(0):
+            return float(model.loss_fn(features, labels, {"q_predicted": tf.constant([[0.1]])}))
+
+    going_on, ended = loss("going_on", done=[0.0]), loss("ended", done=[1.0])
+    assert going_on > ended
+    assert loss("truncated", done=[1.0], terminated=False) == going_on
+    assert loss("terminated", done=[1.0], terminated=True) == ended
 
 
 def test_the_lagged_networks_start_as_copies_and_then_follow_each_other():
