@@ -1,4 +1,4 @@
-# Each environment is built on first use, and again when its requirements change.
+# Each environment is built on first use, and from nothing again when its requirements change.
 PYTHON ?= python3
 # TensorFlow 2.15 needs Python 3.10 or 3.11.
 ESTIMATOR_PYTHON ?= $(PYTHON)
@@ -14,7 +14,7 @@ PEERS := .venv-bench/.ready
 export T2R_DEFAULT_PYTHON := $(CURDIR)/.venv/bin/python
 export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
 
-.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld lint bench
+.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld test-install lint docs bench
 
 setup: $(MAIN)
 
@@ -22,7 +22,7 @@ demo: $(MAIN)
 	.venv/bin/t2r run pose_env --out runs/pose_env
 
 test: $(MAIN)
-	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator and not metaworld"
+	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator and not metaworld and not install"
 
 # TensorFlow chooses its kernels by the CPU, so one machine would otherwise test one set.
 test-onednn: $(MAIN)
@@ -38,6 +38,17 @@ test-estimator: $(MAIN) $(ESTIMATOR)
 test-metaworld: $(METAWORLD)
 	.venv-metaworld/bin/pytest -q -n $(JOBS) -m metaworld tests/research
 
+test-install: $(MAIN)
+	.venv/bin/pytest -q -m install tests/test_installing.py
+
+# pdoc follows `__all__`, which lists no packages, so each page is named.
+PAGES := $(wildcard tensor2robot/*/__init__.py tensor2robot/research/*/__init__.py)
+PAGES := $(subst /,.,$(PAGES:/__init__.py=)) tensor2robot.data.importers
+PAGES := $(filter-out %.bin %.sweeps %.utils,$(PAGES)) tensor2robot.errors tensor2robot.randomness
+
+docs: $(MAIN)
+	.venv/bin/pdoc --docformat google --output-directory build/docs tensor2robot $(PAGES)
+
 lint: $(MAIN)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -49,29 +60,31 @@ bench: $(MAIN) $(PEERS)
 # The "compat" mode puts the checkout on the path, where type checkers see it too.
 EDITABLE := --config-settings editable_mode=compat -e
 
+# The server is tested with openpi's own client, which would take NumPy back to version 1.
 $(MAIN): pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,language,hdf5,zarr,rosbag,video,serve,onnx,pretrained,test,dev]"
+	.venv/bin/pip install -q --no-deps openpi-client==0.1.2
 	touch $@
 
 # MuJoCo's oldest supported version is tested here, and its newest in .venv.
 $(ESTIMATOR): pyproject.toml
-	$(ESTIMATOR_PYTHON) -m venv .venv-estimator
+	$(ESTIMATOR_PYTHON) -m venv --clear .venv-estimator
 	.venv-estimator/bin/pip install -q $(EDITABLE) ".[estimator,test]" mujoco==3.3.0
 	touch $@
 
 # Meta-World pins an older MuJoCo, and needs Python 3.11 or newer.
 $(METAWORLD): pyproject.toml
-	$(PYTHON) -m venv .venv-metaworld
+	$(PYTHON) -m venv --clear .venv-metaworld
 	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,test]"
 	touch $@
 
 $(ROBOT): requirements-robot.txt
-	$(PYTHON) -m venv .venv-robot
+	$(PYTHON) -m venv --clear .venv-robot
 	.venv-robot/bin/pip install -q -r requirements-robot.txt
 	touch $@
 
 $(PEERS): benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
+	$(PYTHON) -m venv --clear .venv-bench
 	.venv-bench/bin/pip install -q -r benchmarks/requirements.txt
 	touch $@
