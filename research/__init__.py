@@ -10,6 +10,7 @@ EXPERIMENTS = {
     "daml": ("vrgripper", "the same from video alone, with a learned inner loss"),
     "tec": ("vrgripper", "the same by task-embedded control"),
     "wtl": ("vrgripper", "watch a demonstration, try, and learn what it did not show"),
+    "metaworld_few_shot": ("metaworld", "Meta-World: five demonstrations, beside fine-tuning"),
     "metaworld_ml1": ("metaworld", "Meta-World: find the hidden goal from one demonstration"),
     "metaworld_ml10": ("metaworld", "Meta-World: new kinds of task from five demonstrations"),
     "qtopt": ("qtopt", "grasp unseen objects from the camera, by Q-learning on a sparse reward"),

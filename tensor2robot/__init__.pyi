@@ -24,6 +24,7 @@ from .data import (
     EpisodeWriter,
     GeneratorInputGenerator,
     RecordWriter,
+    load_episodes,
     read_dataset,
     read_episodes,
 )
@@ -60,6 +61,7 @@ __all__ = [
     "T2RError",
     "TensorSpecStruct",
     "export_model",
+    "load_episodes",
     "load_predictor",
     "parse_gin_config",
     "read_dataset",

@@ -1,0 +1,114 @@
+"""The kinds of task, what a policy sees of them, and the expert's demonstrations."""
+
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from tensor2robot.errors import DataError
+from tensor2robot.research import experiment, trials
+from tensor2robot.research.metaworld.environment import MetaWorldEnv, benchmark
+from tensor2robot.research.simulation.environment import box
+from tensor2robot.specs import EpisodeWindow
+
+TEST_KINDS = ("box-close", "disassemble", "hand-insert", "pick-place-wall", "stick-pull")
+# Like the test kinds, each of these has an object to grasp and carry.
+VALIDATION_KINDS = ("assembly", "bin-picking", "push-wall", "shelf-place", "stick-push")
+HORIZON = 500  # The benchmark's own limit.
+NOISE = 0.2
+WINDOW = EpisodeWindow(chunk=8)
+STATE_SIZE = 34
+
+_POINTS = [slice(0, 3), slice(4, 7), slice(11, 14), slice(36, 39)]
+_CENTRE = np.array([0.0, 0.7, 0.1])
+_ATTEMPTS = 20
+
+
+def all_kinds() -> list[str]:
+    """The benchmark's 50 kinds of task. A kind's place among them keys its seeds."""
+    return sorted(name.removesuffix("-v3") for name in benchmark().ALL_V3_ENVIRONMENTS)
+
+
+def state_of(points: np.ndarray, grip: np.ndarray, has_second: bool) -> np.ndarray:
+    """What every policy sees.
+
+    Args:
+      points: [..., 4, 3], in metres from the table's centre: hand, object, second object and goal.
+      grip: [..., 1], how far the hand is open.
+      has_second: Whether the scene has a second object.
+
+    Returns:
+      Those, and the ways between them: in decimetres, and again squashed, which keeps the last
+      centimetres of an approach apart.
+    """
+    hand, thing, second, goal = np.moveaxis(10 * points, -2, 0)
+    ways = np.concatenate([thing - hand, goal - hand, goal - thing], -1)
+    places = np.concatenate([hand, thing, has_second * second, goal], -1) / 2
+    parts = [places, 4 * (grip - 0.6), ways, has_second * (second - hand), np.tanh(3 * ways)]
+    return np.concatenate(parts, -1).astype(np.float32)
+
+
+def parts_of(state: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The inverse of `state_of`, for the [samples, size] states of one kind."""
+    points = state[:, :12].reshape(-1, 4, 3) / 5
+    return points, state[:, 12:13] / 4 + 0.6, bool(points[:, 2].any())
+
+
+class FewShotEnv(MetaWorldEnv):
+    """One kind of task, with a new layout for each episode. It observes `state`."""
+
+    def __init__(self, kind: str, horizon: int = HORIZON) -> None:
+        super().__init__(f"{kind}-v3", horizon=horizon)
+        self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
+        # Orientations cost up to half of a step, and no policy, expert or success test reads them.
+        blank = np.zeros_like(self._env._get_quat_objects())
+        self._env._get_quat_objects = lambda: blank
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        points = np.stack([self._state[part] for part in _POINTS])
+        return {"state": state_of(points - _CENTRE, self._state[3:4], bool(points[2].any()))}
+
+
+class Episode(NamedTuple):
+    """A demonstration.
+
+    Attributes:
+      states: One for each step.
+      actions: The chunk that starts at each step, as it was played: with the noise.
+      intended: Likewise, as the expert meant it. Only training kinds may use these.
+    """
+
+    states: np.ndarray
+    actions: np.ndarray
+    intended: np.ndarray
+
+
+def demonstrate(env: FewShotEnv, seed: int, noise: float = NOISE) -> tuple[Episode, bool]:
+    """Plays the expert with noise on its actions, and says whether it succeeded."""
+    played = trials.play(env, trials.NoisyExpert(env, noise, seed), seed)
+    actions = {
+        "actions": np.clip([step.action for step in played.steps], -1, 1),
+        "intended": np.array([step.debug["label"] for step in played.steps]),
+    }
+    chunks = WINDOW.window_labels(actions)
+    states = np.array([step.obs["state"] for step in played.steps])
+    return Episode(states, *(chunks[key].astype(np.float32) for key in actions)), played.success
+
+
+def successful(env: FewShotEnv, seed: int, subset: str, *key: int) -> Episode:
+    """The first successful demonstration among the layouts that the key gives."""
+    for attempt in range(_ATTEMPTS):
+        episode, success = demonstrate(env, experiment.seed_of(seed, subset, *key, attempt))
+        if success:
+            return episode
+    raise DataError(f"The expert of {env} failed {_ATTEMPTS} times in a row. Raise its horizon.")
+
+
+def joined(episodes: list[Episode]) -> Episode:
+    return Episode(*map(np.concatenate, zip(*episodes, strict=True)))
+
+
+def samples_of(episodes: list[Episode]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The features and labels that a learner adapts on."""
+    whole = joined(episodes)
+    return {"state": whole.states}, {"action": whole.actions}
