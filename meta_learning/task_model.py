@@ -124,7 +124,7 @@ class TaskModel(AdaptiveT2RModel):
     @property
     def preprocessor(self) -> AbstractPreprocessor:
         if self._preprocessor is None:
-            create = self._preprocessor_cls or MAMLPreprocessorV2
+            create = self.preprocessor_cls or MAMLPreprocessorV2
             is_class = isinstance(create, type)
             fits = not is_class or issubclass(create, MAMLPreprocessorV2)  # type: ignore[arg-type]
             made = create(base_preprocessor=self.sample_preprocessor) if fits else None

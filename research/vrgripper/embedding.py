@@ -72,7 +72,7 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
 
     @functools.cached_property
     def sample_preprocessor(self) -> AbstractPreprocessor:
-        return (self._preprocessor_cls or self.default_preprocessor_cls)(
+        return (self.preprocessor_cls or self.default_preprocessor_cls)(
             model_feature_specification_fn=self._episode_feature_specification,
             model_label_specification_fn=self._episode_label_specification,
         )

@@ -57,7 +57,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
         self.use_avg_model_params = use_avg_model_params
         self.init_from_checkpoint_fn = init_from_checkpoint_fn
         self.episode_window, self.gradients_fn = episode_window, gradients_fn
-        self._preprocessor_cls = preprocessor_cls
+        self.preprocessor_cls = preprocessor_cls
         self._preprocessor: AbstractPreprocessor | None = None
         self._pure_by_graph: dict[tf.Graph | None, PureModel] = {}
         if ignored := [name for name in _DROPPED_METHODS if hasattr(type(self), name)]:
@@ -146,7 +146,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
     @property
     def preprocessor(self) -> AbstractPreprocessor:
         if self._preprocessor is None:
-            create = self._preprocessor_cls or self.default_preprocessor_cls
+            create = self.preprocessor_cls or self.default_preprocessor_cls
             self._preprocessor = create(
                 model_feature_specification_fn=self.get_feature_specification,
                 model_label_specification_fn=self.get_label_specification,

@@ -5,6 +5,7 @@ from tensor2robot.testing.decoders import check_decoder
 from tensor2robot.testing.export_formats import check_export_format
 from tensor2robot.testing.fixture import T2RModelFixture
 from tensor2robot.testing.importers import check_importer
+from tensor2robot.testing.learners import check_learner
 from tensor2robot.testing.mocks import MockInputGenerator, MockT2RModel
 
 __all__ = [
@@ -14,5 +15,5 @@ __all__ = [
     "check_decoder",
     "check_export_format",
     "check_importer",
-    "check_model",
+    "check_learner", "check_model",
 ]

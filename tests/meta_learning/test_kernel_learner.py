@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning import KernelLearner, TaskModel
+from tensor2robot.meta_learning import ANILInnerLoop, KernelLearner, MAMLModel, TaskModel
 from tests.meta_learning.helpers import assert_all_close, batch, gradients, random_batch
 from tests.toys import Reach, mlp
 
@@ -123,3 +123,33 @@ def test_past_the_limit_demonstrations_are_thinned_evenly():
 def test_bad_settings_name_their_cause():
     with pytest.raises(ConfigError, match="ridge above"):
         KernelLearner(ridge=0)
+
+
+@pytest.mark.slow
+@pytest.mark.onednn
+@pytest.mark.parametrize("learner", ["kernel", "anil"])
+def test_many_pictures_adapt_in_litert_as_in_tensorflow(learner, tmp_path):
+    features = {"camera": {"shape": [128, 128, 3], "data_format": "png"}, "state": {"shape": [2]}}
+    options = {"normalization": "batch", "preprocessor_cls": t2r.NormalizingPreprocessor}
+    base = t2r.GeneralRegressionModel(features, {"action": {"shape": [2]}}, [4], [2] * 4, **options)
+    random = np.random.default_rng(0)
+    shown = {
+        "camera": random.integers(0, 256, (100, 128, 128, 3), np.uint8),  # Two chunks.
+        "state": np.float32(random.normal(size=(100, 2))),
+    }
+    labels = {"action": 50 + 10 * shown["state"]}
+    base.preprocessor.fit([(t2r.TensorSpecStruct(shown), t2r.TensorSpecStruct(labels))])
+    if learner == "kernel":
+        model = kernel_model(base)
+    else:
+        model = MAMLModel(base, inner_loop=ANILInnerLoop(learning_rate=0.1))
+    asked = {key: value[-3:] for key, value in shown.items()}
+    expected, found = (
+        t2r.load_predictor(t2r.export_model(model, None, tmp_path / name))
+        .adapt(shown, labels)
+        .predict(asked)
+        for name in ("export", "policy.tflite")
+    )
+    assert_all_close(found, expected, atol=1e-2)
+    if learner == "kernel":
+        np.testing.assert_allclose(found["action"], labels["action"][-3:], atol=5)

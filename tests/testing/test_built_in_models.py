@@ -1,6 +1,5 @@
 """Every built-in model goes through `check_model` on both engines."""
 
-import functools
 import importlib
 import inspect
 import pkgutil
@@ -11,7 +10,6 @@ import tensorflow as tf
 
 import tensor2robot as t2r
 from tensor2robot import meta_learning, models, research, testing
-from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.research import omniglot, pose_env
 from tests.research import small
 from tests.toys import Reach
@@ -30,26 +28,14 @@ def classifier():
     return model
 
 
-def maml(inner_loop):
-    return meta_learning.MAMLModel(Reach(), inner_loop=getattr(meta_learning, inner_loop)())
-
-
 SMALL = {"channels": 2, "hidden_sizes": [4]}
-INNER_LOOPS = [
-    "ANILInnerLoop",
-    "LearnedLossInnerLoop",
-    "MAMLInnerLoopGradientDescent",
-    "MAMLPlusPlusInnerLoop",
-    "MetaSGDInnerLoop",
-    "ReptileInnerLoop",
-    "RidgeInnerLoop",
-]
 BUILT_INS = {
     "ClassificationModel": classifier,
     "GeneralRegressionModel": lambda: general(normalization="batch", dropout_rate=0.1),
     "TPUT2RModelWrapper": lambda: models.TPUT2RModelWrapper(general(), train_in_bfloat16=True),
     "MockT2RModel": testing.MockT2RModel,
-    **{name: functools.partial(maml, name) for name in INNER_LOOPS},
+    "MAMLModel": lambda: meta_learning.MAMLModel(Reach()),
+    "TaskModel": lambda: meta_learning.TaskModel(Reach(), meta_learning.KernelLearner()),
     "OmniglotModel": lambda: omniglot.OmniglotModel(filters=[2], strides=[4]),
     "PoseEnvRegressionModel": lambda: pose_env.PoseEnvRegressionModel(**SMALL),
     "PoseEnvContinuousMCModel": lambda: pose_env.PoseEnvContinuousMCModel(
@@ -63,7 +49,7 @@ BUILT_INS = {
 QUICK = {
     "ClassificationModel",
     "GeneralRegressionModel",
-    "MAMLInnerLoopGradientDescent",
+    "MAMLModel",
     "TPUT2RModelWrapper",
 }
 
@@ -80,17 +66,15 @@ def test_trains_checkpoints_exports_and_reloads(name, engine):
     testing.check_model(BUILT_INS[name], engine, tolerance=tolerance)
 
 
-def concrete_classes():
+def concrete_classes(kind):
     for package in (models, meta_learning, research, testing):
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             for cls in vars(importlib.import_module(found.name)).values():
-                is_kind = inspect.isclass(cls) and issubclass(cls, t2r.AbstractT2RModel | InnerLoop)
+                is_kind = inspect.isclass(cls) and issubclass(cls, kind)
                 if is_kind and not inspect.isabstract(cls) and cls.__module__ == found.name:
                     yield cls
 
 
-def test_no_built_in_model_or_inner_loop_is_left_out():
-    made = [create() for create in BUILT_INS.values()]
-    loops = [model.inner_loop for model in made if isinstance(model, meta_learning.MAMLModel)]
-    checked = {type(thing).__name__ for thing in made + loops}
-    assert {cls.__name__ for cls in concrete_classes()} == checked
+def test_no_built_in_model_is_left_out():
+    checked = {type(create()) for create in BUILT_INS.values()}
+    assert set(concrete_classes(t2r.AbstractT2RModel)) == checked
