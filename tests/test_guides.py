@@ -1,5 +1,7 @@
 """The examples of the README and of the pages on models, meta-learning and layers."""
 
+import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -22,6 +24,16 @@ def test_the_first_example_holds(page):
     example = code_blocks(page, "python")[0]
     assert "\nassert " in example
     exec(example, {"__name__": "example"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(len(code_blocks("extending.md", "python"))))
+def test_an_extension_passes_its_check_from_outside_the_package(number, monkeypatch):
+    example = code_blocks("extending.md", "python")[number]
+    assert re.search(r"check_\w+\(", example) and example.count("\n") < 60
+    Path("mine.py").write_text(example, encoding="utf-8")
+    monkeypatch.syspath_prepend(Path.cwd())
+    runpy.run_path("mine.py", run_name="__main__")
 
 
 def test_the_readmes_example_prints_an_action(test_data, capsys):

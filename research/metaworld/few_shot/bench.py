@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot.policies.chunks import ChunkPlayer
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.methods import Adapt, Predict
@@ -45,15 +44,15 @@ class ChunkPolicy:
         self.reset()
 
     def reset(self) -> None:
-        self._player = ChunkPlayer(scene.WINDOW.chunk or 1, _REPLAN_EVERY, None)
+        self._actions: list[np.ndarray] = []
         self.novelties: list[float] = []
 
     def sample_action(self, observation: Any, explore_prob: Any = None) -> tuple[Any, Any]:
-        if self._player.needs_chunk:
+        if not self._actions:
             outputs = self._predict({"state": observation["state"][None]})
-            self._player.add(outputs["action"][0])
+            self._actions = list(outputs["action"][0, :_REPLAN_EVERY])
             self.novelties.append(float(outputs.get(NOVELTY, [0])[0]))
-        return self._player.pop(), None
+        return self._actions.pop(0), None
 
 
 class Bench:

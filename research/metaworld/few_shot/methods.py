@@ -13,12 +13,15 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.data import GeneratorInputGenerator
 from tensor2robot.meta_learning import FineTuner, FunctionTaskInputGenerator
 from tensor2robot.models import GeneralRegressionModel, weighted_mean
 from tensor2robot.research import experiment
 from tensor2robot.research.metaworld.few_shot import scene
-from tensor2robot.research.metaworld.few_shot.training_data import Arrays, FewShotTrainingData
+from tensor2robot.research.metaworld.few_shot.training_data import (
+    Arrays,
+    FewShotTrainingData,
+    MixedKinds,
+)
 
 Predict = Callable[[Arrays], Mapping[str, np.ndarray]]
 Adapt = Callable[[Arrays, Arrays], Predict]
@@ -106,7 +109,7 @@ def fine_tuned(
       The function that adapts.
     """
     model = _network()
-    samples = GeneratorInputGenerator(lambda seed: lab.data.samples(seed, stray_share, augment))
+    samples = MixedKinds(lambda rng: lab.data.task(rng, 0, 96, stray_share, augment))
     experiment.train(model, samples, lab.out / name, lab.seed)
     tune = FineTuner(model).fine_tune
     return functools.partial(tune, learning_rate=learning_rate, num_steps=num_steps)

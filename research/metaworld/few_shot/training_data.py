@@ -2,17 +2,20 @@
 
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
 import numpy as np
+import tensorflow as tf
 
 from tensor2robot import _files
+from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.research import experiment
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.scene import Episode
+from tensor2robot.specs import TensorSpecStruct
 
 Arrays = dict[str, np.ndarray]
 
@@ -67,20 +70,45 @@ class FewShotTrainingData:
             rows = rng.integers(len(source.states), size=count)
             states.append(source.states[rows])
             actions.append(source.intended[rows])
-        state, action = np.concatenate(states), np.concatenate(actions)
+        order = np.r_[:shown, shown + rng.permutation(asked)]
+        state, action = np.concatenate(states)[order], np.concatenate(actions)[order]
         if augment:
             state, action = _moved(rng, state, action)
         return {"state": state}, {"action": action}
 
-    def samples(self, seed: int, stray_share: float, augment: bool) -> Iterator[tuple[Any, Any]]:
-        """Single samples of all kinds, with nothing to tell the kinds apart."""
-        rng = np.random.default_rng(seed)
-        while True:
-            tasks = [self.task(rng, 0, 48, stray_share, augment) for _ in range(256)]
-            states = np.concatenate([features["state"] for features, _ in tasks])
-            actions = np.concatenate([labels["action"] for _, labels in tasks])
-            for row in rng.permutation(len(states)):
-                yield {"state": states[row]}, {"action": actions[row]}
+
+@gin.configurable
+class MixedKinds(AbstractInputGenerator):
+    """Batches of samples from all the training kinds, with nothing to tell the kinds apart.
+
+    Args:
+      task: Draws one kind's samples with the generator that it gets.
+      batch_size: The number of samples.
+    """
+
+    def __init__(
+        self, task: Callable[[np.random.Generator], tuple[Arrays, Arrays]], batch_size: int = 256
+    ) -> None:
+        super().__init__(batch_size)
+        self._task = task
+
+    def create_dataset(self, mode: str, params: Any = None) -> tf.data.Dataset:
+        request = self.resolve_params(mode, params)
+
+        def blocks() -> Iterator[tuple[np.ndarray, ...]]:
+            for number in itertools.count(request.start_step):
+                rng = np.random.default_rng([request.seed, number])
+                tasks = [self._task(rng) for _ in range(request.batch_size)]
+                # Each batch has one sample of every task.
+                yield (
+                    np.stack([features["state"] for features, _ in tasks], 1),
+                    np.stack([labels["action"] for _, labels in tasks], 1),
+                )
+
+        shapes = [scene.STATE_SIZE], [scene.WINDOW.chunk, 4]
+        specs = tuple(tf.TensorSpec([None, request.batch_size, *shape]) for shape in shapes)
+        batches = tf.data.Dataset.from_generator(blocks, output_signature=specs).unbatch()
+        return batches.map(lambda x, y: (TensorSpecStruct(state=x), TensorSpecStruct(action=y)))
 
 
 def _moved(rng: np.random.Generator, state: np.ndarray, action: np.ndarray) -> tuple[Any, Any]:
