@@ -89,7 +89,11 @@ class Condition:
                 tape.watch(weights)
                 value = loss(condition)
             found = tape.gradient(value, weights).items()
-            return {path: tf.convert_to_tensor(g) for path, g in found if g is not None}
+            return {
+                path: tf.ensure_shape(tf.convert_to_tensor(gradient), weights[path].shape)
+                for path, gradient in found
+                if gradient is not None
+            }
 
         return self.mean(differentiate)
 

@@ -8,8 +8,8 @@ import gin
 
 from tensor2robot.meta_learning import FixedLengthSequentialRegressionPolicy, TaskInputGenerator
 from tensor2robot.research import experiment, trials
+from tensor2robot.research.demonstrations import collect_tasks
 from tensor2robot.research.metaworld.environment import MetaWorldEnv, benchmark
-from tensor2robot.research.vrgripper.experiment import collect_tasks
 from tensor2robot.rollouts import summarize
 
 

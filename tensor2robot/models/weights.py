@@ -27,13 +27,13 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, keras.layers.Layer | tf.Module)
 
 
-def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The layers and variables in `value`, which may be a nest of lists and dicts."""
     if _is_module(value) or _keras.is_variable(value):
         yield path, value
     elif isinstance(value, dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _parts(child, _join(path, str(key)))
+            yield from parts(child, _join(path, str(key)))
 
 
 def _join(*names: str) -> str:
@@ -78,7 +78,7 @@ class ModelWeights:
             self._visit(self.network, "", ())
         else:
             self._attributes.append((self, "network"))
-            for path, part in _parts(self.network, ""):
+            for path, part in parts(self.network, ""):
                 self._visit(part, path or "network", ())
         self._visit_attributes(self._model, "", ())
         for name, variable in self.tf1.variables.items():
@@ -106,10 +106,10 @@ class ModelWeights:
 
     def _visit_attributes(self, owner: Any, path: str, owners: tuple[Any, ...]) -> None:
         for name, value in list(vars(owner).items()):
-            parts = [] if name in _keras.BOOKKEEPING else list(_parts(value, name.lstrip("_")))
-            if any(isinstance(part, tf.Variable) for _, part in parts):
+            found = [] if name in _keras.BOOKKEEPING else list(parts(value, name.lstrip("_")))
+            if any(isinstance(part, tf.Variable) for _, part in found):
                 self._attributes.append((owner, name))
-            for child, part in parts:
+            for child, part in found:
                 self._visit(part, _join(path, child), owners)
 
     def is_trainable(self, path: str) -> bool:

@@ -15,5 +15,6 @@ __all__ = [
     "check_decoder",
     "check_export_format",
     "check_importer",
-    "check_learner", "check_model",
+    "check_learner",
+    "check_model",
 ]

@@ -102,8 +102,17 @@ def _check_tasks(model: TaskModel) -> None:
 def _check_export(model: TaskModel, path: str, task_path: Path) -> None:
     shown, (asked, _) = _samples(9, 3), _samples(4, 4)
     expected = _answer(model, shown, asked)
+    sides = shown if model.adapts_with_labels else shown[:1]
+    first, rest = (
+        [{key: value[rows] for key, value in side.items()} for side in sides]
+        for rows in (slice(4), slice(4, None))
+    )
     with load_predictor(path) as predictor:
-        task = predictor.adapt(shown[0], shown[1] if model.adapts_with_labels else None)
-    _same(expected, task.predict(asked), f"Adapting {path} gives another answer than the model")
+        task = predictor.adapt(*first).add(*rest)
+    _same(
+        expected,
+        task.predict(asked),
+        f"Teaching {path} in two parts gives another answer than the model",
+    )
     with load_predictor(task.save(task_path)) as saved:
         _same(expected, saved.predict(asked), f"The task saved from {path} gives another answer")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensor2robot import _keras
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel
-from tensor2robot.models.weights import _parts
+from tensor2robot.models.weights import parts
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def built_in_graph(model: AbstractT2RModel) -> Iterator[None]:
         (owner, name, value)
         for owner in _models_in(model)
         for name, value in vars(owner).items()
-        if any(_parts(value, name))
+        if any(parts(value, name))
     ]
     try:
         with _keras.swapped(held):
