@@ -17,7 +17,7 @@ from tensor2robot.checkpoints.model_state import read_values
 from tensor2robot.data import DefaultRandomInputGenerator
 from tensor2robot.errors import ConfigError
 from tensor2robot.export import export_model, signatures
-from tensor2robot.export.manifest import FEATURES, LABELS, STATE, under
+from tensor2robot.export.manifest import FEATURES, LABELS, STATE
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.predictors import load_predictor
 from tensor2robot.training import train_eval_model
