@@ -117,7 +117,7 @@ class Writer:
         _LOG.info("\n  ".join(["Stored:", *lines]))
         if changes:
             _LOG.info(_listed("Changed on the way:", changes))
-        if splits:
+        if len(splits) > 1:
             folder = self._destination.folder
             _LOG.info(f"Splits: {some(splits)}. {folder}:{splits[0]} names one, and {folder} all.")
         if notes:

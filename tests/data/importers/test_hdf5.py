@@ -119,3 +119,10 @@ def test_episodes_in_a_row_are_cut_apart(tmp_path, marks):
         file.update(actions=np.arange(5), **marks)
     episodes = imported("hdf5", tmp_path / "flat.h5", tmp_path / "out")
     assert [episode.steps["actions"].tolist() for episode in episodes] == [[0, 1], [2, 3, 4]]
+
+
+def test_groups_with_actions_are_episodes_whatever_their_names(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data/monday/actions"], file["data/tuesday/actions"] = [1, 2], [3]
+    episodes = imported("hdf5", tmp_path / "a.h5", tmp_path / "out")
+    assert [episode.steps["actions"].tolist() for episode in episodes] == [[1, 2], [3]]

@@ -31,7 +31,7 @@ def change_rows(path, change, target=None):
 
 def change_feature(root, key, **fields):
     info = json.loads((root / "meta/info.json").read_bytes())
-    info["features"][key] |= fields
+    info["features"][key] = info["features"].get(key, {}) | fields
     (root / "meta/info.json").write_text(json.dumps(info))
 
 
@@ -177,3 +177,21 @@ def test_empty_and_stray_files_are_named(tmp_path, capsys):
     assert [episode.task for episode in imported("lerobot", source, tmp_path / "out")] == ["close"]
     said = capsys.readouterr().err
     assert "expected a whole Parquet file" in said and "does not name: 7.parquet" in said
+
+
+def test_marked_depth_that_looks_like_a_picture_is_not_made_one(v3, tmp_path):
+    metres = (pixels()[..., 0] / 255).astype(np.float32)
+    cell = {"camera": {"bytes": encoded(metres, "TIFF")}}
+    change_rows(v3 / "data/00.parquet", lambda rows: [row | cell for row in rows])
+    change_feature(v3, "camera", dtype="image", shape=[12, 16, 1], info={"is_depth_map": True})
+    depth = imported("lerobot", v3, tmp_path / "out")[0].steps["camera"]
+    np.testing.assert_array_equal(depth[0, ..., 0], metres, strict=True)
+
+
+def test_splits_keep_their_episodes(v3, tmp_path):
+    info = json.loads((v3 / "meta/info.json").read_bytes())
+    (v3 / "meta/info.json").write_text(
+        json.dumps(info | {"splits": {"train": "0:1", "val": "1:2"}})
+    )
+    data.import_lerobot(v3, out := tmp_path / "out")
+    assert [episode.task for episode in data.load_episodes(f"{out}:val")] == ["close"]

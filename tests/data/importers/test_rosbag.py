@@ -162,3 +162,17 @@ def test_split_bags_are_one_episode_and_separate_recordings_are_not(tmp_path, ca
     assert [len(episode.steps["camera"]) for episode in episodes] == [10, 5]
     assert "left out whole (expected a whole bag" in capsys.readouterr().err
     assert len(imported("rosbag", tmp_path / "bags", tmp_path / "apart", "--no-join_splits")) == 3
+
+
+def test_a_folder_is_read_by_its_files_and_not_by_its_metadata(tmp_path, capsys):
+    source = write_bag(tmp_path / "a", "sqlite3")
+    metadata = source / "metadata.yaml"
+    text = metadata.read_text()
+    stale = text.replace("message_count: 15", "message_count: 16").replace("/camera", "/old")
+    metadata.write_text(stale)
+    (source / "more.db3").write_bytes(b"")
+    assert len(imported("rosbag", source, tmp_path / "out")[0].steps["camera"]) == 5
+    said = capsys.readouterr().err
+    assert "15 messages, where metadata.yaml says 16" in said and "does not list" in said
+    metadata.write_text("")
+    assert len(imported("rosbag", source, tmp_path / "killed")[0].steps["camera"]) == 5

@@ -104,3 +104,9 @@ def test_ends_that_do_not_fit_the_rows_are_noticed(tmp_path, capsys):
     source = write_zarr(tmp_path / "b.zarr", ends=(5, 3))
     assert t2r.run(["import", "zarr", str(source), "--out", str(tmp_path / "b")]) == 1
     assert "expected numbers that ascend" in capsys.readouterr().err
+
+
+def test_an_array_that_was_copied_by_hand_adds_no_stream(tmp_path):
+    source = write_zarr(tmp_path / "a.zarr", **{"action 2": np.arange(8)})
+    shutil.copytree(source / "data/action", source / "data/action copy")
+    assert list(imported("zarr", source, tmp_path / "out")[0].steps) == ["action", "action 2"]

@@ -59,6 +59,7 @@ class Layout:
     Attributes:
       features: Each key's `dtype` and `shape`.
       tasks: Each task's text, by its `task_index`.
+      splits: The numbers of each split's episodes.
       episodes: Every episode that the metadata names.
     """
 
@@ -75,6 +76,7 @@ class Layout:
             if not 0 < self.fps < math.inf:
                 raise DataError(f"{info_path}: expected an fps above 0, found {self.fps}")
             self.features = {key: _feature(feature) for key, feature in info["features"].items()}
+            self.splits = _splits(info.get("splits") or {})
             self.cameras = [k for k, f in self.features.items() if f["dtype"] == "video"]
             is_v2 = self.version.startswith("v2.")
             self.tasks = self._v2_tasks() if is_v2 else self._v3_tasks()
@@ -124,11 +126,9 @@ class Layout:
                     f"{camera} was in the file after the one that the metadata names",
                     episode.number,
                 )
-            own = [
-                *starts[clip.path][bisect.bisect_left(starts[clip.path], clip.start) :][:2],
-                math.inf,
-            ]
-            episode.videos[camera] = clip._replace(end=min(clip.end, own[1]))
+            place = bisect.bisect_left(starts[clip.path], clip.start) + 1
+            following = starts[clip.path][place : place + 1]
+            episode.videos[camera] = clip._replace(end=min([clip.end, *following]))
 
     def _v2_tasks(self) -> dict[int, str]:
         rows = _read_lines(self._root / "meta" / "tasks.jsonl")
@@ -161,11 +161,7 @@ class Layout:
 
         folder = self._root / "meta" / "episodes"
         for file in files.walk(folder):
-            if (
-                file.suffix != ".parquet"
-                or files.original_of(file)
-                or files.original_of(file.parent)
-            ):
+            if file.suffix != ".parquet" or any(map(files.original_of, (file, file.parent))):
                 continue
             table = read_table(file)
             columns = [name for name in table.column_names if not name.startswith("stats/")]
@@ -179,6 +175,11 @@ class Layout:
                     for key in self.cameras
                 }
                 yield _episode(row["episode_index"], row, path("data", row, "data"), videos)
+
+
+def _splits(spans: dict[str, Any]) -> dict[str, range]:
+    matches = {name: re.fullmatch(r"(\d+):(\d+)", str(span)) for name, span in spans.items()}
+    return {name: range(int(match[1]), int(match[2])) for name, match in matches.items() if match}
 
 
 def _feature(fields: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensor2robot.data.importers import arrays, files, frames
 from tensor2robot.data.importers.arrays import Rows
-from tensor2robot.data.importers.episode import Episode, as_text
+from tensor2robot.data.importers.episode import Episode, as_text, is_action
 from tensor2robot.data.importers.notes import note
 from tensor2robot.data.pictures import JPEG_MAGIC, PNG_MAGIC
 from tensor2robot.errors import DataError, import_extra
@@ -57,11 +57,7 @@ class _File:
         top = self._members(self._file)
         home = top["data"] if isinstance(top.get("data"), self._h5py.Group) else self._file
         facts, prefix = _attributes(self._file) | _attributes(home), self._name and f"{self._name}:"
-        groups = {
-            name: member
-            for name, member in (top if home is self._file else self._members(home)).items()
-            if isinstance(member, self._h5py.Group) and _EPISODE.fullmatch(name)
-        }
+        groups = self._episode_groups(top if home is self._file else self._members(home), home)
         if not groups:
             yield from self._whole_file(facts, prefix)
             return
@@ -77,6 +73,15 @@ class _File:
             own = _attributes(groups[name]) | streams | context
             episode = episode.replace(context=context, splits=splits.get(name, ()))
             yield _described(episode, own, facts, self._path.stem)
+
+    def _episode_groups(self, members: Mapping[str, Any], home: Any) -> dict[str, Any]:
+        """Those named like demo_3, and under data/ any that has actions."""
+        return {
+            name: member
+            for name, member in members.items()
+            if isinstance(member, self._h5py.Group)
+            and (_EPISODE.fullmatch(name) or (home.name != "/" and any(map(is_action, member))))
+        }
 
     def _whole_file(self, facts: Mapping[str, Any], prefix: str) -> Iterator[Episode]:
         streams, context = self._contents(self._file)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tensor2robot.data.encoding import infer_spec
 from tensor2robot.data.importers.episode import TASK_TEXT, Episode, Stream, value_of
 from tensor2robot.data.importers.formats._lerobot_layout import Clip, Entry, Layout, read_table
 from tensor2robot.data.importers.notes import note, some
@@ -129,12 +130,9 @@ def _episode(root: Path, layout: Layout, entry: Entry, rows: Any, has_text: bool
             elif key not in rows.column_names or key == "task":
                 raise DataError("it has no column of its own")
             elif feature["dtype"] == "image":
-                steps[key] = [
-                    functools.partial(_picture, root, cell) for cell in rows[key].to_pylist()
-                ]
-                first = value_of(steps[key][0]) if _is_depth(feature) else None  # type: ignore[index]
-                if isinstance(first, bytes) and (info := peek_image(first)):
-                    specs[key] = ArraySpec(info.shape, info.dtype, data_format=info.data_format)
+                cells = [functools.partial(_picture, root, cell) for cell in rows[key].to_pylist()]
+                steps[key] = cells
+                specs |= {key: _depth_spec(key, cells[0]())} if _is_depth(feature) and cells else {}
             elif feature["dtype"] == "string":
                 steps[key] = [str(text or "") for text in rows[key].to_pylist()]
             else:
@@ -157,7 +155,8 @@ def _episode(root: Path, layout: Layout, entry: Entry, rows: Any, has_text: bool
                 entry.number,
             )
     task = texts[0] if texts else entry.task
-    return Episode(steps, task, str(entry.number), layout.fps, columns=columns, specs=specs)
+    splits = [name for name, numbers in layout.splits.items() if entry.number in numbers]
+    return Episode(steps, task, str(entry.number), layout.fps, splits, columns, specs=specs)
 
 
 def _failing(error: DataError) -> Iterator[Any]:
@@ -175,6 +174,12 @@ def _details(feature: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_depth(feature: Mapping[str, Any]) -> bool:
     return bool(_details(feature)["is_depth_map"])
+
+
+def _depth_spec(key: str, first: bytes | np.ndarray) -> ArraySpec:
+    """Given a spec, the writer takes nothing for a camera's pixels, however much it looks so."""
+    spec = infer_spec(key, first, "png")
+    return spec if spec.data_format else spec.replace(data_format="zlib")
 
 
 def _video(key: str, clip: Clip, rows: Any, fps: float, feature: Mapping[str, Any]) -> Stream:

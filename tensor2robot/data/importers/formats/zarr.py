@@ -17,6 +17,7 @@ from tensor2robot.data.importers import arrays, files
 from tensor2robot.data.importers.arrays import Rows
 from tensor2robot.data.importers.episode import Episode
 from tensor2robot.data.importers.notes import note
+from tensor2robot.data.strays import original_name
 from tensor2robot.errors import DataError, import_extra
 
 _ENDS = "meta/episode_ends"
@@ -54,20 +55,22 @@ class _Store:
     def __init__(self, zarr: Any, path: Path, stack: contextlib.ExitStack) -> None:
         self._zarr, self._path = zarr, path
         if path.is_dir():
-            names = [file.relative_to(path).as_posix() for file in path.rglob("*")]
+            names = {f.relative_to(path).as_posix() for f in path.rglob("*") if f.is_file()}
             self._store, self._read = str(path), lambda name: (path / name).read_bytes()
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
-            names, self._read = list(dict.fromkeys(archive.namelist())), archive.read
+            names = {name for name in archive.namelist() if not name.endswith("/")}
+            self._read = archive.read
             self._store = zarr.storage.ZipStore(str(path), mode="r")
             stack.callback(self._store.close)
+        self._names = names
         self._documents = collections.defaultdict[str, list[str]](list)
         self._chunk_counts = collections.Counter[tuple[str, int]]()
-        for name in names:
+        for name in sorted(names):
             folder, base = posixpath.split(name)
             if base in _METADATA and not files.is_in_litter(folder or "top"):
                 self._documents[folder].append(name)
-            elif (match := _CHUNK.fullmatch(name)) and not (path / name).is_dir():
+            elif match := _CHUNK.fullmatch(name):
                 self._chunk_counts[match[1], int(match[2])] += 1
 
     def episodes(self, prefix: str) -> Iterator[Episode]:
@@ -80,6 +83,9 @@ class _Store:
             note(f"no {name.removeprefix(root)} (it has chunks, but no .zarray or zarr.json)")
         opened = {}
         for name in sorted(self._documents, key=files.natural_order):
+            if self._is_copy(name):
+                note(f"left out {name.removeprefix(root)} (a copy of the array beside it)")
+                continue
             try:
                 if (array := self._open(name)) is not None:
                     opened[name.removeprefix(root)] = array
@@ -110,6 +116,14 @@ class _Store:
             }
             own_task = arrays.instruction({**episode.steps, **context})
             yield episode.replace(task=own_task or task, context=context)
+
+    def _is_copy(self, name: str) -> bool:
+        """Whether an array has the name and the bytes of a copy that was made by hand."""
+        original = "/".join(map(original_name, name.split("/")))
+        if original == name or original not in self._documents:
+            return False
+        twins = {n: original + n[len(name) :] for n in self._names if n.startswith(f"{name}/")}
+        return all(b in self._names and self._read(a) == self._read(b) for a, b in twins.items())
 
     def _open(self, name: str) -> Any:
         """Returns an array, or None for a group. Its codecs are checked before Zarr makes any."""
