@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensor2robot import _files
@@ -26,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON")
     add("--contact_sheet", metavar="FILE.png", help="draw some of the images")
     add("--plot", metavar="FILE.png", help="draw one episode's actions")
-    add("--plot_key", metavar="KEY", help="the stream to plot (default: the actions)")
+    add(
+        "--plot_key",
+        nargs="+",
+        metavar="KEY",
+        help="the streams to plot (default: the model's labels, or else the actions)",
+    )
     add("--episode", type=int, default=0, metavar="N", help="the one to plot (default: 0)")
     add("--format", help="the importer that reads PATH (default: the one that recognises it)")
     add("--max_records", type=_positive, metavar="N", help="stop after N records")
@@ -43,25 +48,44 @@ def _positive(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    if len(args.path) == 1 and not args.format and (model := _describe_model(args.path[0])):
-        if args.contact_sheet or args.plot:
-            raise ConfigError(
-                f"--contact_sheet and --plot: expected a data set, found {args.path[0]}"
-            )
-        _print(args, model, inspect_text.model_lines(model))
+    path = _files.normalize(args.path[0])
+    found = None if args.format or args.path[1:] else _training_run(path) or _result(path)
+    if found is None:
+        return _inspect_data(args)
+    if args.contact_sheet or args.plot:
+        raise ConfigError(f"--contact_sheet and --plot: expected a data set, found {path}")
+    _print(args, *found)
+
+
+def _training_run(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
+    """The report and the lines that describe a training folder, if this is one."""
+    from tensor2robot import _run_folder
+
+    if not _run_folder.is_training_folder(path):
+        return None
+    from tensor2robot.training.record import describe_run, format_run
+
+    report = describe_run(path) or {}
+    if report["checkpoints"] and report["finished"] is not False:
+        words = ["export"]
     else:
-        _inspect_data(args)
+        words = ["train", "--gin_configs", report["config"] or "model.gin"]
+    report["next"] = shlex.join(["t2r", *words, "--model_dir", path])
+    return report, [format_run(report), *inspect_text.next_lines(report)]
 
 
-def _describe_model(path: str) -> dict[str, Any] | None:
-    """Describes a run or an export, with the command to run next. None: it is neither."""
+def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
+    """Likewise for the folder of an experiment that has ended, or for an export."""
     from tensor2robot.predictors import describe_export
 
-    if export := describe_export(path):
-        adapts = "adapt" in export["signatures"]
+    report_path = os.path.join(path, "report.json")
+    if _files.exists(report_path) and _files.exists(os.path.join(path, "settings.json")):
+        report = _files.read_json(report_path, DataError, format_version=1)
+    elif report := describe_export(path):
+        adapts = "adapt" in report["signatures"]
         words = ["adapt", path, "DEMOS", "--out", "task.tflite"] if adapts else ["serve", path]
-        return {**export, "next": shlex.join(["t2r", *words])}
-    return None
+        report["next"] = shlex.join(["t2r", *words])
+    return (report, inspect_text.model_lines(report)) if report else None
 
 
 def _inspect_data(args: argparse.Namespace) -> None:
@@ -104,7 +128,9 @@ def _inspect_data(args: argparse.Namespace) -> None:
                 f"--episode: expected 0 to {report['records'] - 1}, found {args.episode}"
             )
         for episode in episodes([args.episode]):
-            previews.write_plot(episode, args.plot_key, args.plot)
+            labels = [] if model is None else inspection.label_keys(model)
+            keys = args.plot_key or [key for key in labels if key in episode.steps]
+            previews.write_plot(episode, keys, args.plot)
         log.info(f"Drew {args.plot}")
     if faults:
         found = inspect_text.count(len(faults), "problem")
@@ -138,5 +164,5 @@ def _configured(args: argparse.Namespace) -> tuple[Any, Any]:
     return bound.get("t2r_model"), bound.get("input_generator_train")
 
 
-def _print(args: argparse.Namespace, report: Mapping[str, Any], lines: Iterator[str]) -> None:
+def _print(args: argparse.Namespace, report: Mapping[str, Any], lines: Iterable[str]) -> None:
     print(json.dumps(report, indent=2, ensure_ascii=False) if args.json else "\n".join(lines))

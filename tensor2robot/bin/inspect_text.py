@@ -32,9 +32,17 @@ def model_lines(model: Mapping[str, Any]) -> Iterator[str]:
             yield from _table([(k, _tensor(spec), optional[k]) for k, spec in value.items()])
         elif isinstance(value, Mapping) and value:
             yield f"{title}:"
-            yield from _table([(str(name), str(inner)) for name, inner in value.items()])
+            yield from _table([(str(name), _words(inner)) for name, inner in value.items()])
         elif value not in (None, "", {}, []):
-            yield f"{title}: {', '.join(map(str, value)) if isinstance(value, list) else value}"
+            yield f"{title}: {_words(value)}"
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_words(inner)}" for name, inner in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def data_lines(report: Mapping[str, Any], model: Any) -> Iterator[str]:
@@ -72,12 +80,12 @@ def data_lines(report: Mapping[str, Any], model: Any) -> Iterator[str]:
         yield from [f"  and {len(notes) - _MAX_NOTES} more"] * (len(notes) > _MAX_NOTES)
     yield from _found_lines(report, "warnings")
     if needs_model := not is_source and model is None:
-        yield from _next_lines(report, ", with a model of the specs below in model.gin")
+        yield from next_lines(report, ", with a model of the specs below in model.gin")
     yield from [] if is_source else _spec_lines(report)
     yield from _found_lines(report, "problems")
     if model is not None and not report["problems"]:
         yield f"\nEvery record that was read matches {type(model).__name__}'s specs."
-    yield from [] if needs_model else _next_lines(report)
+    yield from [] if needs_model else next_lines(report)
 
 
 def _found_lines(report: Mapping[str, Any], kind: str) -> Iterator[str]:
@@ -86,7 +94,7 @@ def _found_lines(report: Mapping[str, Any], kind: str) -> Iterator[str]:
         yield from (f"  {problem(found)}" for found in report[kind])
 
 
-def _next_lines(report: Mapping[str, Any], condition: str = "") -> Iterator[str]:
+def next_lines(report: Mapping[str, Any], condition: str = "") -> Iterator[str]:
     if report["next"]:
         yield f"\nNext{condition}:\n  {report['next']}"
 

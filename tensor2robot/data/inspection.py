@@ -16,7 +16,15 @@ from tensor2robot.data.framing import verified_records
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, features_of, to_message
 from tensor2robot.data.schema import TASK, Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
-from tensor2robot.data.storage import FLOAT_PNG, Specs, is_raw, join_specs, known_size, list_size
+from tensor2robot.data.storage import (
+    FLOAT_PNG,
+    Specs,
+    is_raw,
+    join_specs,
+    known_size,
+    list_size,
+    named_specs,
+)
 from tensor2robot.data.surveys import KeySurvey, survey
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.specs.array_spec import ArraySpec
@@ -65,6 +73,13 @@ def inspect_dataset(
     if is_complete:
         found.check_tasks(min_episodes, "episodes" if schema.is_episodic else "records")
     return {"complete": is_complete, **scan.report()}
+
+
+def label_keys(model: Any) -> list[str]:
+    """The keys under which episodes hold a model's labels."""
+    preprocessor = getattr(model, "sample_preprocessor", model.preprocessor)
+    specs = named_specs(preprocessor.get_in_label_specification("train"))
+    return list(dict.fromkeys(str(spec.name).removeprefix(rlds.STEPS) for spec in specs.values()))
 
 
 def _model_reader(schema: Schema, model: Any) -> "RecordReader":

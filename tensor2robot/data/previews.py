@@ -4,7 +4,7 @@ import contextlib
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensor2robot._files import PathLike
 from tensor2robot.data import rlds, sidecars
 from tensor2robot.data.contact_sheet import save_picture
 from tensor2robot.data.framing import verified_records
-from tensor2robot.data.importers.episode import Episode, is_action, value_of
+from tensor2robot.data.importers.episode import Episode, value_of
 from tensor2robot.data.inspection import values_of
 from tensor2robot.data.messages import to_message
 from tensor2robot.data.schema import TASK, Schema
@@ -22,6 +22,7 @@ from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 
 _MAX_PANELS, _PANELS_ACROSS = 32, 4
+_ACTION = re.compile(r"(?<![a-z])actions?(_dict)?($|[/.])")
 
 
 def read_some(path: Patterns, numbers: Collection[int]) -> Iterator[Episode]:
@@ -39,9 +40,8 @@ def read_some(path: Patterns, numbers: Collection[int]) -> Iterator[Episode]:
             if isinstance(values, np.ndarray) and length:
                 with contextlib.suppress(ValueError, TypeError):  # Steps of unequal sizes.
                     steps[name] = values.reshape(length, -1)
-                    steps[name] = (
-                        values.reshape(length, *declared.shape) if declared else steps[name]
-                    )
+                    if declared:
+                        steps[name] = values.reshape(length, *declared.shape)
             elif length:
                 steps[name] = values
             elif len(values):
@@ -58,11 +58,32 @@ def _records(schema: Schema) -> Iterator[bytes]:
             yield from verified_records(file)
 
 
-def write_plot(episode: Episode, key: str | None, out: PathLike) -> None:
-    """Draws each number of a stream over time, in a panel of its own. None: the actions."""
+def write_plot(episode: Episode, keys: Sequence[str], out: PathLike) -> None:
+    """Draws each number of some streams over time, in a panel of its own. No keys: the actions."""
     from matplotlib.figure import Figure
 
-    key = _action_key(episode) if key is None else key.strip("/")
+    keys = [key.strip("/") for key in keys] or _action_keys(episode)
+    panels = [panel for key in keys for panel in _panels(episode, key, len(keys) > 1)]
+    across = 1 if len(panels) <= 3 else 2 if len(panels) <= 8 else _PANELS_ACROSS
+    down = -(-len(panels) // across)
+    figure = Figure(figsize=(max(8, 3.2 * across), 1.0 + 1.4 * down), layout="constrained")
+    plain: dict[str, Any] = {"parse_math": False}  # A "$" in a name is a "$".
+    for number, (title, values) in enumerate(panels, 1):
+        axes = figure.add_subplot(down, across, number)
+        axes.plot(np.arange(len(values)) / (episode.fps or 1), values, linewidth=1.2)
+        axes.set_title(title, fontsize=9, loc="left", **plain)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("seconds" if episode.fps else "step", fontsize=9)
+    what = f"{keys[0]} in episode" if len(keys) == 1 else "Episode"
+    task = f" ({episode.task[:60]})" * bool(episode.task)
+    figure.suptitle(f"{what} {episode.name}{task}", fontsize=11, **plain)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    save_picture(Image.open(buffer).convert("RGB"), out)
+
+
+def _panels(episode: Episode, key: str, is_one_of_many: bool) -> list[tuple[str, np.ndarray]]:
+    """The title and the values of each of a stream's first columns."""
     if key not in episode.steps:
         raise ConfigError(
             f"--plot_key: episode {episode.name} has no {key!r}.{did_you_mean(key, episode.steps)}"
@@ -70,32 +91,18 @@ def write_plot(episode: Episode, key: str | None, out: PathLike) -> None:
     values = np.array([value_of(step) for step in episode.steps[key]])
     if values.dtype.kind not in "biuf" or not values.size:
         raise ConfigError(f"--plot_key: expected numbers under {key!r}, found none")
-    values = values.reshape(len(values), -1)
-    count = min(values.shape[1], _MAX_PANELS)
-    names = episode.columns.get(key) or [f"column {column}" for column in range(count)]
-    across = 1 if count <= 3 else 2 if count <= 8 else _PANELS_ACROSS
-    down = -(-count // across)
-    figure = Figure(figsize=(max(8, 3.2 * across), 1.0 + 1.4 * down), layout="constrained")
-    plain: dict[str, Any] = {"parse_math": False}  # A "$" in a name is a "$".
-    for column in range(count):
-        axes = figure.add_subplot(down, across, column + 1)
-        axes.plot(np.arange(len(values)) / (episode.fps or 1), values[:, column], linewidth=1.2)
-        axes.set_title(names[column], fontsize=9, loc="left", **plain)
-        axes.tick_params(labelsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("seconds" if episode.fps else "step", fontsize=9)
-    part = f", the first {count} of {values.shape[1]} columns" * (count < values.shape[1])
-    task = f" ({episode.task[:60]})" * bool(episode.task)
-    figure.suptitle(f"{key} in episode {episode.name}{task}{part}", fontsize=11, **plain)
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-    save_picture(Image.open(buffer).convert("RGB"), out)
+    columns = values.reshape(len(values), -1).T
+    total = f" of {len(columns)}" * (len(columns) > _MAX_PANELS)
+    names = episode.columns.get(key) or [f"column {column}" for column in range(len(columns))]
+    titles = [f"{key}: " * is_one_of_many + name + total for name in names[:_MAX_PANELS]]
+    return list(zip(titles, columns, strict=False))
 
 
-def _action_key(episode: Episode) -> str:
-    """The actions, or else what is likeliest to be a command, or else the robot's own motion."""
-    keys = [key for key in episode.steps if is_action(key)]
-    for pattern in ("action", "cmd|/in/", "command", "joint|pos|state"):
-        keys += [key for key in episode.steps if re.search(pattern, key)]
-    if not keys:
-        raise ConfigError(f"--plot: found no actions among {list(episode.steps)}. Give --plot_key.")
-    return keys[0]
+def _action_keys(episode: Episode) -> list[str]:
+    """Every action, or else what is likeliest to be a command, or else the robot's own motion."""
+    if keys := sorted(filter(_ACTION.search, episode.steps)):
+        return keys
+    for pattern in ("cmd|/in/", "command", "joint|pos|state"):
+        if keys := sorted(key for key in episode.steps if re.search(pattern, key)):
+            return keys[:1]
+    raise ConfigError(f"--plot: found no actions among {list(episode.steps)}. Give --plot_key.")

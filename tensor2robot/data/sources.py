@@ -162,6 +162,8 @@ def _advice(pattern: str, paths: list[str]) -> str:
     for kind, suffixes in (("hdf5", (".hdf5", ".h5")), ("rosbag", (".bag", ".mcap", ".db3"))):
         if any(_files.has_suffix(path, *suffixes) for path in paths):
             return f" Convert them first, with `t2r import {kind}`."
+    other = " `t2r import --help` lists the other formats, and takes an importer of your own."
     if any(_files.is_dir(path) for path in paths):
-        return f" To read the folders inside, name one, or all with {os.path.join(pattern, '*')}"
-    return ""
+        every = os.path.join(pattern, "*")
+        return f"{other} To read the folders inside, name one, or all with {every}"
+    return other

@@ -1,14 +1,20 @@
 import ast
 import json
+import shlex
 import textwrap
 
 import numpy as np
 import pytest
+from matplotlib.axes import Axes
 from PIL import Image
 
 import tensor2robot
+from tensor2robot import _run_folder
 from tensor2robot.bin import t2r
+from tensor2robot.data.importers import Episode, import_episodes
+from tensor2robot.data.inspection import inspect_dataset
 from tensor2robot.specs import convert_to_tensorspecstruct
+from tests.data.importers import sources
 from tests.data.records import example, numbered, write
 
 MODEL = [
@@ -99,3 +105,90 @@ def test_damage_is_reported_with_what_could_be_read(inspect, tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     report = inspect(path, "--json", code=1)
     assert report["records"] == 2 and "record 2: truncated" in report["problems"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("importer", "write", "lengths", "rate"),
+    [
+        ("hdf5", lambda path: sources.write_robomimic(path.with_suffix(".h5"), 3), [2, 4], 20),
+        (
+            "zarr",
+            lambda path: sources.write_zarr(path, img=[sources.RED] * np.ones((8, 1, 1, 1))),
+            [3, 5],
+            None,
+        ),
+        ("rosbag", sources.write_bag, [5, 5], 5),
+        ("lerobot", lambda path: sources.write_lerobot(path, "v3.0"), [3, 5], 10),
+    ],
+)
+def test_data_is_described_in_place_as_its_import_will_be(
+    inspect, tmp_path, monkeypatch, importer, write, lengths, rate
+):
+    monkeypatch.chdir(tmp_path)
+    source = write(tmp_path / "my demos")
+    before = inspect(source, "--json", "--contact_sheet", "sheet.png")
+    assert (before["format"], before["episode_lengths"], before["fps"]) == (importer, lengths, rate)
+    assert np.ptp(np.asarray(Image.open("sheet.png"), int), axis=-1).max() > 100  # It has colour.
+    assert t2r.run(shlex.split(before["next"])[1:]) == 0
+    after = inspect_dataset("records/my demos")
+    assert all(after[field] == before[field] for field in ("steps", "tasks", "fps"))
+    for key, fields in before["keys"].items():
+        assert [after["keys"][key][f] for f in ("shape", "dtype")] == [
+            fields["shape"],
+            fields["dtype"],
+        ]
+
+
+def test_constant_jumping_and_non_finite_values_are_found_before_and_after(inspect, tmp_path):
+    smooth = np.linspace(0, 1, 20)
+    action = np.stack([smooth, 0 * smooth, smooth + 9 * (smooth > 0.5), smooth > 0.5], 1)
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+        file.update(action=action, force=np.where(smooth < 1, smooth, np.nan))
+    import_episodes("hdf5", tmp_path / "a.h5", tmp_path / "out")
+    for name in ("a.h5", "out"):
+        report = inspect(tmp_path / name, "--json")
+        jump, constant = (w for w in report["warnings"] if "'action'" in w["message"])
+        assert "step 10, column 2" in jump["places"][0]  # The gripper in column 3 only switches.
+        assert constant["message"] == "'action' never changes in column 1"
+        assert [p["message"] for p in report["problems"]] == ["'force' has NaN or infinite values"]
+
+
+def test_the_plot_covers_every_action_or_every_label(inspect, tmp_path, monkeypatch):
+    steps = {"joints": np.eye(3), "action": np.eye(3)[:, :2], "base_action": [1, 2, 3]}
+    steps |= {"grip": np.ones((3, 1)), "fraction": [0, 0, 0]}
+    import_episodes(lambda _: [Episode(steps, "$5^^ $")], tmp_path / "none", tmp_path / "out")
+    titles, set_title = [], Axes.set_title
+
+    def spy(axes, title, **options):
+        titles.append(title.split(":")[0])
+        return set_title(axes, title, **options)
+
+    monkeypatch.setattr(Axes, "set_title", spy)
+    inspect(tmp_path / "out", "--plot", tmp_path / "plot.png")
+    assert titles == ["action", "action", "base_action"]
+    labels = (
+        "GeneralRegressionModel.label_spec = {'action': {'shape': [2]}, 'grip': {'shape': [1]}}"
+    )
+    inspect(tmp_path / "out", "--plot", tmp_path / "plot.png", *MODEL, labels, PLAIN)
+    assert titles[3:] == ["action", "action", "grip"]
+    inspect(tmp_path / "out", "--plot", tmp_path / "plot.png", "--plot_key", "grasp", code=1)
+
+
+def test_a_runs_folder_is_described(inspect, tmp_path):
+    for name in ("model.ckpt-10.index", "model.ckpt-200.index"):
+        (tmp_path / name).touch()
+    (tmp_path / "operative_config-0.gin").write_text(PLAIN)
+    _run_folder.write_metrics(str(tmp_path), "eval", 200, {"loss": 0.25})
+    _run_folder.write_record(str(tmp_path), {"max_train_steps": 300, "finished_at": None})
+    text = inspect(tmp_path)
+    for line in ("checkpoints: 10, 200", "step 200: loss 0.25", "Next:\n  t2r train"):
+        assert line in text
+    _run_folder.write_record(str(tmp_path), {"max_train_steps": 200, "finished_at": 200})
+    assert inspect(tmp_path, "--json")["next"].startswith("t2r export --model_dir")
+
+
+def test_an_experiments_folder_is_described(inspect, tmp_path):
+    report = {"format_version": 1, "metrics": {"success": {"mean": 0.5, "ci95": 0.1, "n": 8}}}
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    (tmp_path / "settings.json").write_text("{}")
+    assert "success  mean 0.5, ci95 0.1, n 8" in inspect(tmp_path)
