@@ -1,0 +1,98 @@
+"""The commands and the importer of docs/importing.md run as they stand."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import gin
+import numpy as np
+import pytest
+
+import tensor2robot
+from tensor2robot import data
+from tensor2robot.bin import t2r
+from tensor2robot.data.importers import import_episodes
+from tests.docs import code_blocks
+
+HDF5, BAGS, FRANKA = code_blocks("importing.md", "sh")
+(IMPORTER,) = code_blocks("importing.md", "python")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("policy.gin").write_text(*code_blocks("importing.md", "gin"))
+    Path("franka.py").write_text(IMPORTER)
+    yield
+    sys.modules.pop("franka", None)
+
+
+def run(block):
+    for command in block.replace("\\\n", "").splitlines():
+        gin.clear_config()
+        assert t2r.run(shlex.split(command)[1:]) == 0, command
+
+
+def unexplained(policy, episodes):
+    """The policy's squared error on some episodes, as a share of their actions' variance."""
+    steps = [episode.steps for episode in data.load_episodes(episodes)]
+    states, actions = (np.concatenate([s[key] for s in steps]) for key in ("state", "action"))
+    predicted = tensor2robot.load_predictor(policy).predict({"state": states})["action"]
+    return np.square(predicted - actions).mean() / actions.var(0).mean()
+
+
+@pytest.mark.slow
+def test_hdf5_files_become_a_policy_for_the_new_task():
+    h5py, random = pytest.importorskip("h5py"), np.random.default_rng(0)
+    for name in ("lift", "can"):
+        gains = random.normal(size=(3, 7))
+        with h5py.File(f"{name}.hdf5", "w") as file:
+            for number in range(8):
+                states = random.uniform(-1, 1, (32, 3))
+                file[f"data/demo_{number}/obs/robot0_eef_pos"] = states
+                file[f"data/demo_{number}/actions"] = states @ gains
+            names = np.array(list(file["data"]), "S")
+            file["mask/train"], file["mask/valid"] = names[:5], names[5:]
+    run(HDF5)
+    assert unexplained("can.tflite", "data/can:train") < 0.3  # It has not seen these episodes.
+
+
+@pytest.mark.slow
+def test_ros_bags_become_a_policy_that_follows_its_demonstrations(samples):
+    pytest.importorskip("rosbags")
+    for name in ("cut_1", "cut_5"):
+        Path(name).symlink_to(samples / "ros1_kinova" / name)
+    run(BAGS)
+    assert unexplained("cut_5.tflite", "data/cut_5") < 0.7
+
+
+def test_the_franka_importer_is_short_and_finds_every_episode(samples):
+    assert len(IMPORTER.splitlines()) < 30
+    import_episodes("franka:read_episodes", samples / "franka_cameras", "out", keys=["state"])
+    episodes = list(data.load_episodes("out"))
+    assert len(episodes) == 45 and len({episode.task for episode in episodes}) == 7
+    states = episodes[0].steps["state"]
+    assert episodes[0].task == "drawer" and states.shape == (124, 7)
+    assert states[:, 0].sum(dtype=float) == pytest.approx(64.408558, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_franka_videos_come_in_with_actions(samples, capsys):
+    pytest.importorskip("av")
+    path = samples / "franka_cameras/laptop/annotation/val/0004.json"  # It has an extra frame.
+    fields = json.loads(path.read_bytes())
+    task = Path("franka_cameras", path.parents[2].name)
+    (task / "annotation/val").mkdir(parents=True)
+    (task / "annotation/val" / path.name).symlink_to(path)
+    (task / "videos").symlink_to(path.parents[2] / "videos")
+    run(FRANKA)
+    assert "left out the last 1 of a video's frames" in capsys.readouterr().err
+    (episode,) = data.load_episodes("data/franka")
+    states, actions = np.array(fields["states"]), episode.steps["action"]
+    for camera in ("first", "second", "wrist"):
+        assert episode.steps[camera].shape == (len(states) - 1, 96, 160, 3)
+    np.testing.assert_allclose(actions[:, :3], np.diff(states[:, :3], axis=0), atol=1e-6)
+    assert np.abs(actions[:, 3:6]).max() < 1
+    np.testing.assert_allclose(actions[:, 6], states[1:, 6], atol=1e-6)
