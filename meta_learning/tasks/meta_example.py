@@ -9,7 +9,7 @@ from tensor2robot.errors import DataError
 
 
 def make_meta_example(condition_examples: Sequence[Any], inference_examples: Sequence[Any]) -> Any:
-    """Merges one task's Examples, or its SequenceExamples, into one record of the same kind.
+    """Returns one task's Examples, or its SequenceExamples, merged into one record of that kind.
 
     Keys gain the prefix `condition_ep<i>/` or `inference_ep<i>/`, counted from 0.
     `FixedLenMetaExamplePreprocessor` reads the result.

@@ -25,7 +25,7 @@ def _map_tensors(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> 
 
 
 def merge_first_n_dims(structure: Any, n: int) -> Any:
-    """Merges the first `n` axes of each tensor that has as many.
+    """Returns the nest with the first `n` axes merged, in each tensor that has as many.
 
     Args:
       structure: A nest of tensors. Other leaves pass.
@@ -40,7 +40,7 @@ def merge_first_n_dims(structure: Any, n: int) -> Any:
 
 
 def expand_batch_dims(structure: Any, batch_sizes: Sequence[Any] | tf.Tensor) -> Any:
-    """Splits axis 0 of each tensor into axes of `batch_sizes`. Scalars pass.
+    """Returns the nest with axis 0 of each tensor split into `batch_sizes`. Scalars pass.
 
     Args:
       structure: A nest of tensors.
@@ -56,7 +56,7 @@ def expand_batch_dims(structure: Any, batch_sizes: Sequence[Any] | tf.Tensor) ->
 
 
 def flatten_batch_examples(tensor_collection: Any) -> Any:
-    """Turns [tasks, samples, ...] into [tasks * samples, ...]. Tensors of rank 1 pass.
+    """Returns [tasks, samples, ...] as [tasks * samples, ...]. Tensors of rank 1 pass.
 
     Args:
       tensor_collection: A nest of tensors.
@@ -65,7 +65,7 @@ def flatten_batch_examples(tensor_collection: Any) -> Any:
 
 
 def unflatten_batch_examples(tensor_collection: Any, num_samples_per_task: Any) -> Any:
-    """Turns [tasks * samples, ...] into [tasks, samples, ...].
+    """Returns [tasks * samples, ...] as [tasks, samples, ...].
 
     Args:
       tensor_collection: A nest of tensors.
@@ -75,7 +75,7 @@ def unflatten_batch_examples(tensor_collection: Any, num_samples_per_task: Any) 
 
 
 def multi_batch_apply(f: Callable[..., Any], num_batch_dims: int, *args: Any, **kwargs: Any) -> Any:
-    """Calls `f`, which takes one batch axis, on tensors that share `num_batch_dims` of them.
+    """Returns what `f`, which takes one batch axis, gives for tensors that share several.
 
     Args:
       f: The function. Its results get the batch axes back.

@@ -82,6 +82,9 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
         Args:
           num_condition_samples_per_task: How many of the batch's samples the model adapts on.
           num_inference_samples_per_task: How many follow them.
+
+        Raises:
+          SpecError: From that function, if a batch has another size.
         """
         first, second = num_condition_samples_per_task, num_inference_samples_per_task
         _check_counts("create_meta_map_fn", first, second)

@@ -33,6 +33,9 @@ class TaskSplit:
       validation: A list of names, or a number.
       test: Likewise.
       seed: Decides which tasks a number stands for.
+
+    Raises:
+      ConfigError: If a task is named twice, or a subset is neither names nor a number.
     """
 
     def __init__(
@@ -82,7 +85,7 @@ class TaskSplit:
         return hashlib.sha256(f"{self._seed}/{name}".encode()).digest()
 
     def divide_for_run(self, names: Sequence[str], model_dir: str, is_chief: bool) -> Subsets:
-        """Like `divide`, but a run keeps the subsets that it began with, even if its data grows.
+        """Returns what `divide` does, but a run keeps its first subsets even if its data grows.
 
         Args:
           names: All the tasks.

@@ -145,11 +145,11 @@ class AbstractInputGenerator(abc.ABC):
         return input_fn
 
     def fit_batches(self) -> Iterable[tuple[Any, Any]]:
-        """One finite pass over the training data in the in-specs, for `preprocessor.fit`."""
+        """Returns one finite pass over the training data in the in-specs, to fit statistics to."""
         return self.create_dataset("eval")
 
     def explain_failure(self, error: tf.errors.OpError) -> T2RError | None:
-        """Finds out, however slowly, why fetching a batch failed. None: the data is not why.
+        """Returns, however slowly, why fetching a batch failed. None: the data is not why.
 
         Args:
           error: What the input pipeline raised.

@@ -103,7 +103,7 @@ def load_samples(
 
 
 def is_episodic(path: Patterns) -> bool:
-    """Whether each record is an episode: a SequenceExample with feature lists, or RLDS."""
+    """Returns whether the records at `path` are episodes: SequenceExamples with steps, or RLDS."""
     return Schema(find_record_files(path)).is_episodic
 
 

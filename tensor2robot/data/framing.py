@@ -1,7 +1,10 @@
-"""The TFRecord container in Python: for a robot, and to name the record at which a file is damaged.
+"""The TFRecord container, read by hand for two things that TensorFlow's reader cannot give.
+
+Errors: that reader allocates whatever length a header claims, and gives no record's number when a
+file is damaged. Speed: it cannot pass over a record or seek to one, as drawing tasks must. This one
+also runs on a robot, which has no TensorFlow. Training reads batches with TensorFlow's own.
 
 A record is its length (8 bytes), a checksum of that (4), its data, and a checksum of the data (4).
-Training reads the bulk of the data with TensorFlow's own reader.
 """
 
 import contextlib

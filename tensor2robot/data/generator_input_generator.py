@@ -29,6 +29,9 @@ class GeneratorInputGenerator(AbstractInputGenerator):
         calls it again whenever it runs out. If it has arguments named `mode` or `seed`, it gets
         them, with a new seed for each pass. A run resumes exactly if they decide what it yields.
       batch_size: Sequences are padded to a batch's longest.
+
+    Raises:
+      ConfigError: If `generator_fn` is not a function.
     """
 
     def __init__(self, generator_fn: Callable[..., Iterable[Any]], batch_size: int = 32) -> None:

@@ -1,7 +1,8 @@
 """What JPEG and PNG headers say, for a whole batch at once and without decoding a pixel.
 
-TensorFlow's decoders allocate whatever size a header claims and narrow 16 bits to 8 in silence, and
-it has no op that reads a PNG's header.
+They are read by hand for two errors that TensorFlow cannot give: its decoders allocate whatever
+size a header claims, and narrow 16 bits to 8 in silence. It has no op that reads a PNG's header,
+and Pillow, which reads headers everywhere else, cannot run inside an export.
 """
 
 import struct

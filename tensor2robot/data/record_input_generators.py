@@ -36,6 +36,9 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
       skip_bad_records: Reads everything once beforehand, logs how many records are bad, and leaves
         them out. Otherwise a bad record stops the run.
       **kwargs: `batch_size`.
+
+    Raises:
+      ConfigError: If the arguments contradict each other, or the buffer has no room.
     """
 
     def __init__(
@@ -159,6 +162,9 @@ class FractionalRecordInputGenerator(DefaultRecordInputGenerator):
     Args:
       file_fraction: Above 0, and up to 1.
       **kwargs: For `DefaultRecordInputGenerator`.
+
+    Raises:
+      ConfigError: If `file_fraction` is out of range.
     """
 
     def __init__(self, file_fraction: float = 1.0, **kwargs: Any) -> None:
@@ -187,6 +193,9 @@ class WeightedRecordInputGenerator(DefaultRecordInputGenerator):
       weights: Each data set's share of the samples, on any scale. None: equal shares.
       seed: In place of the run's seed.
       **kwargs: For `DefaultRecordInputGenerator`.
+
+    Raises:
+      ConfigError: If `weights` do not fit the data sets.
     """
 
     def __init__(
@@ -238,6 +247,9 @@ class MultiEvalRecordInputGenerator(DefaultRecordInputGenerator):
       eval_map: Patterns by name.
       eval_name: The set to read. None: `multi_eval_name` in the variable `TF_CONFIG`, if any.
       **kwargs: For `DefaultRecordInputGenerator`.
+
+    Raises:
+      ConfigError: If `eval_name` is not in `eval_map`.
     """
 
     def __init__(
