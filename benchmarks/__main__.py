@@ -5,7 +5,7 @@ import importlib
 import json
 from pathlib import Path
 
-SUITES = ("meta", "scaling", "data", "tasks", "training", "robot", "teaching", "serving")
+SUITES = ("meta", "scaling", "data", "passes", "tasks", "training", "robot", "teaching", "serving")
 
 
 def main() -> None:

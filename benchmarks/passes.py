@@ -1,4 +1,8 @@
-"""Every pass over recorded episodes, at ten times the episodes and at ten times their length."""
+"""Every pass over episodes, at ten times the episodes and at ten times their length.
+
+Each pass's figure at ten times the data is also given as a multiple of its figure at the smaller
+size. Time that grows with the data and no faster keeps that multiple near 10, or below.
+"""
 
 import collections
 import json
@@ -9,8 +13,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensor2robot import data  # isort: skip  It quiets TensorFlow, so it loads first.
+import h5py
 import numpy as np
 
+from tensor2robot.data.importers import import_episodes
+from tensor2robot.data.importers.in_place import inspect_source
 from tensor2robot.data.inspection import inspect_dataset
 from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator
@@ -34,6 +41,14 @@ def _write(folder: str, episodes: int, steps: int) -> None:
             writer.end_episode()
 
 
+def _write_hdf5(path: str, episodes: int, steps: int) -> None:
+    random = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for number in range(episodes):
+            for key in ("joints", "action"):
+                file[f"data/demo_{number}/{key}"] = random.random((steps, 7))
+
+
 def _tasks(folder: str, **options: Any) -> TaskInputGenerator:
     generator = TaskInputGenerator(folder, batch_size=2, **options)
     model = MAMLModel(GeneralRegressionModel(_FEATURES, _LABELS))
@@ -47,34 +62,55 @@ def _read_tasks(folder: str) -> None:
         _drain(dataset.read(name, _FEATURES, _LABELS))
 
 
+def _draw_tasks(folder: str, **options: Any) -> None:
+    _drain(_tasks(folder, max_steps_per_episode=16, **options).create_dataset("train").take(20))
+
+
+def _time(function: Callable[[], Any]) -> float:
+    """CPU time, which another process on the machine hardly changes."""
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
 def _seconds(episodes: int, steps: int) -> dict[str, float]:
-    """The CPU time of each pass, which another process on the machine hardly changes."""
-    passes: dict[str, Callable[[str], Any]] = {
-        "record": lambda folder: _write(folder, episodes, steps),
-        "load_episodes": lambda folder: _drain(data.load_episodes(folder)),
-        "read_episodes": lambda folder: _drain(data.read_episodes(folder)),
-        "read by step": lambda folder: _drain(data.read_dataset(folder, _FEATURES, _LABELS, 256)),
-        "find bad records": lambda folder: data.read_episodes(folder, skip_bad_records=True),
-        "inspect": inspect_dataset,
-        "index tasks": lambda folder: TaskDataset(folder).names,
-        "read each task": _read_tasks,
-        "cache tasks": lambda folder: next(iter(_tasks(folder).create_dataset("train"))),
-        "fit to tasks": lambda folder: _drain(_tasks(folder, max_cache_bytes=0).fit_batches()),
-    }
-    seconds = {}
+    with tempfile.TemporaryDirectory() as root:
+        folder, hdf5 = f"{root}/recorded", f"{root}/demos.hdf5"
+        _write_hdf5(hdf5, episodes, steps)
+        passes: dict[str, Callable[[], Any]] = {
+            "record": lambda: _write(folder, episodes, steps),
+            "import HDF5": lambda: import_episodes("hdf5", hdf5, f"{root}/imported"),
+            "inspect HDF5": lambda: inspect_source("hdf5", [hdf5]),
+            "inspect records": lambda: inspect_dataset(folder),
+            "load_episodes": lambda: _drain(data.load_episodes(folder)),
+            "read_episodes": lambda: _drain(data.read_episodes(folder)),
+            "read by step": lambda: _drain(data.read_dataset(folder, _FEATURES, _LABELS, 256)),
+            "find bad records": lambda: data.read_episodes(folder, skip_bad_records=True),
+            "index tasks": lambda: TaskDataset(folder).names,
+            "read each task": lambda: _read_tasks(folder),
+            "draw tasks from memory": lambda: _draw_tasks(folder),
+            "draw tasks from disk": lambda: _draw_tasks(folder, max_cache_bytes=0),
+            "fit to tasks": lambda: _drain(_tasks(folder, max_cache_bytes=0).fit_batches()),
+        }
+        return {name: _time(function) for name, function in passes.items()}
+
+
+def _index(episodes: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, function in passes.items():
-            start = time.process_time()
-            function(folder)
-            seconds[f"{name}, CPU s"] = time.process_time() - start
-    return seconds
+        _write(folder, episodes, 2)
+        return {"index tasks, CPU s": _time(lambda: TaskDataset(folder).names)}
 
 
 def run(quick: bool = False) -> dict[str, dict[str, float]]:
-    many, long = (50, 500) if quick else (1000, 5000)
+    many, long, files = (10, 20, 100) if quick else (200, 1000, 10_000)
     _seconds(10, 2)  # The first run loads modules.
-    sizes = [(many, 20), (10 * many, 20), (10, long), (10, 10 * long)]
-    return {f"{count} episodes of {steps} steps": _seconds(count, steps) for count, steps in sizes}
+    results = {}
+    for sizes in ([(many, 20), (10 * many, 20)], [(10, long), (10, 10 * long)]):
+        small, large = (_seconds(*size) for size in sizes)
+        first, second = (f"{count} episodes of {steps} steps" for count, steps in sizes)
+        results[f"{first} (CPU s)"], results[f"{second} (CPU s)"] = small, large
+        results[f"{second}, over {first}"] = {name: large[name] / small[name] for name in small}
+    return results | {f"{files} episodes of 2 steps, a file each": _index(files)}
 
 
 if __name__ == "__main__":
