@@ -98,7 +98,7 @@ np.save("actions.npy", [RegressionPolicy(p).sample_action(observation)[0] for p 
 
 
 def test_the_robots_line_records_adapts_and_acts_with_no_tensorflow(python, tmp_path):
-    (line,) = [b for b in code_blocks("robot.md", "sh") if "requirements-robot.txt" in b]
+    (line,) = [b for b in code_blocks("robot.md", "console") if "requirements-robot.txt" in b]
     assert line in (ROOT / "requirements-robot.txt").read_text()
     for command in line.split("&&"):
         python("-m", *shlex.split(command), "--quiet")
