@@ -12,6 +12,7 @@ from . import preprocessors as preprocessors
 from . import randomness as randomness
 from . import research as research
 from . import rollouts as rollouts
+from . import serving as serving
 from . import specs as specs
 from . import testing as testing
 from . import training as training
