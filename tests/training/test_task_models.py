@@ -20,9 +20,10 @@ def task(rng, count):
 @pytest.mark.parametrize("learner", [meta.KernelLearner, meta.NearestNeighborLearner])
 def test_a_learner_trains_resumes_and_scores_better(tmp_path, engine, learner):
     def loss_after(steps):
-        base = Reach(mlp, create_optimizer_fn=create_adam_optimizer(0.03))
         tasks = meta.FunctionTaskInputGenerator(task, 12, 12, batch_size=8, num_eval_batches=2)
-        model = meta.TaskModel(base, learner())
+        model = meta.TaskModel(
+            Reach(mlp), learner(), create_optimizer_fn=create_adam_optimizer(0.03)
+        )
         result = train(model, tmp_path, steps, tasks, evaluation=tasks, engine=engine)
         return result.metrics["eval"]["loss"]
 
