@@ -26,7 +26,7 @@ _WILDCARDS = frozenset("*?[]\\")
 
 def normalize(path: PathLike) -> str:
     """The spelling that TensorFlow and `open` take: no `~`, `file://` or trailing slash."""
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise ConfigError(f"Expected a path, found {path!r}")
     path = os.fspath(path)
     scheme, rest = _split(path)
@@ -180,9 +180,10 @@ def open_file(path: PathLike, mode: str = "rb") -> IO[bytes]:
 
 @contextlib.contextmanager
 def without_wildcards(folder: PathLike) -> Iterator[str]:
-    """Yields a name of a folder for TensorFlow's readers of weights, which take it as a pattern."""
+    """Yields a name of a folder for TensorFlow, which takes UTF-8 alone and may see a pattern."""
     folder = normalize(folder)
-    if is_remote(folder) or _WILDCARDS.isdisjoint(folder.replace(os.sep, "/")):
+    is_plain = folder.isprintable() and _WILDCARDS.isdisjoint(folder.replace(os.sep, "/"))
+    if is_plain or is_remote(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory() as temporary:

@@ -36,8 +36,18 @@ def _steps(folder: str, pattern: str) -> list[int]:
 
 def read_record(folder: str) -> dict[str, Any]:
     """What `write_record` was given. The first release wrote none, and that reads as {}."""
-    path = os.path.join(folder, _RECORD)
-    return _files.read_json(path, CheckpointError, _FORMAT_VERSION) if _files.exists(path) else {}
+    return _read(os.path.join(folder, _RECORD))
+
+
+def _read(path: str) -> dict[str, Any]:
+    if not _files.exists(path):
+        return {}
+    try:
+        return dict(_files.read_json(path, CheckpointError, _FORMAT_VERSION))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error}\nNo checkpoint needs that file, so you may delete it."
+        ) from error
 
 
 def write_record(folder: str, record: Mapping[str, Any]) -> None:
@@ -79,10 +89,9 @@ def evaluated_steps(folder: str) -> dict[str, list[int]]:
 
 def read_metrics(folder: str, name: str, step: int) -> dict[str, float] | None:
     """A set's metrics at a step, if they were saved."""
-    path = os.path.join(eval_dir(folder, name), f"metrics-{step}.json")
-    if not _files.exists(path):
+    values = _read(os.path.join(eval_dir(folder, name), f"metrics-{step}.json")).get("metrics")
+    if values is None:
         return None
-    values = _files.read_json(path, CheckpointError, _FORMAT_VERSION).get("metrics", {})
     return {key: math.nan if value is None else value for key, value in values.items()}
 
 

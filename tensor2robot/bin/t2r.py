@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import re
@@ -85,6 +86,8 @@ def run(argv: Sequence[str]) -> int:
 def main(*command: str) -> None:
     """Runs the process's command line, after `command`, and exits."""
     sys.path.append(os.getcwd())  # So that a gin file can import the user's model.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit its encoding.
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" and not os.environ.get("T2R_DEBUG"):
         sys.meta_path.insert(0, QuietTensorFlow())
     sys.exit(run([*command, *sys.argv[1:]]))

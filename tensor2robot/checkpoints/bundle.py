@@ -75,7 +75,7 @@ def write_checkpoint(model_dir: PathLike, contents: Contents) -> Checkpoint:
         _files.make_dirs(model_dir)
         with tf.init_scope(), tf.device("CPU:0"):
             tf.raw_ops.SaveV2(
-                prefix=partial,
+                prefix=os.fsencode(partial),
                 tensor_names=list(tensors),
                 shape_and_slices=[""] * len(tensors),
                 tensors=[tf.convert_to_tensor(value) for value in tensors.values()],

@@ -12,7 +12,7 @@ from tensor2robot._files import PathLike
 from tensor2robot.checkpoints import settings
 from tensor2robot.checkpoints.bundle import Contents, read_checkpoint, write_checkpoint
 from tensor2robot.checkpoints.files import Checkpoint, find_checkpoint, prune_checkpoints
-from tensor2robot.errors import CheckpointError
+from tensor2robot.errors import CheckpointError, ConfigError
 
 UNUSED_STATISTICS = (
     "trained with one that is fitted to the data, such as NormalizingPreprocessor, now without"
@@ -31,8 +31,13 @@ def save_model(model: Any, model_dir: PathLike, step: int = 0) -> Checkpoint:
 
     Raises:
       CheckpointError: If the files cannot be written.
+      ConfigError: If the step is negative or not whole.
     """
-    contents = Contents(step, read_values(model.named_variables), metadata=model_metadata(model))
+    if int(step) < 0 or int(step) != step:
+        raise ConfigError(f"save_model.step: expected a whole number of 0 or more, found {step!r}")
+    contents = Contents(
+        int(step), read_values(model.named_variables), metadata=model_metadata(model)
+    )
     checkpoint = write_checkpoint(model_dir, contents)
     prune_checkpoints(model_dir, keep=None)
     return checkpoint

@@ -132,6 +132,9 @@ class BestExporter(Hook):
       valid_eval_name: The evaluation set to judge by. Needed only if there are several.
       exports_to_keep: None keeps all.
       format: As `export_model` takes.
+
+    Raises:
+      ConfigError: If `compare_fn` is not a function.
     """
 
     def __init__(
@@ -144,6 +147,11 @@ class BestExporter(Hook):
     ) -> None:
         self._name, self._keep, self._format = name, exports_to_keep, format
         compare_fn = compare_fn or create_valid_result_smaller
+        if not callable(compare_fn):
+            raise ConfigError(
+                "The best exporter's compare_fn: expected the likes of "
+                f"create_valid_result_larger('success'), found {compare_fn!r}"
+            )
         parameters = inspect.signature(compare_fn).parameters.values()
         is_factory = all(parameter.default is not parameter.empty for parameter in parameters)
         self._is_better: CompareFn = compare_fn() if is_factory else compare_fn

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tensor2robot import _files
 from tensor2robot._run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.data import MultiEvalRecordInputGenerator
 from tensor2robot.errors import ConfigError, did_you_mean
@@ -67,10 +69,14 @@ class TrainingJob:
 
     def __post_init__(self) -> None:
         if not isinstance(self.t2r_model, AbstractT2RModel):
-            raise _bad("t2r_model", "a model", self.t2r_model, _gin_hint("t2r_model", "MyModel"))
+            hint = _gin_hint("train_eval_model.t2r_model", "MyModel")
+            raise _bad("t2r_model", "a model", self.t2r_model, hint)
         self._check_generators()
         if not self.model_dir:
             raise _bad("model_dir", "the folder whose checkpoints to evaluate", None)
+        if _files.exists(self.model_dir) and not _files.is_dir(self.model_dir):
+            raise _bad("model_dir", "a folder and not a file", self.model_dir)
+        self._check_functions()
         for name, least in _LEAST_COUNTS.items():
             value = getattr(self, name)
             if value is None and name != "max_train_steps":
@@ -101,6 +107,16 @@ class TrainingJob:
             case steps:
                 raise _bad("profile_steps", "a first and a later step, such as (10, 20)", steps)
 
+    def _check_functions(self) -> None:
+        if not _takes_a_model(create := self.create_exporters_fn) and callable(create):
+            expected = "a function of the model, such as @create_default_exporters, or exporters"
+            raise _bad("create_exporters_fn", expected, create)
+        if (start := self.t2r_model.init_from_checkpoint_fn) and not callable(start):
+            raise ConfigError(
+                f"init_from_checkpoint_fn: expected a function of the model, found {start!r}. Use "
+                "@default_init_from_checkpoint_fn, and set that function's checkpoint."
+            )
+
     def _check_generators(self) -> None:
         generators = {f"input_generator_eval[{k!r}]": g for k, g in self.eval_generators.items()}
         if self.input_generator_train is not None:
@@ -111,9 +127,7 @@ class TrainingJob:
                 "or both"
             )
         for name, generator in generators.items():
-            if isinstance(generator, type) or not hasattr(generator, "create_dataset_input_fn"):
-                hint = _gin_hint(name.split("[")[0], "DefaultRecordInputGenerator")
-                raise _bad(name, "an input generator", generator, hint)
+            check_generator(f"train_eval_model.{name}", generator)
         if len({str(name).lower() for name in self.eval_generators}) < len(self.eval_generators):
             found = list(self.eval_generators)  # Their folders would be one on macOS and Windows.
             raise _bad("input_generator_eval", "names that differ in more than case", found)
@@ -132,8 +146,23 @@ class TrainingJob:
         return dict(given) if isinstance(given, Mapping) else {DEFAULT_EVAL_NAME: given}
 
 
-def _gin_hint(argument: str, example: str) -> str:
-    return f" In gin, write train_eval_model.{argument} = @{example}(), with the parentheses."
+def _takes_a_model(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind_partial(None)
+    except TypeError:
+        return False
+    return not (isinstance(function, type) and hasattr(function, "after_checkpoint"))
+
+
+def check_generator(where: str, generator: Any) -> None:
+    """Raises unless an argument is an instance of an input generator."""
+    if isinstance(generator, type) or not hasattr(generator, "create_dataset_input_fn"):
+        hint = _gin_hint(where.split("[")[0], "DefaultRecordInputGenerator")
+        raise ConfigError(f"{where}: expected an input generator, found {generator!r}.{hint}")
+
+
+def _gin_hint(parameter: str, example: str) -> str:
+    return f" In gin, write {parameter} = @{example}(), with the parentheses."
 
 
 def _bad(argument: str, expected: str, found: Any, hint: str = "") -> ConfigError:

@@ -15,6 +15,7 @@ from tensor2robot.checkpoints import find_checkpoint, restore_model
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.training.failures import batches_of, explained
+from tensor2robot.training.job import check_generator
 from tensor2robot.training.train_eval import require_estimator
 
 Predictions = dict[str, np.ndarray]
@@ -43,6 +44,7 @@ def predict_from_model(
     """
     if check_choice("engine", engine, ("default", "estimator")) == "estimator":
         require_estimator()
+    check_generator("predict_from_model.input_generator_predict", input_generator_predict)
     checkpoint, generator = find_checkpoint(model_dir), input_generator_predict
     restore_model(t2r_model, checkpoint)
     generator.set_specification_from_model(t2r_model, "infer")

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tensor2robot.checkpoints.bundle import Contents, write_checkpoint
 from tensor2robot.checkpoints.files import Checkpoint, prune_checkpoints
-from tensor2robot.errors import CheckpointError, DataError, NonFiniteError, T2RError
+from tensor2robot.errors import CheckpointError, ConfigError, DataError, NonFiniteError, T2RError
 from tensor2robot.training import failures, summaries
 from tensor2robot.training.evaluator import Evaluator
 from tensor2robot.training.model_dir import writing
@@ -47,6 +47,12 @@ class Trainer(abc.ABC):
         self._evals = Every(job.eval_every_steps, job.eval_throttle_secs)
         self._scalars = Every(job.save_summary_steps, _SCALAR_SECS)
         self._summaries = Every(job.save_summary_steps, _MODEL_SUMMARY_SECS)
+        for hook in run.hooks:
+            if (every := hook.every_steps or 0) < 0 or every != int(every):
+                raise ConfigError(
+                    f"{type(hook).__name__}.every_steps: expected a whole number above 0 or None, "
+                    f"found {every!r}"
+                )
         self._asked = [Every(hook.every_steps or 1) for hook in run.hooks if hook.wants_summaries]
         self._periods = [job.save_checkpoints_steps, job.save_summary_steps]
         self._periods += [job.eval_every_steps] if self._evaluates else []
@@ -102,7 +108,7 @@ class Trainer(abc.ABC):
         step, job = self.run.step, self.run.job
         marks = [job.max_train_steps, *(mark for mark in job.profile_steps or () if mark > step)]
         marks += [step + period - step % period for period in self._periods if period]
-        return min(marks) - step
+        return int(min(marks)) - step
 
     def wants_model_summaries(self, step: int, is_last: bool) -> bool:
         """Whether the model's own summaries are due at a step."""

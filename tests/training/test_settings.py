@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import sys
 
 import gin
 import keras
@@ -13,7 +14,7 @@ import pytest
 import tensor2robot as t2r
 from tensor2robot.checkpoints import restore_model, save_model
 from tensor2robot.checkpoints.bundle import write_checkpoint
-from tensor2robot.errors import CheckpointError
+from tensor2robot.errors import CheckpointError, ConfigError
 from tensor2robot.export import list_versions
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.models import GeneralRegressionModel, TPUT2RModelWrapper
@@ -21,7 +22,17 @@ from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.training import BestExporter, predict_from_model, train_eval_model
 from tensor2robot.training.record import describe_run, format_run
 from tests.toys import Reach
-from tests.training.jobs import ACTIONS, STATES, Rows, by_hand, linear, loss_of, saved, train
+from tests.training.jobs import (
+    ACTIONS,
+    STATES,
+    Events,
+    Rows,
+    by_hand,
+    linear,
+    loss_of,
+    saved,
+    train,
+)
 
 pytestmark = pytest.mark.both_engines
 SPECS = {"state": {"shape": [3]}}, {"action": {"shape": [2]}}
@@ -191,3 +202,31 @@ def test_the_best_export_is_judged_on_todays_data(tmp_path, engine, is_old, new_
     run(3, 10 * ACTIONS if new_data == "worse for all" else 0.9 * at_first)
     assert json.loads((tmp_path / "export/best.json").read_text())["step"] == best
     assert len(list_versions(tmp_path / "export/best")) == 1 + (best == 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other file systems take only Unicode")
+def test_a_folder_whose_name_is_not_utf_8_trains_and_resumes(tmp_path, engine):
+    folder = tmp_path / "caf\udce9"
+    train(linear(), folder, 1, engine=engine)
+    result = train(linear(), folder, 2, evaluation=Rows(), engine=engine)
+    assert result.metrics["eval"]["loss"] == pytest.approx(loss_of(by_hand(2)[-1]), rel=1e-5)
+    assert list(folder.glob("events.*")) and list(folder.glob("eval/events.*"))
+
+
+def test_a_step_that_no_reader_would_find_is_never_saved(tmp_path):
+    assert save_model(linear(), tmp_path, 1e3).path.endswith("ckpt-1000")
+    for step in (-1, 0.5):
+        with pytest.raises(ConfigError, match="whole number"):
+            save_model(linear(), tmp_path, step)
+
+
+def test_mistakes_in_hooks_and_a_damaged_record_name_their_fix(tmp_path):
+    with pytest.raises(ConfigError, match="create_valid_result_larger"):
+        BestExporter(compare_fn="loss")
+    with pytest.raises(ConfigError, match="expected an input generator"):
+        predict_from_model(linear(), None, tmp_path)
+    with pytest.raises(ConfigError, match="every_steps: expected a whole number"):
+        train(linear(), tmp_path, 1, hooks=[Events(every_steps=0.5)])
+    (tmp_path / "training.json").write_text("{")
+    with pytest.raises(CheckpointError, match="you may delete it"):
+        describe_run(tmp_path)

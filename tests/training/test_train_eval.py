@@ -14,7 +14,7 @@ from tensor2robot.checkpoints import list_checkpoints
 from tensor2robot.data import GeneratorInputGenerator
 from tensor2robot.errors import ConfigError, DataError, MissingExtraError, NonFiniteError
 from tensor2robot.models.optimizers import piecewise_linear
-from tensor2robot.training import predict_from_model, train_eval_model
+from tensor2robot.training import LatestExporter, predict_from_model, train_eval_model
 from tests.toys import Reach, normalized_mlp
 from tests.training.jobs import (
     ACTIONS,
@@ -261,6 +261,11 @@ def test_batch_norm_averages_move_and_predictions_use_them(tmp_path):
         ({"strategy": "multi_worker"}, "TF_CONFIG: expected a task"),
         ({"mixed_precision": "mixed_float16"}, "mixed_bfloat16"),
         ({"run_config": object()}, "run_config is for"),
+        ({"model_dir": __file__}, "a folder and not a file"),
+        ({"model_dir": "a\0b"}, "Expected a path"),
+        ({"create_exporters_fn": LatestExporter}, "expected a function of the model"),
+        ({"create_exporters_fn": lambda: []}, "expected a function of the model"),
+        ({"t2r_model": Reach(init_from_checkpoint_fn="runs/a")}, "set that function's checkpoint"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, arguments, message):
