@@ -12,6 +12,7 @@ from tensor2robot.bin import rollout_stage
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.meta_learning.evaluation import FineTuningControl, evaluate_recorded_tasks
 from tensor2robot.meta_learning.evaluation.motion_controls import ActionKinds
+from tensor2robot.meta_learning.evaluation.plot import plot_report
 from tensor2robot.meta_learning.evaluation.tables import describe_report
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, load_task_split
 from tensor2robot.predictors import load_predictor
@@ -40,11 +41,11 @@ def score_recorded(args: argparse.Namespace) -> None:
     if report["num_demos"] and not report["fine_tuning"]:
         _log.info("For the fine-tuning control, add --fine_tune DIR and the run's --gin_configs.")
     if args.out:
-        path = os.path.join(
-            _files.normalize(args.out), "reports", f"recorded_gs{predictor.global_step}.json"
-        )
-        write_report(path, report)
-        print(f"Wrote {path}")
+        name = f"recorded_gs{predictor.global_step}"
+        stem = os.path.join(_files.normalize(args.out), "reports", name)
+        write_report(f"{stem}.json", report)
+        _files.write_bytes(f"{stem}.png", plot_report(report))
+        print(f"Wrote {stem}.json\nWrote {stem}.png")
 
 
 def _action_kinds(words: list[str]) -> ActionKinds:

@@ -14,25 +14,24 @@ _MAX_TASKS = 20
 def describe_report(report: Report) -> str:
     """Tables of the conditions, of what the model gains over each control, and of the tasks."""
     tasks, counts, labels = report["tasks"], report["num_demos"], report["labels"]
-    controls = report["controls"] or {"metrics": {}}
-    scope = f"{report['error'].capitalize()} on {_counted(len(tasks), 'task')}"
+    scope = f"{report['error'].capitalize()} on {counted(len(tasks), 'task')}"
     over = f", over {', '.join(labels)}" if labels else ""
-    cells = report["metrics"] | controls["metrics"]
-    parts = [f"{scope}{over}, with 95% intervals:\n{_by_condition(cells, counts)}"]
+    cells = all_metrics(report)
+    parts = [f"{scope}{over}, with 95% intervals:\n{_conditions_table(cells, counts)}"]
     parts += [
-        f"Of {label} alone:\n{_by_condition(own, counts)}"
+        f"Of {label} alone:\n{_conditions_table(own, counts)}"
         for label, own in report["by_label"].items()
     ]
     if report["gains"]:
         parts.append(
             "Each control's error minus the model's, task by task (above 0: the model is "
-            f"better):\n{_by_condition(report['gains'], counts)}"
+            f"better):\n{_conditions_table(report['gains'], counts)}"
         )
     keys = [f"{NO_DEMOS}/0", *(f"{ADAPTED}/{count}" for count in counts)]
     worst = sorted(tasks, key=lambda name: -tasks[name][keys[-1]]["mean"])[:_MAX_TASKS]
     rows = [[name, *(describe_mean(tasks[name][key]) for key in keys)] for name in worst]
     which = "Each task" if len(tasks) <= _MAX_TASKS else f"The {_MAX_TASKS} hardest tasks"
-    header = ["task", NO_DEMOS, *(_counted(count, "demo") for count in counts)]
+    header = ["task", NO_DEMOS, *(counted(count, "demo") for count in counts)]
     parts.append(f"{which}, with intervals over its records:\n{_table([header, *rows])}")
     return "\n\n".join([*parts, *_notes(report), *_verdict(report)])
 
@@ -66,25 +65,31 @@ def _verdict(report: Report) -> list[str]:
             is_clear = gain["ci95"] is not None and abs(gain["mean"]) > gain["ci95"]
             (unclear if not is_clear else better if gain["mean"] > 0 else worse).append(control)
     lines = [f"\n  {words}: {', '.join(names)}" for words, names in groups.items() if names]
-    start = f"With {_counted(most, 'demo')}, the model is" if most else "The model is"
+    start = f"With {counted(most, 'demo')}, the model is" if most else "The model is"
     return [start + "".join(lines)] if lines else []
 
 
-def _by_condition(cells: Report, counts: list[int]) -> str:
+def all_metrics(report: Report) -> Report:
+    """The summaries of the model and of the controls."""
+    return report["metrics"] | (report["controls"] or {}).get("metrics", {})
+
+
+def by_condition(cells: Report, counts: list[int]) -> dict[str, list[Report]]:
     """A row for each condition. One that takes no demonstrations is the same in every column."""
     conditions = dict.fromkeys(key.rpartition("/")[0] for key in cells)
-    rows = [
-        [
-            name,
-            *(describe_mean(cells.get(f"{name}/{n}") or cells[f"{name}/0"]) for n in counts or [0]),
-        ]
+    return {
+        name: [cells.get(f"{name}/{n}") or cells[f"{name}/0"] for n in counts or [0]]
         for name in sorted(conditions, key=lambda name: name != ADAPTED)
-    ]
-    header = [["", *(_counted(count, "demo") for count in counts)]] if counts else []
+    }
+
+
+def _conditions_table(cells: Report, counts: list[int]) -> str:
+    rows = [[name, *map(describe_mean, row)] for name, row in by_condition(cells, counts).items()]
+    header = [["", *(counted(count, "demo") for count in counts)]] if counts else []
     return _table([*header, *rows])
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 

@@ -10,7 +10,7 @@ _DATA_FLAGS = ("task_key", "tasks", "subset", "model_dir", "fine_tune", "actions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", help="the folder that gets the report, and the GIF")
+    parser.add_argument("--out", help="the folder that gets the report, and its GIF or plot")
     rollout_stage.add_arguments(parser)
     group = parser.add_argument_group("on recorded tasks, with no environment")
     group.add_argument("--data", help="episodes or records of several tasks")

@@ -5,10 +5,12 @@ import types
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 import tensor2robot as t2r
 from tensor2robot.bin import t2r as command
 from tensor2robot.errors import ConfigError, DataError, SpecError
+from tensor2robot.meta_learning import KernelLearner, NearestNeighborLearner, TaskModel
 from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
 from tensor2robot.meta_learning.evaluation.scoring import joined
 from tensor2robot.meta_learning.evaluation.squared_error import SquaredError
@@ -116,6 +118,22 @@ def test_the_command_scores_the_runs_test_tasks(export, data, run_dir, capsys):
     report = json.loads((run_dir / "reports/recorded_gs0.json").read_text())
     assert list(report["tasks"]) == ["a", "b"]
     assert "2.5 ± 19" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", [KernelLearner, NearestNeighborLearner])
+def test_the_closed_form_learners_are_scored_and_plotted_by_label(learner, data, tmp_path):
+    labels = {"action/$x$": {"shape": [2], "name": "action"}, "y": {"shape": [2], "name": "joints"}}
+    keras.utils.set_random_seed(0)
+    base = t2r.GeneralRegressionModel({"state": {"shape": [2], "name": "joints"}}, labels, [4])
+    export = t2r.export_model(TaskModel(base, learner=learner()), None, tmp_path / "export")
+    assert command.run(["eval", export, "--data", data, "--out", str(tmp_path)]) == 0
+    report = json.loads((tmp_path / "reports/recorded_gs0.json").read_text())
+    errors = means(report["by_label"]["action/$x$"])
+    assert errors["adapted/2"] < errors["wrong_demos/2"] / 2
+    assert report["labels"] == list(labels)
+    with Image.open(tmp_path / "reports/recorded_gs0.png") as picture:
+        assert picture.height > 700  # Two rows of panels.
 
 
 CONFIG = """
