@@ -132,7 +132,7 @@ def swaps(folder: str, quick: bool) -> Results:
         for format, paths in exports.items():
             path = os.path.join(folder, format)
             paths.append(t2r.export_model(model, None, path, format, global_step=step))
-    count, seconds = (2, 5) if quick else (20, 30)
+    count, seconds = (2, 10) if quick else (20, 30)
     with ThreadPoolExecutor() as pool:  # Side by side, since each mostly sleeps.
         runs = {name: pool.submit(_swaps, paths, count, seconds) for name, paths in exports.items()}
         return {f"eight clients through swaps, {name}": run.result() for name, run in runs.items()}

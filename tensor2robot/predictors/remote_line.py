@@ -20,6 +20,7 @@ from tensor2robot.predictors.remote_protocol import Message, encode
 
 _ENVELOPE_BYTES = 64
 _RETRY_SECS = 0.1
+_CONNECT_SECS = 5.0  # A deadline of one tick is too short for a handshake.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Line:
 
     def _open(self) -> Link:
         settings = self.settings
-        link = Link(settings.url, settings.key, settings.deadline)
+        link = Link(settings.url, settings.key, max(settings.deadline, _CONNECT_SECS))
         if self._task is None:
             return link
         try:

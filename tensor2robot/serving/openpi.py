@@ -41,6 +41,7 @@ class OpenpiPolicy:
         self._specs = predictor.manifest.inputs(SERVING)
         self._window = predictor.episode_window or EpisodeWindow()
         self._is_sequence = any(spec.is_sequence for spec in predictor.label_specs.values())
+        self._takes_tasks = takes_tasks(predictor)
         names = [name for key, spec in self._specs.items() for name in (key, spec.name) if name]
         if unknown := [name for name in rename.values() if name not in names]:
             raise ConfigError(f"rename: expected the model's features {names}, found {unknown}")
@@ -48,12 +49,15 @@ class OpenpiPolicy:
 
     def infer(self, observation: Message) -> Message:
         """Returns the reply. Its arrays all start with the chunk's axis, as openpi's must."""
+        features = self._features(observation)
+        if self._takes_tasks and self._specs.keys() & features.keys():
+            return dict(self._predictor.predict(features))
         if self._predictor.manifest.adapts:  # Its answers would look like actions, and be wrong.
             raise SpecError(
                 "This model adapts, and has no task yet. Serve what `t2r adapt` saves, or connect "
                 'with t2r.load_predictor("ws://...") and call adapt.'
             )
-        outputs = self._predictor.predict(self._features(observation))
+        outputs = self._predictor.predict(features)
         reply: Message = {}
         for key, value in outputs.items():
             if value.ndim == 0 or key == NOVELTY:
@@ -82,7 +86,7 @@ class OpenpiPolicy:
     def _try_actions(self, keys: tuple[str, ...]) -> ActionOutputs | None:
         """Finds out now, rather than at a robot's first call, whether there are `actions`."""
         actions = ActionOutputs(keys, self._predictor.label_specs)
-        if takes_tasks(self._predictor):
+        if self._takes_tasks:
             return None
         sample = {key: value[0] for key, value in made_up_batch(self._specs, 1).items()}
         try:

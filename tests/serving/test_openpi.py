@@ -5,7 +5,7 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError
-from tests.serving.toys import Toy, array, plain_client
+from tests.serving.toys import STATE, Toy, array, plain_client
 
 IMAGE = {"shape": [4, 5, 3], "dtype": "uint8"}
 PIXELS = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
@@ -101,6 +101,17 @@ def test_a_history_must_be_sent_whole_and_a_batch_is_refused(serve):
 
 def test_a_model_with_no_task_gives_no_actions(serve, kernel):
     with plain_client(serve(t2r.load_predictor(kernel.first))) as client:
+        assert "has no task yet" in client.infer({"state": array([1, 2])})
+
+
+def test_a_model_that_takes_whole_tasks_answers_one(serve):
+    features = {
+        f"{side}/features/state": {"shape": [None, 2]} for side in ("condition", "inference")
+    }
+    toy = Toy(lambda batch: {"sum": sum(batch.values())}, features, sample_feature_spec=STATE)
+    toy.can_adapt, toy._adaptable_manifest = True, toy.manifest
+    with plain_client(serve(toy)) as client:
+        assert client.infer(dict.fromkeys(features, array([[1, 2]])))["sum"].tolist() == [[2, 4]]
         assert "has no task yet" in client.infer({"state": array([1, 2])})
 
 
