@@ -17,6 +17,7 @@ from tensor2robot.meta_learning.evaluation.squared_error import SquaredError
 from tensor2robot.meta_learning.evaluation.trials import ADAPTED, NO_DEMOS, Errors, Trials
 from tensor2robot.meta_learning.tasks import TaskDataset
 from tensor2robot.policies.outputs import action_labels
+from tensor2robot.policies.policy import needs_task, seed_noise
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import check_finite
 from tensor2robot.rollouts.statistics import summarize
@@ -64,7 +65,7 @@ def evaluate_recorded_tasks(
       label_key: The label, or the labels, to score. None: all that the model predicts, which
         must cover the action.
       error_fn: In place of their mean squared difference: takes one record's (outputs, labels).
-      seed: Decides the draws.
+      seed: Decides the draws, and the noise of a model that samples its actions.
       actions: "absolute" if an action is a target, such as a pose, or "relative" if it is a change
         or a velocity. A list gives each number its own kind, and a dict each label. None: `still`
         and `constant_velocity` are scored both ways, as `..._if_absolute` and `..._if_relative`.
@@ -87,12 +88,12 @@ def evaluate_recorded_tasks(
         raise ConfigError(
             f"Expected a list of tasks and 1 or more draws, found {tasks!r} and {num_draws}"
         )
-    adapts = predictor.can_adapt and not getattr(predictor, "demonstrations", ())
-    counts = _counts(num_demos, min(map(dataset.count, names))) if adapts else []
+    counts = _counts(num_demos, min(map(dataset.count, names))) if needs_task(predictor) else []
     if not counts and (num_demos or fine_tuning):
         raise ConfigError(
             f"{predictor.model_path} does not adapt, or has its task, so it takes no demonstrations"
         )
+    seed_noise(predictor, seed)
     with predictor.adapt() if counts else contextlib.nullcontext(predictor) as unadapted:
         specs = {k: ArraySpec.of(spec) for k, spec in unadapted.get_label_specification().items()}
         squared = SquaredError(output_key, label_key, action_labels(specs))

@@ -10,7 +10,7 @@ from tensor2robot._files import PathLike
 from tensor2robot.errors import DataError
 from tensor2robot.export.array_spec import ArraySpec, input_specs
 from tensor2robot.policies.observations import step_specs
-from tensor2robot.policies.policy import Policy, predictor_of
+from tensor2robot.policies.policy import Policy, needs_task, predictor_of, seed_noise
 from tensor2robot.policies.transitions import StepFiller, Transition
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.specs.window import EpisodeWindow
@@ -35,7 +35,7 @@ class MetaLearningPolicy(Policy):
     _unadapted: AbstractPredictor | None = None
 
     def reset_task(self) -> None:
-        """Forgets the task: the policy acts as it does with no demonstrations."""
+        """Forgets the task: the policy acts as it did before `adapt`."""
         self._replace(None)
 
     def adapt(self, episode_data: Iterable[Episode] | PathLike) -> None:
@@ -69,6 +69,11 @@ class MetaLearningPolicy(Policy):
         derived = [p for p in (self._adapted, self._unadapted) if p is not None]
         return all([super().restore(), *(predictor.restore() for predictor in derived)])
 
+    def seed(self, seed: int | None) -> None:
+        super().seed(seed)
+        for derived in (self._adapted, self._unadapted):
+            seed_noise(derived, seed)
+
     def init_randomly(self) -> None:
         super().init_randomly()
         self._adapted = self._unadapted = None
@@ -86,7 +91,7 @@ class MetaLearningPolicy(Policy):
         if self._adapted is not None:
             return self._adapted
         predictor = predictor_of(self)
-        if self._unadapted is None and predictor.can_adapt:
+        if self._unadapted is None and needs_task(predictor):
             self._unadapted = predictor.adapt()
         return self._unadapted or predictor
 

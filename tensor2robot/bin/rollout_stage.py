@@ -153,11 +153,12 @@ def _policy_class(predictor: Any) -> Callable[..., Any]:
     from tensor2robot import policies
     from tensor2robot.policies.actions import is_action
     from tensor2robot.policies.cem import HIDDEN_STATE
+    from tensor2robot.policies.policy import needs_task
     from tensor2robot.specs.task_keys import INFERENCE_FEATURES
 
     keys = [key.removeprefix(f"{INFERENCE_FEATURES}/") for key in predictor.feature_specs]
     is_critic = any(map(is_action, keys))
-    if predictor.can_adapt:
+    if needs_task(predictor):
         meta_policies = importlib.import_module("tensor2robot.meta_learning.policies")
         return meta_policies.MAMLCEMPolicy if is_critic else meta_policies.MAMLRegressionPolicy
     if is_critic:

@@ -19,7 +19,7 @@ class Policy(abc.ABC):
       predictor: Such as `load_predictor` returns. A scripted policy needs none.
       action_space: Limits the actions: a Gymnasium space, a pair (low, high), or a dict of those
         by label. Rollouts give a policy that has none the environment's.
-      seed: For whatever the policy draws at random.
+      seed: For whatever the policy, or its predictor, draws at random.
 
     Attributes:
       explore: Whether an exploring policy explores. Evaluation turns it off.
@@ -42,6 +42,8 @@ class Policy(abc.ABC):
         self._predictor = predictor
         self._action_space, self._limits = action_space, ActionLimits(action_space)
         self._random = np.random.default_rng(seed)
+        if seed is not None:
+            seed_noise(predictor, seed)
         self.explore = True
 
     @abc.abstractmethod
@@ -102,12 +104,13 @@ class Policy(abc.ABC):
         self._predictor.init_randomly()
 
     def seed(self, seed: int | None) -> None:
-        """Starts the policy's random draws again.
+        """Starts the random draws of the policy and its predictor again.
 
         Args:
           seed: Decides them. None: they differ from run to run.
         """
         self._random = np.random.default_rng(seed)
+        seed_noise(self._predictor, seed)
 
     def pack(self, state: Any, context: Any = None, timestep: int = 0) -> Any:
         """Returns an observation as one step's features, as the model and the records get it.
@@ -152,6 +155,17 @@ class Policy(abc.ABC):
     def model_path(self) -> str | None:
         """Where the weights came from, or None with no predictor."""
         return None if self._predictor is None else self._predictor.model_path
+
+
+def needs_task(predictor: AbstractPredictor) -> bool:
+    """Whether it adapts and has no task yet. A task that can be taught further adapts too."""
+    return predictor.can_adapt and not getattr(predictor, "demonstrations", ())
+
+
+def seed_noise(predictor: AbstractPredictor | None, seed: int | None) -> None:
+    """Seeds a model that samples its actions, apart from the caller's own draws from `seed`."""
+    if predictor is not None and hasattr(predictor, "seed"):
+        predictor.seed(None if seed is None else int(np.random.default_rng(seed).integers(2**62)))
 
 
 def predictor_of(policy: Policy) -> AbstractPredictor:

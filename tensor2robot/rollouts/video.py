@@ -62,7 +62,7 @@ class Video:
         self._open, self._steps, self._stride = {}, 0, 1
 
     def encode(self) -> bytes | None:
-        """The GIF, or None if there was nothing to see."""
+        """Returns the GIF, or None if there was nothing to see."""
         if not self._frames:
             return None
         (first, *rest), durations = zip(*self._frames, strict=True)

@@ -71,3 +71,20 @@ def test_restore_reports_a_failure():
     predictor.restore = lambda: False
     assert not RegressionPolicy(predictor).restore()
     assert not PerEpisodeSwitchPolicy(RandomPolicy, RegressionPolicy, 0.5, predictor).restore()
+
+
+def test_a_policys_seed_reaches_a_model_that_samples_its_actions():
+    def drawn(policy):
+        return [policy.SelectAction([0, 0]).tolist() for _ in range(2)]
+
+    def sampler():
+        predictor = echo()
+        predictor.seed = lambda seed: setattr(predictor, "random", np.random.default_rng(seed))
+        predictor.function = lambda batch: predictor.random.normal(size=(1, 2))
+        return predictor
+
+    policy = RegressionPolicy(sampler(), seed=1)
+    first = drawn(policy)
+    assert first == drawn(RegressionPolicy(sampler(), seed=1)) != drawn(policy)
+    policy.seed(1)
+    assert drawn(policy) == first

@@ -36,6 +36,15 @@ def test_eval_adapts_an_export_on_each_number_of_demonstrations(tmp_path_factory
     assert first == second
 
 
+def test_eval_scores_a_task_that_kept_its_demonstrations_as_it_is(tmp_path_factory, tmp_path):
+    export = t2r.load_predictor(exported(tmp_path_factory, offset_learner))
+    task = export.adapt({"state": [[0, 0]]}, {"action": [[0.3, 0.4]]})
+    task.save("task", keep_demonstrations=True)
+    assert run(["eval", "task", *f"--env {ENV} --num_episodes 2 --out .".split()]) == 0
+    report = json.loads((tmp_path / "reports/eval_gs0_t0.json").read_text())
+    assert report["metrics"]["reward"]["mean"] == pytest.approx(3 * -0.5)
+
+
 def test_the_pages_config_serves_all_three_commands(tmp_path, capsys):
     (tmp_path / "pendulum.gin").write_text(code_blocks("rollouts.md", "gin")[0])
     small = ["collect_eval_loop.num_collect = 2", "collect_eval_loop.num_eval = 1"]

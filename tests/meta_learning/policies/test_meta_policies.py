@@ -44,6 +44,11 @@ def test_a_policy_adapts_once_and_forgets_with_the_task(predictor, monkeypatch):
     assert act(policy, [1, 1]) == [1, 1] and policy.report == {}
 
 
+def test_a_policy_keeps_the_task_that_its_predictor_came_with(predictor):
+    policy = MAMLRegressionPolicy(predictor.adapt({"state": [[0, 0]]}, {"action": [[2, -1]]}))
+    assert act(policy) == [2, -1]
+
+
 def test_episodes_may_be_dicts_or_recordings_of_unequal_lengths(predictor, tmp_path):
     policy = MAMLRegressionPolicy(predictor)
     policy.adapt([DEMO, {"joints": [[0, 0]], "action": [[5, 2]]}])
