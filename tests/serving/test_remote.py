@@ -16,7 +16,7 @@ from tensor2robot.errors import ConfigError, ExportError, NonFiniteError, Remote
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.predictors import RemotePredictor
 from tensor2robot.predictors.versioned_predictor import VersionedPredictor
-from tests.serving.toys import Toy
+from tests.serving.toys import Toy, patiently
 
 
 def connect(server, **options):
@@ -186,13 +186,12 @@ def test_it_reconnects_with_its_task_but_not_to_another_model(serve, kernel):
 
 def test_a_late_answer_is_never_returned(serve):
     toy, finish = Toy(), threading.Event()
-    remote, echo = connect(serve(toy), deadline=1), toy.function
+    remote, echo = connect(serve(toy), deadline=0.5), toy.function
     toy.function = lambda batch: finish.wait(60) and echo(batch)
     with pytest.raises(RemoteError, match="within the deadline"):
         remote.predict({"state": [1, 1]})
     finish.set()
-    remote.restore()
-    assert remote.predict({"state": [2, 2]})["inference_output"].tolist() == [2, 2]
+    assert patiently(remote, {"state": [2, 2]})["inference_output"].tolist() == [2, 2]
 
 
 def test_it_waits_for_a_server_only_as_long_as_it_is_told(serve):

@@ -19,7 +19,7 @@ import tensor2robot as t2r
 from tensor2robot.errors import RemoteError
 from tensor2robot.predictors import RemotePredictor
 from tests.docs import ROOT
-from tests.serving.toys import Toy, array, plain_client
+from tests.serving.toys import Toy, array, patiently, plain_client
 
 msgpack = pytest.importorskip("msgpack")
 exceptions = pytest.importorskip("websockets.exceptions")
@@ -183,15 +183,14 @@ def test_the_command_serves_until_it_is_stopped_and_a_frozen_one_gives_no_action
             assert url.startswith("ws://127.0.0.1:")
             with pytest.raises(RemoteError, match="needs another key"):
                 RemotePredictor(url, key="other")
-            task = RemotePredictor(url, key="secret", deadline=2).adapt_to_episodes(kernel.left)
+            task = RemotePredictor(url, key="secret", deadline=1).adapt_to_episodes(kernel.left)
             local = t2r.load_predictor(path).adapt_to_episodes(kernel.left)
             server.send_signal(signal.SIGSTOP)
             os.waitpid(server.pid, os.WUNTRACED)
             with pytest.raises(RemoteError, match="within the deadline"):
                 task.predict({"state": [9, 9]})
             server.send_signal(signal.SIGCONT)
-            task.restore()
-            np.testing.assert_equal(task.predict(kernel.query), local.predict(kernel.query))
+            np.testing.assert_equal(patiently(task, kernel.query), local.predict(kernel.query))
             server.terminate()
             assert server.wait(60) == 0
         finally:

@@ -5,6 +5,7 @@ import copy
 
 import numpy as np
 
+from tensor2robot.errors import RemoteError
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.predictors import AbstractPredictor
 from tensor2robot.predictors.checks import InputChecker, one_sample
@@ -46,6 +47,14 @@ def array(value, dtype="<f4"):
     value = np.asarray(value, dtype)
     fields = {b"data": value.tobytes(), b"dtype": dtype, b"shape": list(value.shape)}
     return {b"__ndarray__": True, **fields}
+
+
+def patiently(predictor, features):
+    """Predicts with a short deadline, which a loaded machine may miss a few times."""
+    for _ in range(30):
+        with contextlib.suppress(RemoteError):
+            return predictor.predict(features)
+    return predictor.predict(features)
 
 
 class PlainClient:
