@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot import _files
 from tensor2robot._run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.checkpoints import Checkpoint, model_state
 from tensor2robot.checkpoints.bundle import Contents
@@ -137,12 +138,13 @@ class _Engine(Evaluator):
     def _one_pass(self, name: str, checkpoint: Checkpoint, stop: Stop) -> dict[str, float]:
         run, generator = self._run, self._run.job.eval_generators[name]
         counter = _BatchCounter()
-        with _input_explained(generator):
+        folder, prefix = os.path.split(checkpoint.path)
+        with _input_explained(generator), _files.without_wildcards(folder) as folder:
             results = self.estimator.evaluate(
                 prepared_input_fn(run.model, generator),
                 steps=run.job.eval_steps,
                 hooks=[*self._eval_hooks, counter],
-                checkpoint_path=checkpoint.path,
+                checkpoint_path=os.path.join(folder, prefix),
                 name=None if name == DEFAULT_EVAL_NAME else name,
             )
         results["loss"] = results.pop(EXACT_LOSS)
