@@ -42,12 +42,13 @@ test-install: $(MAIN)
 	.venv/bin/pytest -q -m install tests/test_installing.py
 
 # pdoc follows `__all__`, which lists no packages, so each page is named.
+# It also stubs out subprocesses, which MuJoCo's search for a GL library needs.
 PAGES := $(wildcard tensor2robot/*/__init__.py tensor2robot/research/*/__init__.py)
 PAGES := $(subst /,.,$(PAGES:/__init__.py=)) tensor2robot.data.importers
 PAGES := $(filter-out %.bin %.sweeps %.utils,$(PAGES)) tensor2robot.errors tensor2robot.randomness
 
 docs: $(MAIN)
-	.venv/bin/pdoc --docformat google --output-directory build/docs tensor2robot $(PAGES)
+	MUJOCO_GL=disable .venv/bin/pdoc --docformat google --output-directory build/docs tensor2robot $(PAGES)
 
 lint: $(MAIN)
 	.venv/bin/ruff check .

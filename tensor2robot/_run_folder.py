@@ -14,7 +14,7 @@ import tokenize
 from collections.abc import Mapping
 from typing import Any
 
-from tensor2robot import _files, _gin_text
+from tensor2robot import _files
 from tensor2robot.errors import CheckpointError
 
 DEFAULT_EVAL_NAME = "eval"
@@ -68,6 +68,8 @@ def find_config(folder: str, step: int) -> str | None:
 
 def read_config(folder: str, step: int) -> dict[str, Any]:
     """The bindings of `find_config`'s file, or {}."""
+    from tensor2robot import _gin_text  # A robot runs `t2r inspect`, and has no gin.
+
     path = find_config(folder, step)
     try:
         return _gin_text.bindings(_files.read_text(path, CheckpointError)) if path else {}

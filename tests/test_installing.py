@@ -117,4 +117,6 @@ def test_the_robots_line_records_adapts_and_acts_with_no_tensorflow(python, tmp_
 
     expected = task.predict({"state": states[0]})["action"]
     np.testing.assert_allclose(np.load(tmp_path / "actions.npy"), [expected] * 4, atol=1e-3)
-    python("-m", "tensor2robot.bin.t2r", "inspect", tmp_path / "model.tflite")
+    command, out = ["-m", "tensor2robot.bin.t2r"], tmp_path / "commanded.tflite"
+    python(*command, "adapt", tmp_path / "model.tflite", tmp_path / "demos", "--out", out)
+    python(*command, "inspect", out)
