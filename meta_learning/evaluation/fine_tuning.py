@@ -39,6 +39,9 @@ class FineTuningControl:
       learning_rates: Those to choose from.
       num_steps: Likewise.
       batch_size: Of pre-training, and the most samples in a step of fine-tuning.
+
+    Raises:
+      ConfigError: If `t2r_model` adapts, or there are no settings to choose from.
     """
 
     def __init__(
@@ -69,7 +72,20 @@ class FineTuningControl:
     def prepare(
         self, scorer: Scorer, tasks: Sequence[str], counts: Sequence[int]
     ) -> dict[str, Any]:
-        """Pre-trains and tunes, never on `tasks`, and returns what it chose."""
+        """Pre-trains, and chooses how to fine-tune.
+
+        Args:
+          scorer: Reads the tasks and scores predictions.
+          tasks: Those that will be scored. It neither trains nor tunes on them.
+          counts: The numbers of demonstrations that they will have.
+
+        Returns:
+          What it chose.
+
+        Raises:
+          ConfigError: If one of `tasks` is a training task, or no task has enough records to tune
+            on.
+        """
         train, validation = (list(self._split.get(key, ())) for key in ("train", "validation"))
         if seen := sorted(set(tasks) & set(train)):
             raise ConfigError(f"Expected held-out tasks, found the training tasks {some(seen)}")
@@ -95,7 +111,7 @@ class FineTuningControl:
         return {"model_dir": self._model_dir, "step": step, "tuned_on": tuning, "chosen": chosen}
 
     def fine_tune(self, demonstrations: Sequence[Record]) -> Predict:
-        """Returns the `predict` of the model after fine-tuning. The model does not change."""
+        """Returns the `predict` of a copy of the model that is fine-tuned on `demonstrations`."""
         return self._tuner.fine_tune(*joined(demonstrations), *self._chosen[len(demonstrations)])
 
     def _tune(self, scorer: Scorer, names: Sequence[str], counts: Sequence[int]) -> None:

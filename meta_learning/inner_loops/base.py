@@ -25,11 +25,11 @@ class InnerLoop(Recorded, abc.ABC):
 
     @abc.abstractmethod
     def select(self, survey: Survey) -> list[str]:
-        """The paths of the variables to adapt."""
+        """Returns the paths of the variables to adapt, among those of the base model's `survey`."""
 
     @abc.abstractmethod
     def step(self, condition: Condition, weights: Weights, learned: Weights, index: int) -> Weights:
-        """Calls `condition.run(weights)` once, and returns the next weights.
+        """Makes one pass, by `condition.gradients` or `condition.run`; returns the next weights.
 
         Args:
           condition: The task's demonstrations.
@@ -39,17 +39,33 @@ class InnerLoop(Recorded, abc.ABC):
         """
 
     def create_variables(self, survey: Survey, num_steps: int) -> dict[str, Any]:
-        """The loop's own variables, by path. Only the outer step trains them."""
+        """Makes the loop's own variables, which only the outer step trains.
+
+        Args:
+          survey: Of the base model.
+          num_steps: In training.
+
+        Returns:
+          The variables, by path.
+        """
         return {}
 
     def head(self, survey: Survey) -> str | None:
-        """The one layer that adapts, if there is just one."""
+        """Returns the path of the one layer in `survey` that adapts, if there is just one."""
         return None
 
     def step_loss_weights(self, num_steps: int) -> Sequence[float]:
-        """How much the inference samples' loss after each step counts in training."""
+        """Returns how much the inference loss after each of `num_steps` counts in training."""
         return [0.0] * (num_steps - 1) + [1.0]
 
     def redirect(self, initial: Weights, adapted: Weights) -> tuple[Weights, tf.Tensor | None]:
-        """Returns the weights for the inference samples, and a term to add to the outer loss."""
+        """Lets a loop change what the outer step differentiates.
+
+        Args:
+          initial: The weights before the first step.
+          adapted: Those after the last.
+
+        Returns:
+          The weights for the inference samples, and a term to add to the outer loss, or None.
+        """
         return adapted, None

@@ -44,7 +44,12 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
       clip_norm: If set, ∇L is scaled down to at most this global norm.
       loss_output: If set, L is the mean of this output of the base model, such as a loss that it
         learns. Nothing then reads the condition labels.
+
+    Raises:
+      ConfigError: If `clip_norm` is not positive.
     """
+
+    adjustable_settings = ("use_second_order",)
 
     def __init__(
         self,
@@ -110,7 +115,11 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
 
 @gin.configurable
 class MetaSGDInnerLoop(MAMLInnerLoopGradientDescent):
-    """Learns a rate for every single weight: θ ← θ − α ∘ ∇L(θ) (Li et al., 2017)."""
+    """Learns a rate for every single weight: θ ← θ − α ∘ ∇L(θ) (Li et al., 2017).
+
+    Args:
+      **kwargs: For `MAMLInnerLoopGradientDescent`.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -128,6 +137,7 @@ class MAMLPlusPlusInnerLoop(MAMLInnerLoopGradientDescent):
 
     Args:
       step_weights: The weight of each step's loss in the outer loss. None: equal, summing to 1.
+      **kwargs: For `MAMLInnerLoopGradientDescent`.
     """
 
     def __init__(self, step_weights: Sequence[float] | None = None, **kwargs: Any) -> None:
@@ -158,6 +168,7 @@ class ANILInnerLoop(MAMLInnerLoopGradientDescent):
 
     Args:
       head: A layer's path. None: the last Dense layer that the model calls.
+      **kwargs: For `MAMLInnerLoopGradientDescent`.
     """
 
     def __init__(self, head: str | None = None, **kwargs: Any) -> None:
@@ -177,6 +188,9 @@ class ReptileInnerLoop(MAMLInnerLoopGradientDescent):
 
     Give it several inner steps; with one it is ordinary joint training. The inference samples give
     the logged loss, and the gradients of variables that do not adapt.
+
+    Args:
+      **kwargs: For `MAMLInnerLoopGradientDescent`.
     """
 
     def __init__(self, **kwargs: Any) -> None:

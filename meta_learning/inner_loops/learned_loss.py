@@ -29,6 +29,10 @@ class LearnedLossInnerLoop(MAMLInnerLoopGradientDescent):
       hidden_sizes: The widths of f's layers, with tanh between them.
       use_labels: If True, the base model's loss is added. If False, nothing reads the condition
         labels, so the model adapts from observations alone (Yu et al., 2018).
+      **kwargs: For `MAMLInnerLoopGradientDescent`.
+
+    Raises:
+      ConfigError: If `use_second_order` is off.
     """
 
     descends_base_loss = False

@@ -32,6 +32,9 @@ class RidgeInnerLoop(InnerLoop):
       scale: s's starting value. About 10 suits logits.
       head: The path of a Dense layer. None: the last one that the model calls.
       label_key: Which label is Y, if there are several. None: all of a `GeneralRegressionModel`'s.
+
+    Raises:
+      ConfigError: If `regularization` or `scale` is not positive.
     """
 
     descends_base_loss = False

@@ -58,7 +58,7 @@ class MetaWorldEnv(gymnasium.Env):
         del self._env.sawyer_observation_space  # The cached one clips the goal to zero.
 
     def reset_task(self, seed: int | None = None) -> None:
-        """Picks one of the goals."""
+        """Picks one of the goals, by `seed`."""
         if self._goals:
             self._goal = self._goals[np.random.default_rng(seed).integers(len(self._goals))]
 
@@ -83,7 +83,7 @@ class MetaWorldEnv(gymnasium.Env):
         return self._observe(), float(success), success, is_late, {"success": success}
 
     def get_demonstration(self) -> np.ndarray:
-        """The scripted expert's action. The expert always sees the goal."""
+        """Returns the scripted expert's action. The expert always sees the goal."""
         with _quietly():
             return np.clip(self._expert.get_action(self._state.copy()), -1, 1).astype(np.float32)
 

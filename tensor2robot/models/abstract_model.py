@@ -71,11 +71,11 @@ class AbstractT2RModel(Recorded, abc.ABC):
 
     @abc.abstractmethod
     def get_feature_specification(self, mode: str) -> Any:
-        """The features' specs, after preprocessing and without the batch axis."""
+        """Returns the features' specs in `mode`, after preprocessing and with no batch axis."""
 
     @abc.abstractmethod
     def get_label_specification(self, mode: str) -> Any:
-        """The labels' specs, likewise."""
+        """Returns the labels' specs in `mode`, after preprocessing and with no batch axis."""
 
     def create_network(self) -> Any:
         """Returns `self.network`: a Keras layer, or a dict of layers. Called once per graph."""
@@ -85,7 +85,18 @@ class AbstractT2RModel(Recorded, abc.ABC):
     def inference_network_fn(
         self, features: Batch, labels: Batch, mode: str, config: Any = None, params: Params = None
     ) -> Outputs:
-        """Returns a dict of tensors. `labels` is None when predicting."""
+        """Runs the network.
+
+        Args:
+          features: A preprocessed batch.
+          labels: Its labels, or None when predicting.
+          mode: "train", "eval" or "infer".
+          config: Always None. TF1 models take it.
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+
+        Returns:
+          Tensors by name.
+        """
 
     @abc.abstractmethod
     def model_train_fn(
@@ -97,7 +108,19 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> Any:
-        """Returns the batch's mean loss, or (loss, train_outputs). Scalar outputs are logged."""
+        """Computes the loss.
+
+        Args:
+          features: A preprocessed batch.
+          labels: Its labels.
+          inference_outputs: From `inference_network_fn`.
+          mode: "train", "eval" or "infer".
+          config: Always None. TF1 models take it.
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+
+        Returns:
+          The batch's mean loss, or (loss, train_outputs). Scalar outputs are logged.
+        """
 
     def model_eval_fn(
         self,
@@ -110,7 +133,21 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> Mapping[str, Any] | None:
-        """Returns metrics by name: each a mean over the batch, or a `Mean`."""
+        """Computes metrics beside the loss.
+
+        Args:
+          features: A preprocessed batch.
+          labels: Its labels.
+          inference_outputs: From `inference_network_fn`.
+          train_loss: From `model_train_fn`.
+          train_outputs: From `model_train_fn`, or None.
+          mode: "train", "eval" or "infer".
+          config: Always None. TF1 models take it.
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+
+        Returns:
+          Metrics by name: each a mean over the batch, or a `Mean`.
+        """
         return None
 
     def add_summaries(
@@ -124,7 +161,18 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> None:
-        """Calls `tf.summary` functions. Runs only at the steps where summaries are written."""
+        """Calls `tf.summary` functions. Runs only at the steps where summaries are written.
+
+        Args:
+          features: A preprocessed batch.
+          labels: Its labels.
+          inference_outputs: From `inference_network_fn`.
+          train_loss: From `model_train_fn`.
+          train_outputs: From `model_train_fn`, or None.
+          mode: "train", "eval" or "infer".
+          config: Always None. TF1 models take it.
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+        """
 
     def create_export_outputs_fn(
         self,
@@ -134,17 +182,30 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> Outputs:
-        """Chooses what an export returns: by default, every output."""
+        """Chooses among the outputs.
+
+        Args:
+          features: A preprocessed batch.
+          inference_outputs: From `inference_network_fn`.
+          mode: Always "infer".
+          config: Always None. TF1 models take it.
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+
+        Returns:
+          What an export returns: by default, every output.
+        """
         return inference_outputs
 
     @property
     def default_preprocessor_cls(self) -> Callable[..., AbstractPreprocessor]:
+        """What makes the preprocessor if the constructor was given none."""
         return NoOpPreprocessor
 
     # What a model has.
 
     @property
     def preprocessor(self) -> AbstractPreprocessor:
+        """Turns what records hold into the batches that the model's methods take."""
         if self._preprocessor is None:
             create = self.preprocessor_cls or self.default_preprocessor_cls
             self._preprocessor = create(
@@ -159,11 +220,11 @@ class AbstractT2RModel(Recorded, abc.ABC):
         return self.preprocessor
 
     def get_feature_specification_for_packing(self, mode: str) -> Any:
-        """The features that a predictor takes."""
+        """Returns the specs of the features that a predictor takes in `mode`."""
         return self.serving_preprocessor.get_in_feature_specification(mode)
 
     def get_label_specification_for_packing(self, mode: str) -> Any:
-        """The labels in the form that `get_feature_specification_for_packing` has."""
+        """Returns the specs of the labels in `mode`, before preprocessing."""
         return self.serving_preprocessor.get_in_label_specification(mode)
 
     @property

@@ -23,6 +23,7 @@ class ClassificationModel(AbstractT2RModel):
 
     Args:
       loss_function: Called with `labels=` and `predictions=`.
+      **kwargs: For `AbstractT2RModel`.
     """
 
     state_specification: Any = None
@@ -45,15 +46,24 @@ class ClassificationModel(AbstractT2RModel):
         return getattr(self, attribute)
 
     def pack_state_to_feature_spec(self, state_params: Any) -> TensorSpecStruct:
-        """Returns the features that hold a state."""
+        """Returns the features that hold `state_params`, a state's specs or tensors."""
         return TensorSpecStruct(state=state_params)
 
     def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        """Returns a dict with `a_predicted`. Its arguments are as in `RegressionModel.a_func`."""
+        """Runs the network.
+
+        Args:
+          features: A preprocessed batch.
+          mode: "train", "eval" or "infer".
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+
+        Returns:
+          A dict with the probabilities `a_predicted`.
+        """
         return {"a_predicted": self.network(features.state, training=mode == "train")}
 
     def loss_fn(self, labels: Any, inference_outputs: Outputs) -> tf.Tensor:
-        """Returns the loss."""
+        """Returns the loss of `inference_outputs` against `labels`."""
         return self._loss_function(
             labels=labels.classes, predictions=inference_outputs["a_predicted"]
         )

@@ -21,6 +21,7 @@ class CriticModel(AbstractT2RModel):
       loss_function: Called with `labels=` and `predictions=`.
       action_batch_size: If set, a prediction scores this many actions for each state: actions are
         [B, action_batch_size, ...] in mode "infer", and `q_func` encodes the state once.
+      **kwargs: For `AbstractT2RModel`.
     """
 
     adjustable_settings = ("action_batch_size",)
@@ -37,15 +38,24 @@ class CriticModel(AbstractT2RModel):
 
     @abc.abstractmethod
     def get_state_specification(self) -> Any:
-        """The specs that become `features.state`."""
+        """Returns the specs that become `features.state`."""
 
     @abc.abstractmethod
     def get_action_specification(self) -> Any:
-        """The specs that become `features.action`."""
+        """Returns the specs that become `features.action`."""
 
     @abc.abstractmethod
     def q_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        """Returns a dict with `q_predicted`. Its arguments are as in `RegressionModel.a_func`."""
+        """Scores actions.
+
+        Args:
+          features: A preprocessed batch, with `state` and `action`.
+          mode: "train", "eval" or "infer".
+          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
+
+        Returns:
+          A dict with `q_predicted`.
+        """
 
     def get_feature_specification(self, mode: str) -> TensorSpecStruct:
         action = self.get_action_specification()
@@ -59,11 +69,11 @@ class CriticModel(AbstractT2RModel):
     def pack_state_action_to_feature_spec(
         self, state_params: Any, action_params: Any
     ) -> TensorSpecStruct:
-        """Returns the features that hold a state and an action."""
+        """Returns the features that hold `state_params` and `action_params`, specs or tensors."""
         return TensorSpecStruct(state=state_params, action=action_params)
 
     def loss_fn(self, features: Any, labels: Any, inference_outputs: Outputs) -> tf.Tensor:
-        """Returns the loss."""
+        """Returns the loss of `inference_outputs` for a batch of `features` and `labels`."""
         return self._loss_function(
             labels=labels.reward, predictions=inference_outputs["q_predicted"]
         )

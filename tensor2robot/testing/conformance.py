@@ -56,6 +56,9 @@ def check_model(
       input_generator: For training and evaluation. None: random values.
       folder: Keeps the run and the export. None: they are deleted.
       tolerance: Between predictions, both absolute and relative.
+
+    Raises:
+      ConfigError: If `create_model` is a model, or `folder` holds a run already.
     """
     if isinstance(create_model, AbstractT2RModel):
         raise ConfigError(

@@ -22,9 +22,7 @@ _STEPS = _BATCH_SIZE = 2
 
 
 class T2RModelFixture:
-    """Trains a model for two steps of two examples. Each `..._train` returns the `model_dir`.
-
-    The methods that take a module and a class's name pass their other arguments to the class.
+    """Trains a model for two steps of two examples.
 
     Args:
       test_case: If given, the runs are deleted when this test ends; if not, with the fixture.
@@ -48,24 +46,49 @@ class T2RModelFixture:
             gin.parse_config(extra_bindings)
 
     def random_train(self, module_name: ModuleType, model_name: str, **kwargs: Any) -> str:
-        """Trains and evaluates on random values."""
+        """Trains and evaluates on random values.
+
+        Args:
+          module_name: The module that has the model's class.
+          model_name: The class's name.
+          **kwargs: For the class.
+
+        Returns:
+          The run's folder.
+        """
         return self.random_train_model(getattr(module_name, model_name)(**kwargs))
 
     def random_train_model(self, tf_model: AbstractT2RModel) -> str:
-        """Likewise, for a model that is already made."""
+        """Trains and evaluates `tf_model` on random values, and returns the run's folder."""
         return self._train(self._wrapped(tf_model), RandomBatches(_BATCH_SIZE))
 
     def recordio_train(
         self, module_name: ModuleType, model_name: str, file_patterns: Any, **kwargs: Any
     ) -> str:
-        """Trains and evaluates on records."""
+        """Trains and evaluates on records.
+
+        Args:
+          module_name: The module that has the model's class.
+          model_name: The class's name.
+          file_patterns: Of the records.
+          **kwargs: For the class.
+
+        Returns:
+          The run's folder.
+        """
         model = self._wrapped(getattr(module_name, model_name)(**kwargs))
         return self._train(model, _records(file_patterns))
 
     def random_predict(
         self, module_name: ModuleType, model_name: str, **kwargs: Any
     ) -> dict[str, np.ndarray]:
-        """Returns the untrained model's predictions for a batch of random values."""
+        """Returns the untrained model's predictions for a batch of random values.
+
+        Args:
+          module_name: The module that has the model's class.
+          model_name: The class's name.
+          **kwargs: For the class.
+        """
         model = self._wrapped(getattr(module_name, model_name)(**kwargs))
         data = RandomBatches(_BATCH_SIZE)
         model_dir = self._train(model, data, max_train_steps=0, input_generator_eval=None)
@@ -83,8 +106,17 @@ class T2RModelFixture:
     ) -> None:
         """Trains on records, and compares `GoldenValuesHookBuilder`'s values to five decimals.
 
-        With `generate_golden_data`, it writes the `.npz` file in place of reading it. Initial
-        weights differ between Keras 2 and 3, so keep a file for each.
+        Args:
+          module_name: The module that has the model's class.
+          model_name: The class's name.
+          file_patterns: Of the records.
+          golden_data_filename: The `.npz` file of expected values. Initial weights differ between
+            Keras 2 and 3, so keep one for each.
+          generate_golden_data: Whether to write that file in place of reading it.
+          **kwargs: For the class.
+
+        Raises:
+          AssertionError: If the values differ from the file's.
         """
         model = self._wrapped(getattr(module_name, model_name)(**kwargs))
         hooks = [GoldenValuesHookBuilder()]

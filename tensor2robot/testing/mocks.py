@@ -17,7 +17,9 @@ from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
 class MockT2RModel(AbstractT2RModel):
     """Predicts a `logit` for whether the position `x` is valid, by a hinge loss on the label `y`.
 
-    With `multi_dataset`, the position is the sum of `x1` and `x2`, which come from two data sets.
+    Args:
+      multi_dataset: Whether the position is the sum of `x1` and `x2`, from two data sets.
+      **kwargs: For `AbstractT2RModel`.
     """
 
     def __init__(self, multi_dataset: bool = False, **kwargs: Any) -> None:
@@ -64,7 +66,12 @@ class MockT2RModel(AbstractT2RModel):
 
 @gin.configurable
 class MockInputGenerator(AbstractInputGenerator):
-    """Batches of `create_numpy_data`, for a `MockT2RModel` with the same `multi_dataset`."""
+    """Batches of `create_numpy_data`, for a `MockT2RModel`.
+
+    Args:
+      multi_dataset: As the model has it.
+      **kwargs: For `AbstractInputGenerator`.
+    """
 
     def __init__(self, multi_dataset: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
