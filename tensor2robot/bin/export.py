@@ -4,15 +4,15 @@ import argparse
 import copy
 import logging
 import os
-import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from tensor2robot import _files
+from tensor2robot import _run_folder
 from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError
 
 if TYPE_CHECKING:
+    from tensor2robot.checkpoints.files import Checkpoint
     from tensor2robot.predictors import AbstractPredictor
 
 
@@ -112,7 +112,7 @@ def _export(args: argparse.Namespace) -> str:
 
     files = args.gin_configs
     if not files and args.model_dir:
-        files = _operative_config(os.path.dirname(find_checkpoint(args.model_dir).path))
+        files = _operative_config(find_checkpoint(args.model_dir))
     parse_gin_config(files, args.gin_bindings)
     model_dir = args.model_dir or _bound("export_model.model_dir", "train_eval_model.model_dir")
     if not model_dir:
@@ -134,13 +134,10 @@ def _export(args: argparse.Namespace) -> str:
     return str(export_model(model, checkpoint.path, out, format))
 
 
-def _operative_config(model_dir: str) -> list[str]:
-    """The newest config that the trainer saved, if it saved any."""
-    names = _files.list_dir(model_dir)
-    matches = [m for name in names if (m := re.fullmatch(r"operative_config-(\d+)\.gin", name))]
-    if not matches:
+def _operative_config(checkpoint: "Checkpoint") -> list[str]:
+    """The config that trained a checkpoint, if the trainer saved it."""
+    if not (path := _run_folder.find_config(os.path.dirname(checkpoint.path), checkpoint.step)):
         return []
-    path = os.path.join(model_dir, max(matches, key=lambda match: int(match[1]))[0])
     logging.getLogger("tensor2robot").info("Reading %s", path)
     return [path]
 
