@@ -57,7 +57,7 @@ class LiteRTModel:
         self._lock = threading.Lock()
         # The first interpreter of a process announces its delegate.
         with contextlib.nullcontext() if _has_greeted.is_set() else native_stderr_hidden():
-            self._runner = self._create_runner(signature)
+            self._runner = _create_runner(model, signature)
         _has_greeted.set()
 
     def run(self, batch: Arrays, state: Arrays) -> Arrays:
@@ -77,17 +77,45 @@ class LiteRTModel:
     def adapt(self, samples: Arrays) -> Arrays:
         """Runs `adapt` in an interpreter of its own, which holds up no caller of `run`."""
         try:
-            return self._create_runner(ADAPT)(samples)
+            return _create_runner(self._model, ADAPT)(samples)
         except (RuntimeError, ValueError) as error:
             raise SpecError(f"The LiteRT model could not adapt: {error}") from error
 
-    def _create_runner(self, signature: str) -> Callable[[Arrays], Arrays]:
-        interpreter_class = _interpreter_class()
-        try:
-            interpreter = interpreter_class(model_content=self._model)
+
+def _create_runner(model: bytes, signature: str) -> Callable[[Arrays], Arrays]:
+    """One signature, in an interpreter of its own."""
+    interpreter_class = _interpreter_class()
+    try:
+        interpreter = interpreter_class(model_content=model)
+        interpreter.allocate_tensors()
+        runner = interpreter.get_signature_runner(signature)
+    except (RuntimeError, ValueError) as error:
+        raise ExportError(f"This version of LiteRT cannot run the model: {error}") from error
+    inputs = runner.get_input_details()
+    main = {tensor["name"] for tensor in interpreter.get_input_details()}
+    if main == {tensor["name"] for tensor in inputs.values()}:
+        return _MainRunner(interpreter, inputs, runner.get_output_details())
+    return lambda arrays: runner(**{name: arrays[key_of(name)] for name in inputs})
+
+
+class _MainRunner:
+    """Runs a file's first signature. LiteRT's own runner would resize and allocate in each call."""
+
+    def __init__(self, interpreter: Any, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+        self._interpreter = interpreter
+        self._inputs = [(key_of(name), tensor["index"]) for name, tensor in inputs.items()]
+        self._outputs = [(name, tensor["index"]) for name, tensor in outputs.items()]
+        self._shapes: list[tuple[int, ...]] | None = None
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        interpreter, shapes = self._interpreter, [arrays[key].shape for key, _ in self._inputs]
+        if shapes != self._shapes:
+            self._shapes = None  # Until they have all been taken.
+            for (_, index), shape in zip(self._inputs, shapes, strict=True):
+                interpreter.resize_tensor_input(index, shape)
             interpreter.allocate_tensors()
-            runner = interpreter.get_signature_runner(signature)
-        except (RuntimeError, ValueError) as error:
-            raise ExportError(f"This version of LiteRT cannot run the model: {error}") from error
-        names = {key_of(name): name for name in runner.get_input_details()}
-        return lambda inputs: runner(**{name: inputs[key] for key, name in names.items()})
+            self._shapes = shapes
+        for key, index in self._inputs:
+            interpreter.set_tensor(index, arrays[key])
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(index) for name, index in self._outputs}
