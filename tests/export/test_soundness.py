@@ -1,5 +1,6 @@
 """An export is sound wherever it was made, and wherever it lies."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -13,9 +14,11 @@ from tensorflow.python.eager import context
 import tensor2robot as t2r
 from tensor2robot import _files
 from tensor2robot.errors import ExportError
-from tensor2robot.export import Signature, list_versions
+from tensor2robot.export import Export, Manifest, Runtime, Signature, list_versions
+from tensor2robot.export.array_spec import made_up_batch
 from tensor2robot.export.names import graph_names, key_of
 from tensor2robot.export.saved_model import check_portable
+from tensor2robot.export.verification import TOLERANCE, verify
 from tests.toys import Reach
 
 STATE = {"state": np.float32([1, 2, 3])}
@@ -45,7 +48,8 @@ def test_a_version_that_was_first_seen_half_copied_is_served_once_whole(scheme, 
     for name in _files.list_files(versions[1]):
         _files.make_dirs(os.path.dirname(f"{new}/{name}"))
         data = Path(versions[1], name).read_bytes()
-        for content in (bytes(len(data)), data):  # Some tools make a file at its full size first.
+        # Some tools make a file at its full size first. Only its time tells, and ram:// has none.
+        for content in (data[:1] if scheme == "ram" else bytes(len(data)), data):
             assert predictor.global_step == 1
             with _files.open_file(f"{new}/{name}", "wb") as file:
                 file.write(content)
@@ -66,6 +70,23 @@ def test_conversions_are_compared_with_the_cpu_where_there_is_no_tensorfloat_32(
     vars(signature)["concrete"] = concrete
     signature.run({"x": np.float32([1])})
     assert devices == ["CPU"]
+
+
+@pytest.mark.parametrize(("slip", "passes"), [(0, True), (0.05, False)])
+def test_a_models_own_rounding_is_not_taken_for_a_faulty_conversion(slip, passes):
+    def cancelling(x):
+        return (x * 3000 + 1) - x * 2999.5 - 1
+
+    class Exact(Runtime):
+        def run(self, signature, inputs):
+            return {"y": inputs["x"] / 2 + slip}
+
+    manifest = Manifest({"x": {"shape": [50], "dtype": "float32"}}, {})
+    signature = Signature({"x": tf.TensorSpec([None, 50])}, lambda t: {"y": cancelling(t["x"])})
+    batch = made_up_batch(manifest.inputs("serving_default"), 1, seed=1)
+    assert np.abs(signature.run(batch)["y"] - batch["x"] / 2).max() > TOLERANCE
+    with contextlib.nullcontext() if passes else pytest.raises(ExportError, match="another 'y'"):
+        verify(Exact(manifest), Export({"serving_default": signature}, manifest))
 
 
 def test_cudnns_ops_are_refused():
