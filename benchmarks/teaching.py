@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,7 +22,7 @@ print(time.time())
 """
 
 
-def _export(folder: str, spec: dict[str, object]) -> dict[str, str]:
+def _export(folder: str, spec: Mapping[str, object]) -> dict[str, str]:
     from tensor2robot.meta_learning import KernelLearner, TaskModel
 
     base = t2r.GeneralRegressionModel({"seen": spec}, {"action": {"shape": [4]}}, [256, 256])

@@ -1,5 +1,6 @@
 """Demonstrations from recordings on disk or arrays in memory. Needs no TensorFlow."""
 
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -33,7 +34,8 @@ def from_samples(features: Any, labels: Any, manifest: Manifest) -> list[Demonst
 
 def one_task(episodes: Episodes, manifest: Manifest, task: str | None) -> list[Demonstration]:
     """The demonstrations of `task`, or of the only task that there is."""
-    demonstrations, tasks = [], {}
+    demonstrations = []
+    tasks: dict[str, None] = {}
     must_agree = task is None and not _takes_task(manifest)
     for shown in read(episodes, manifest, task):
         tasks[shown.task] = None
@@ -107,7 +109,8 @@ def _episode(
 
 
 def _require_steps(columns: Iterable[Any], name: str) -> None:
-    if any(np.iterable(c) and not isinstance(c, str | bytes) and not len(c) for c in columns):
+    sized = (c for c in columns if not isinstance(c, str | bytes) and np.iterable(c))
+    if any(operator.length_hint(column, 1) == 0 for column in sized):
         raise DataError(f"Expected steps in {name}, found none. Leave it out.")
 
 

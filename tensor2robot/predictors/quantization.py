@@ -1,6 +1,7 @@
 """Quantises a policy for LiteRT, and measures on the user's episodes what that changes."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import tempfile
@@ -130,7 +131,7 @@ def quantize(
                 {k: float((gap / _ranges(k, expected[k])).max()) for k, gap in gaps.items()},
             )
             if all(change <= tolerance for change in report.relative_change.values()):
-                saved = publish(path, litert, lambda to, file=file: _files.copy(file, to))
+                saved = publish(path, litert, functools.partial(_files.copy, file))
                 return dataclasses.replace(report, path=saved)
     advice = 'Try precision="float16", or raise' if precision == "int8" else "Raise"
     raise ExportError(
