@@ -16,7 +16,7 @@ from tensor2robot import data  # isort: skip  It quiets TensorFlow, so it loads 
 import h5py
 import numpy as np
 
-from tensor2robot.data.importers import import_episodes
+from tensor2robot.data.importers import Episode, import_episodes
 from tensor2robot.data.importers.in_place import inspect_source
 from tensor2robot.data.inspection import inspect_dataset
 from tensor2robot.meta_learning import MAMLModel
@@ -101,8 +101,18 @@ def _index(episodes: int) -> dict[str, float]:
         return {"index tasks, CPU s": _time(lambda: TaskDataset(folder).names)}
 
 
+def _import_frames(count: int) -> dict[str, float]:
+    ramp = np.linspace(0, 200, 640)[:, None] + np.random.default_rng(0).random((480, 640, 3)) * 20
+    episode = Episode({"camera": [ramp.astype(np.uint8)] * count})
+    with tempfile.TemporaryDirectory() as root:
+        start = time.perf_counter()
+        busy = _time(lambda: import_episodes(lambda _: [episode], root, f"{root}/imported"))
+        seconds = time.perf_counter() - start
+    return {"frames a second": count / seconds, "cores busy": busy / seconds}
+
+
 def run(quick: bool = False) -> dict[str, dict[str, float]]:
-    many, long, files = (10, 20, 100) if quick else (200, 1000, 10_000)
+    many, long, files = (10, 20, 100) if quick else (100, 400, 10_000)
     _seconds(10, 2)  # The first run loads modules.
     results = {}
     for sizes in ([(many, 20), (10 * many, 20)], [(10, long), (10, 10 * long)]):
@@ -110,7 +120,8 @@ def run(quick: bool = False) -> dict[str, dict[str, float]]:
         first, second = (f"{count} episodes of {steps} steps" for count, steps in sizes)
         results[f"{first} (CPU s)"], results[f"{second} (CPU s)"] = small, large
         results[f"{second}, over {first}"] = {name: large[name] / small[name] for name in small}
-    return results | {f"{files} episodes of 2 steps, a file each": _index(files)}
+    results[f"{files} episodes of 2 steps, a file each"] = _index(files)
+    return results | {"importing 480×640 frames": _import_frames(20 if quick else 500)}
 
 
 if __name__ == "__main__":

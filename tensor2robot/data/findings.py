@@ -136,16 +136,10 @@ class Findings:
     def _warn_if_constant(
         self, key: str, is_constant: np.ndarray, names: Sequence[str] | None
     ) -> None:
-        still = [
-            names[i] if names and i < len(names) else str(i) for i in np.flatnonzero(is_constant)
-        ]
-        if still:
-            where = (
-                ""
-                if is_constant.all()
-                else f" in column{'s' * (len(still) > 1)} {', '.join(still)}"
-            )
-            self.warning("constant", f"{key!r} never changes{where}")
+        columns = np.flatnonzero(is_constant).tolist()
+        if still := [names[i] if names and i < len(names) else str(i) for i in columns]:
+            where = f" in column{'s' * (len(still) > 1)} {', '.join(still)}"
+            self.warning("constant", f"{key!r} never changes{'' if is_constant.all() else where}")
 
 
 def _tally(found: dict[tuple[str, str], Any], kind: str, message: str, place: str | None) -> None:

@@ -119,12 +119,12 @@ class _Scan:
         if message is None:
             return self.findings.problem("damage", NOT_AN_EXAMPLE, place)
         survey(self._surveys, message)
-        lengths = {}
+        lengths: dict[str, int] = {}
         for key, length, values in values_of(self._schema, message):
             lengths |= {} if length is None else {key: length}
             self.findings.add_values(key, values, length, place)
-        key = self._task_key
-        task = os.path.basename(path) if key is None else self._schema.first_value(message, key)
+        task_key, file_name = self._task_key, os.path.basename(path)
+        task = file_name if task_key is None else self._schema.first_value(message, task_key)
         self.findings.add_record(task, lengths, place)
         if self._schema.is_episodic:
             self._duplicates.add(message, task or "", place)

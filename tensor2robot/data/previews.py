@@ -34,7 +34,7 @@ def read_some(path: Patterns, numbers: Collection[int]) -> Iterator[Episode]:
     ):
         if number not in numbers or (message := to_message(record)) is None:
             continue
-        steps, context = {}, {}
+        steps, context = dict[str, Any](), {}
         for key, length, values in values_of(schema, message):
             declared, name = schema.find_declared(key), key.removeprefix(rlds.STEPS)
             if isinstance(values, np.ndarray) and length:

@@ -72,13 +72,12 @@ def find(sources: Sources, is_wanted: Callable[[Path], bool], what: str) -> dict
     for source in paths:
         if not source.exists():
             raise DataError(f"{source}: expected {what}, found no such path")
-        wanted, others = [], []
-        for path in walk(source, is_wanted):
-            (wanted if is_wanted(path) else others).append(path)
-        names = [path.name for path in others]
+        every = {path: is_wanted(path) for path in walk(source, is_wanted)}
+        wanted = [path for path in every if every[path]]
+        names = [path.name for path in every if not every[path]]
         if not wanted:
             raise DataError(f"{source}: expected {what}, found {some(names) or 'no files'}")
-        if others:
+        if names:
             note(f"left out files of other kinds: {some(names)}")
         for path in wanted:
             name = path if len(paths) > 1 else path.relative_to(source)

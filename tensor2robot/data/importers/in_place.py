@@ -90,11 +90,9 @@ class _Scan:
         self._splits: set[str] = set()
 
     def add(self, episode: Episode) -> None:
-        place, lengths = f"episode {episode.name}", {}
-        for key, stream in {
-            **episode.steps,
-            **{k: [v] for k, v in episode.context.items()},
-        }.items():
+        place, lengths = f"episode {episode.name}", dict[str, int]()
+        context = {key: [value] for key, value in episode.context.items()}
+        for key, stream in {**episode.steps, **context}.items():
             try:
                 length = self._add_stream(key, stream, key in episode.steps, place)
             except DataError as error:

@@ -104,7 +104,8 @@ class RecordEncoder:
                 raise DataError(f"Episode {episode.name}, {error}") from error
             except DataError as error:
                 if is_action(key):  # Without them it would teach a policy to give zeros.
-                    return note(f"left out whole, for its {key} ({error})", episode.name)
+                    note(f"left out whole, for its {key} ({error})", episode.name)
+                    return None
                 note(f"no {key} ({error})", episode.name)
                 continue
             size, is_sequence[key] = size + len(steps), key not in context
@@ -120,7 +121,8 @@ class RecordEncoder:
                 "Cut them to one length in the importer; read_video takes a count."
             )
         if not (any(lengths.values()) if episode.steps else is_sequence):
-            return note("left out whole (no steps)", episode.name)
+            note("left out whole (no steps)", episode.name)
+            return None
         if lengths:
             example.context.feature[TASK].bytes_list.value.append(
                 episode.task.encode(errors="replace")

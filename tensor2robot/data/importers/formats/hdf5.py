@@ -103,7 +103,7 @@ class _File:
         members = {}
         for name in group:
             is_own = isinstance(group.get(name, getlink=True), self._h5py.HardLink)
-            member = group[name] if is_own else None
+            member: Any = group[name] if is_own else None
             is_dataset = isinstance(member, self._h5py.Dataset)
             if not is_own or (is_dataset and (member.external or member.is_virtual)):
                 note(f"left out {name} (a link, or data in another file, which is not followed)")

@@ -122,7 +122,8 @@ def _take(table: Any, rows: np.ndarray) -> Any:
 
 def _episode(root: Path, layout: Layout, entry: Entry, rows: Any, has_text: bool) -> Episode:
     steps: dict[str, Stream] = {}
-    specs, columns = {}, {}
+    specs: dict[str, ArraySpec] = {}
+    columns = {}
     for key, feature in layout.features.items():
         try:
             if feature["dtype"] == "video":
@@ -197,11 +198,11 @@ def _video(key: str, clip: Clip, rows: Any, fps: float, feature: Mapping[str, An
     if not _is_depth(feature) or "depth_min" not in details or "depth_max" not in details:
         return frames
     # LeRobot spreads 12-bit codes evenly over the depth, or over the logarithm of depth + shift.
-    ends, shift = np.array([details["depth_min"], details["depth_max"]]), details.get("shift", 3.5)
+    low, high, shift = details["depth_min"], details["depth_max"], details.get("shift", 3.5)
     if details.get("use_log", True):
-        metres = np.geomspace(*(ends + shift), _TOP_DEPTH_CODE + 1) - shift
+        metres = np.geomspace(low + shift, high + shift, _TOP_DEPTH_CODE + 1) - shift
     else:
-        metres = np.linspace(*ends, _TOP_DEPTH_CODE + 1)
+        metres = np.linspace(low, high, _TOP_DEPTH_CODE + 1)
     unit, scale = ("millimetres", 1000) if details.get("depth_unit") == "mm" else ("metres", 1)
     note(f"{key} holds depth in {unit}, from the codes in its video")
     depths = (scale * metres).astype(np.float32)

@@ -194,10 +194,10 @@ def _lead(recording: Recording, tracks: Tracks, clock: str | None) -> _Track:
         raise DataError(f"it has no values on the clock's topic {clock}")
     longest = max(track.times[-1] - track.times[0] for track in every)
 
-    def rank(track: _Track) -> tuple[bool, ...] | tuple[int, ...]:
+    def rank(track: _Track) -> tuple[int, ...]:
         kind, waits = recording.types[track.topic], np.diff(track.times)
         is_brief = track.times[-1] - track.times[0] < longest / 2
-        is_ragged = len(waits) < 2 or np.percentile(waits, 90) > 3 * np.median(waits)
+        is_ragged = len(waits) < 2 or bool(np.percentile(waits, 90) > 3 * np.median(waits))
         is_camera, is_joints = kind.endswith("Image"), kind.endswith("JointState")
         return is_brief, not is_camera, not is_joints, is_ragged, len(waits)
 
