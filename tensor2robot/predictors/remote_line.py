@@ -130,9 +130,10 @@ class Line:
             self._link = concurrent.futures.Future()
             # Adapting again may take longer than any one call may wait.
             threading.Thread(target=self._reopen, args=[self._link], daemon=True).start()
-        if not concurrent.futures.wait([self._link], end - time.monotonic()).done:
-            raise RemoteError(f"{self.settings.url} did not answer within the deadline")
-        link = self._link.result()
+        try:
+            link = self._link.result(end - time.monotonic())
+        except concurrent.futures.TimeoutError:
+            raise RemoteError(f"{self.settings.url} did not answer within the deadline") from None
         result = link.call(name, end - time.monotonic(), **arguments)
         if link.model is not self._described:
             self._described, self.model = link.model, Model.of(link.model, link.url)

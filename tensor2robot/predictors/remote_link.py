@@ -1,8 +1,10 @@
 """One WebSocket to a policy server, on which no call outlasts its deadline."""
 
 import contextlib
+import math
 import socket
 import threading
+import time
 from typing import Any
 
 from tensor2robot.errors import ConfigError, RemoteError, import_extra
@@ -30,6 +32,9 @@ class Link:
     def __init__(self, url: str, key: str | None, seconds: float) -> None:
         self.url, self.is_closed = url, False
         self._connection = _connect(url, key, seconds)
+        self._due = self._waking = math.inf
+        self._wake = threading.Event()
+        threading.Thread(target=self._watch, name="t2r-deadline", daemon=True).start()
         greeting = self._exchange(None, seconds).get("t2r")
         if not isinstance(greeting, dict) or greeting.get("protocol") != protocol.VERSION:
             self.close()
@@ -58,15 +63,16 @@ class Link:
     def close(self) -> None:
         """Wakes any thread that waits on the link. It never waits itself."""
         self.is_closed = True
+        self._wake.set()
         with contextlib.suppress(OSError):
             self._connection.socket.shutdown(socket.SHUT_RDWR)
 
     def _exchange(self, data: bytes | None, seconds: float) -> Message:
         from websockets.exceptions import ConnectionClosed
 
-        # A timeout on receiving would not do: sending to a frozen server blocks too.
-        watchdog = threading.Timer(seconds, self.close)
-        watchdog.start()
+        self._due = time.monotonic() + seconds
+        if self._due < self._waking:  # Most calls then cost the watching thread nothing.
+            self._wake.set()
         try:
             if data is not None:
                 self._connection.send(data)
@@ -82,7 +88,17 @@ class Link:
                 raise RemoteError(f"{self.url} did not answer within the deadline") from None
             raise LostError(f"The connection to {self.url} was lost ({error})") from None
         finally:
-            watchdog.cancel()
+            self._due = math.inf
+
+    def _watch(self) -> None:
+        """A timeout on receiving would not do: sending to a frozen server blocks too."""
+        while not self.is_closed:
+            self._waking = math.inf  # So that a call that starts during the next line wakes it.
+            self._waking = self._due
+            if (left := self._waking - time.monotonic()) <= 0:
+                self.close()
+            self._wake.wait(min(left, threading.TIMEOUT_MAX))
+            self._wake.clear()
 
 
 def _connect(url: str, key: str | None, seconds: float) -> Any:
