@@ -218,6 +218,3 @@ def servable(outputs: Any) -> Tensors:
         return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
 
     return {key: widened(value) for key, value in flatten_spec_structure(outputs).items()}
-
-
-_flat, _under = servable, under

@@ -17,7 +17,7 @@ from tensor2robot.checkpoints.model_state import read_values
 from tensor2robot.data import DefaultRandomInputGenerator
 from tensor2robot.errors import ConfigError
 from tensor2robot.export import export_model, signatures
-from tensor2robot.export.manifest import FEATURES, LABELS, STATE
+from tensor2robot.export.manifest import FEATURES, LABELS, STATE, under
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.predictors import load_predictor
 from tensor2robot.training import train_eval_model
@@ -113,8 +113,8 @@ def _check_adapting(model: AbstractT2RModel, predictor: Any, tolerance: float) -
     state = {k: v for k, v in adapt.function(_tensors(shown)).items() if k.startswith(STATE)}
     act = signatures.act_signature(model, state)
     asked = _random_inputs(model, {k: v for k, v in act.inputs.items() if k not in state}, 2)
-    features, labels = (signatures._under(prefix, shown) for prefix in (FEATURES, LABELS))
-    found = predictor.adapt(features, labels or None).predict(signatures._under(FEATURES, asked))
+    features, labels = (under(prefix, shown) for prefix in (FEATURES, LABELS))
+    found = predictor.adapt(features, labels or None).predict(under(FEATURES, asked))
     expected = act.function(_tensors(asked) | state)
     _compare(expected, found, tolerance, "The export's prediction after adapting")
 
