@@ -145,7 +145,7 @@ class GeneralRegressionModel(RegressionModel):
     @property
     def preprocessor(self) -> AbstractPreprocessor:
         if self._has_parts and self._preprocessor is None:
-            create = self._preprocessor_cls or self.default_preprocessor_cls
+            create = self.preprocessor_cls or self.default_preprocessor_cls
             specs = self.get_feature_specification, self.get_label_specification
             self._preprocessor = self._parts.preprocessor(*specs, create)
         return super().preprocessor
