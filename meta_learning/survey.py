@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tensor2robot import _keras, randomness
 from tensor2robot.errors import ConfigError, T2RError, did_you_mean
+from tensor2robot.layers import PretrainedEncoder
 from tensor2robot.models import Outputs, PureModel, compilation
 from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.specs.structure import map_with_paths
@@ -31,7 +32,7 @@ class Survey:
     Attributes:
       layers: By path, in the order in which a forward pass enters them.
       weights: The variables that a forward pass reads, in training or when predicting, by path. A
-        learned loss's are not here.
+        learned loss's are not here, nor a pretrained encoder's frozen ones.
       fixed: Those that it reads whatever stands in for them, as a `tf.function` does.
       specs: Of `outputs/<k>` and `labels/<k>`, with None for the sample and time axes.
       output_paths: The outputs in the model's own containers, with each tensor's path in its place.
@@ -158,6 +159,9 @@ def survey(model: PureModel, with_labels: bool) -> Survey:
     read, found, small_inputs = trace("train", 2, {})
     with _explained_in_infer(model):  # A head that samples may run only when predicting.
         read |= trace("infer", 2, {})[0] & model.trainable_variables.keys()
+    # No inner rates for millions of frozen weights. Checkpoints hold those of other frozen layers.
+    encoders = tuple(f"{p}/" for p, layer in layers.items() if isinstance(layer, PretrainedEncoder))
+    read -= {path for path in read if path.startswith(encoders)} - model.trainable_variables.keys()
     weights = {path: variable for path, variable in model.variables.items() if path in read}
     stand_ins = {path: tf.zeros(v.shape, v.dtype) for path, v in weights.items()}
     still_read, larger, large_inputs = trace("train", 3, stand_ins)

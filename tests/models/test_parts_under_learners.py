@@ -73,6 +73,13 @@ def test_a_kernel_skips_only_to_plain_numbers_that_are_always_there(sentence_enc
     assert np.isfinite(model.adapt_fn(*batch(base, "infer"))["coefficients"]).all()
 
 
+def test_only_an_encoders_trainable_stages_get_inner_rates(tmp_path):
+    encoder = layers.PretrainedEncoder(tiny_resnet(tmp_path), 2, trainable_stages=1)
+    base = general({"eye": CAMERA}, image_encoder=encoder)
+    model = MAMLModel(base, inner_loop=meta_learning.MetaSGDInnerLoop())
+    assert len(model.named_trainable_variables) == 2 * len(base.named_trainable_variables)
+
+
 def test_ridge_solves_for_every_label_and_refuses_a_decoder():
     base = general(label_spec=CHUNKS | {"grip": {"shape": [4]}}, hidden_sizes=())
     features, labels = batch(base)
