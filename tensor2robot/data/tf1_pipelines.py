@@ -126,8 +126,12 @@ def get_input_fn(
     generator.set_feature_specifications(feature_spec)
     generator.set_label_specifications(label_spec)
     generator.set_preprocess_fn(preprocess_fn)
-    input_fn = generator.create_dataset_input_fn(mode)
-    return lambda params=None: _with_tf1_methods(input_fn(params))
+    batches = generator.create_dataset_input_fn(mode)
+
+    def input_fn(params: Any = None) -> tf.data.Dataset:
+        return _with_tf1_methods(batches(params))
+
+    return input_fn
 
 
 @gin.configurable

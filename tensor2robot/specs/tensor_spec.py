@@ -185,7 +185,8 @@ class ExtendedTensorSpec(tf.TensorSpec):
         """Returns the spec that the TF1 library's message `extended_tensor_spec_proto` holds."""
         proto = extended_tensor_spec_proto
         fields = {field.name: value for field, value in proto.ListFields() if value != ""}
-        return cls(**fields | {"shape": [None if size < 0 else size for size in proto.shape]})
+        fields["shape"] = [None if size < 0 else size for size in proto.shape]
+        return cls(**fields)
 
     @classmethod
     def from_serialized_proto(
