@@ -99,8 +99,8 @@ def evaluate_recorded_tasks(
         squared = SquaredError(output_key, label_key, action_labels(specs))
         scorer = Scorer(dataset, unadapted, error_fn or squared, seed)
         scorer.check_sizes(names, max(counts, default=0))
-        pairs, untrained = _try_one_record(scorer, unadapted, names[0], squared, actions)
-        untrained = untrained if controls else None
+        pairs, possible = _try_one_record(scorer, unadapted, names[0], squared, actions)
+        untrained = possible if controls else None
         settings = fine_tuning.prepare(scorer, names, counts) if fine_tuning else None
         draws = num_draws if counts else 1
         trials = Trials(scorer, predictor, unadapted, counts, draws, fine_tuning, untrained)

@@ -48,12 +48,9 @@ class BackgroundPlayer(ChunkPlayer):
     def add(self, chunk: np.ndarray, previous: np.ndarray | None = None) -> None:
         """The gap to the old plan fades out, so a chunk that agrees with it is played as it is."""
         new, has_started, self._has_started = chunk[self._late :], self._has_started, True
-        if has_started and self._join_steps and (self._plans or previous is not None):
-            old, same_step = (
-                (self._plans[0][0], new[0])
-                if self._plans
-                else (previous, chunk[max(self._late - 1, 0)])
-            )
+        old = self._plans[0][0] if self._plans else previous
+        if has_started and self._join_steps and old is not None:
+            same_step = new[0] if self._plans else chunk[max(self._late - 1, 0)]
             share = np.maximum(1 - np.arange(1, len(new) + 1) / (self._join_steps + 1), 0)
             new = new + np.multiply.outer(share, np.subtract(old, same_step, dtype=np.float64))
         self._plans = [new]

@@ -118,7 +118,9 @@ class Line:
 
     def close(self) -> None:
         self._is_closed = True
-        self._link.add_done_callback(lambda made: made.exception() or made.result().close())
+        self._link.add_done_callback(
+            lambda made: None if made.exception() else made.result().close()
+        )
 
     def check_is_open(self) -> None:
         if self._is_closed:

@@ -89,7 +89,7 @@ def _from_numpy(value: Any) -> Message:
 
 def _to_numpy(fields: Message) -> Any:
     if b"__ndarray__" in fields:
-        return np.frombuffer(fields.get(b"data"), _dtype(fields)).reshape(_shape(fields))
+        return np.frombuffer(fields.get(b"data", b""), _dtype(fields)).reshape(_shape(fields))
     if b"__npgeneric__" in fields:
         dtype, value = _dtype(fields), fields.get(b"data")
         if not isinstance(value, str | bytes if dtype.kind in "SU" else int | float):
