@@ -27,6 +27,7 @@ COMMANDS = {
     "serve": ("serve", "answer robots' requests for actions over a WebSocket"),
     "import": ("import_data", "convert a data set to records"),
 }
+_NOT_ON_A_ROBOT = ("gin", "gymnasium", "keras", "matplotlib", "tensorflow", "tqdm")
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
@@ -50,6 +51,11 @@ def _message(error: BaseException) -> str | None:
         return f"The gin macro %{macro[1]} is used, but nothing sets it. Add: {macro[1]} = ..."
     if is_unbound or "Required bindings for" in text:
         return text.split("\n  Gin had values bound")[0].split("\n  In call to")[0]
+    if isinstance(error, ModuleNotFoundError) and error.name in _NOT_ON_A_ROBOT:
+        return (
+            f"This command needs {error.name}, which a robot's install leaves out. For the whole "
+            "package, run this in the Tensor2Robot checkout: pip install ."
+        )
     if isinstance(error, T2RError | OSError):
         return re.sub(r"\n\s*In call to configurable .*", "", text)
     return None

@@ -71,3 +71,10 @@ def test_what_tensorflow_logs_while_it_loads_is_kept_from_the_terminal(tmp_path,
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 7 and done.stderr.endswith("something else\n")
     assert (done.stderr == "something else\n") == is_quiet
+
+
+def test_a_command_that_a_robots_install_cannot_run_says_what_to_install(monkeypatch, capsys):
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "gin", None)
+        assert run(["train"]) == 1
+    assert "needs gin" in capsys.readouterr().err
