@@ -26,8 +26,9 @@ def configurable_layer(cls: type[_Layer]) -> type[_Layer]:
     @functools.wraps(create)
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
         create(self, *args, **kwargs)
-        if type(self).__init__ is wrapped.__init__:  # A subclass may take other arguments.
-            vars(self)["_create_again"] = functools.partial(type(self), *args, **kwargs)
+        kind: type[_Layer] = type(self)
+        if kind.__init__ is wrapped.__init__:  # A subclass may take other arguments.
+            vars(self)["_create_again"] = functools.partial(kind, *args, **kwargs)
 
     cls.__init__ = remembering  # type: ignore[method-assign]
     wrapped: Any = gin.configurable(cls)

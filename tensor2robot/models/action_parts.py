@@ -156,7 +156,8 @@ class ActionParts:
 
     def _label_parts(self, key: str, given: Any) -> list[ActionPart]:
         where, spec = f"action_parts[{key!r}]", self._recorded[key]
-        width, parts = spec.shape[-1:].num_elements(), []
+        width = spec.shape[-1:].num_elements()
+        parts: list[ActionPart] = []
         for settings in given if isinstance(given, list | tuple) else [given]:
             for name in _mapping(where, settings):
                 check_choice(where, name, [field.name for field in dataclasses.fields(ActionPart)])

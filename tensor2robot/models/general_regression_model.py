@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import gin
 import keras
@@ -29,7 +29,7 @@ _NORMALIZATIONS = {
 }
 # Outputs of a model with a decoder, for learners and for the loss. An export leaves them out.
 _EMBEDDING, _PARAMS, _LOSSES = "embedding", "decoder_params", "decoder_losses"
-LayerSource = keras.layers.Layer | Callable[[], keras.layers.Layer] | None
+LayerSource: TypeAlias = keras.layers.Layer | Callable[[], keras.layers.Layer] | None
 
 
 @gin.configurable
@@ -192,7 +192,7 @@ class GeneralRegressionModel(RegressionModel):
     def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
         network, training = self.network, mode == "train"
         if "trunk" in network:
-            history = self.episode_window and self.episode_window.history
+            history = self.episode_window.history if self.episode_window else None
             tokens, present = self._inputs.tokens(features, network["towers"], mode, history)
             x = network["trunk"](tokens, present=present, training=training)
         else:

@@ -38,7 +38,7 @@ def as_given(in_specs: Any, out_specs: Any, features: Any) -> Any:
 
 def encoded(sentences: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
     """Encodes strings in Python, which an input pipeline can run and an export cannot."""
-    encode = functools.partial(_text.encode, spec.data_format)
+    encode = functools.partial(_text.encode, str(spec.data_format))
     if tf.executing_eagerly():  # An error then keeps its class.
         return tf.constant(encode(sentences.numpy()), spec.dtype)
     vectors = tf.numpy_function(encode, [sentences], tf.float32, stateful=False)
