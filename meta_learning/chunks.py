@@ -63,7 +63,11 @@ def averaged(function: Callable[[Batch], Outputs], batch: Batch, size: int) -> O
 
 
 def _rows(batch: Batch, *limits: Any) -> Batch:
-    return map_with_paths(lambda _, x: None if x is None else x[slice(*limits)], batch)
+    def rows(x: tf.Tensor) -> tf.Tensor:
+        # A stride that is a tensor makes TensorFlow forget even the rank.
+        return tf.ensure_shape(x[slice(*limits)], [None, *x.shape[1:]])
+
+    return map_with_paths(lambda _, x: None if x is None else rows(x), batch)
 
 
 def _traced(function: Callable[[tf.Tensor], Outputs]) -> Any:
