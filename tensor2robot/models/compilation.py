@@ -7,11 +7,14 @@ import tensorflow as tf
 
 # On a CPU, XLA runs these about ten times slower than TensorFlow's own kernels do, or not at all.
 _SLOW_UNDER_XLA = ("Conv", "Pool", "While", "PyFunc", "Where", "Unique", "String", "Resize", "Crop")
+_LOOP_ON_A_GPU = "CudnnRNN"  # A pass that adapts has a While in its place.
 
 
 def op_that_avoids_xla(function: Callable[[], Any]) -> str | None:
     """Traces `function` and names an op in it that is better off without XLA on a CPU, if any."""
-    return first_op(function, lambda op: any(slow in op for slow in _SLOW_UNDER_XLA))
+    return first_op(
+        function, lambda op: any(slow in op for slow in (*_SLOW_UNDER_XLA, _LOOP_ON_A_GPU))
+    )
 
 
 def first_op(function: Callable[[], Any], is_wanted: Callable[[str], bool]) -> str | None:

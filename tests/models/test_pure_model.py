@@ -66,3 +66,4 @@ def test_with_a_gpu_in_sight_only_plain_training_uses_cudnn(monkeypatch):
 
     assert uses_cudnn("train")
     assert not uses_cudnn("infer") and not uses_cudnn("train", weights={})
+    assert pure.op_that_avoids_xla()  # Otherwise its tasks would be vectorised, which fails.
