@@ -13,6 +13,7 @@ EXPERIMENTS = {
     "metaworld_few_shot": ("metaworld", "Meta-World: five demonstrations, beside fine-tuning"),
     "metaworld_ml1": ("metaworld", "Meta-World: find the hidden goal from one demonstration"),
     "metaworld_ml10": ("metaworld", "Meta-World: new kinds of task from five demonstrations"),
+    "franka": ("franka", "predict a real arm's next move in a new task, from three episodes"),
     "qtopt": ("qtopt", "grasp unseen objects from the camera, by Q-learning on a sparse reward"),
     "grasp2vec": ("grasp2vec", "recognise and find objects, learned from grasps with no labels"),
     "bcz": ("bcz", "follow instructions that combine a skill and an object"),

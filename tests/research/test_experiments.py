@@ -16,7 +16,7 @@ from tensor2robot.research.omniglot.split import split_characters
 
 ONE_SHOT = ["success", "success_wrong_demo", "success_replay", "success_expert"]
 PUSHING = ["STEPS = 2", "collect_tasks.num_tasks = 8", "run_one_shot.num_trials = 3"], ONE_SHOT
-TESTED_ELSEWHERE = ["metaworld_few_shot"]  # In test_metaworld.py.
+TESTED_ELSEWHERE = ["franka", "metaworld_few_shot"]  # In test_franka.py and test_metaworld.py.
 TINY = {
     "mil": PUSHING,
     "daml": PUSHING,

@@ -1,0 +1,5 @@
+"""Predicting a real Franka's next move, in a task that it has seen three times."""
+
+from tensor2robot.research.franka.experiment import run_franka
+
+__all__ = ["run_franka"]

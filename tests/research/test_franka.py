@@ -1,0 +1,61 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tensor2robot.bin.t2r import run
+from tensor2robot.research.franka import episodes, methods
+from tests.layers.published import tiny_resnet
+
+
+def write_recordings(folder, length=8):
+    """In each task, the hand moves a centimetre a step along its own axis."""
+    av = pytest.importorskip("av")
+    for axis, task in enumerate(("left out", "other")):
+        for name in "0123":
+            states = np.arange(length)[:, None] * np.eye(7)[axis] / 100
+            (annotations := folder / task / "annotation/val").mkdir(parents=True, exist_ok=True)
+            (annotations / f"{name}.json").write_text(json.dumps({"states": states.tolist()}))
+            (videos := folder / task / "videos/val" / name).mkdir(parents=True)
+            for camera in range(3):
+                with av.open(str(videos / f"{camera}.mp4"), "w") as container:
+                    stream = container.add_stream("mpeg4", rate=5, height=16, width=16)
+                    for step in range(length + camera % 2):
+                        pixels = np.full((16, 16, 3), 20 * step, np.uint8)
+                        container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+                    container.mux(stream.encode())
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_it_reports_every_control_and_draws_the_paths(tmp_path):
+    bindings = [
+        f"run_franka.folder = {write_recordings(tmp_path / 'data')!r}",
+        f"PretrainedEncoder.model = {tiny_resnet(tmp_path / 'net')!r}",
+        "run_franka.left_out = ['left out']",
+        "STEPS = 2",
+        "fine_tuned.steps = [1]",
+        "FunctionTaskInputGenerator.num_fit_batches = 1",
+        "GeneratorInputGenerator.batch_size = 2",
+    ]
+    assert run(["run", "franka", "--out", str(tmp_path / "out"), "--gin_bindings", *bindings]) == 0
+    metrics = json.loads((tmp_path / "out/report.json").read_bytes())["metrics"]
+    found = {name.removeprefix("error_"): metric["mean"] for name, metric in metrics.items()}
+    assert found["still"] == pytest.approx(4) and found["nearest_neighbor"] < 1e-4
+    assert found["constant_velocity"] == pytest.approx(1, abs=1e-4)  # Each episode starts at rest.
+    assert found["error"] < found["wrong_demos"] and found["fine_tuned"] > 0
+    assert np.asarray(Image.open(tmp_path / "out/franka.png")).std() > 0
+
+
+def test_constant_velocity_is_off_by_the_known_distance_on_the_real_recordings(samples):
+    tasks = episodes.read_tasks(samples / "franka_cameras").values()
+    every = episodes.joined(e.state | {"move": e.move} for task in tasks for e in task)
+    errors = methods.errors(methods.constant_velocity([], every), every)
+    assert errors.mean() == pytest.approx(2.738, abs=1e-3)
+
+
+def test_without_recordings_it_says_what_it_needs(tmp_path, capsys):
+    folder = f"run_franka.folder = {str(tmp_path)!r}"
+    assert run(["run", "franka", "--out", str(tmp_path / "out"), "--gin_bindings", folder]) == 1
+    assert "Set run_franka.folder" in capsys.readouterr().err
