@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import gc
 import logging
 import os
 import threading
@@ -63,6 +64,8 @@ class Source(abc.ABC):
         seen, old_error, may_pass = self._broken.get(path, (None, None, True))
         if seen == fingerprint and not may_pass:
             return old_error
+        if self._newest and self._newest.runtime.signatures:
+            gc.collect()  # TensorFlow holds a dropped model in cycles, which Python frees late.
         try:
             snapshot = self.load(path)
             if snapshot.problem and self._newest and not self._newest.problem:

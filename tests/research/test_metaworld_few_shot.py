@@ -62,6 +62,21 @@ def test_success_comes_at_the_same_step_as_in_the_untouched_benchmark(kind):
         np.testing.assert_array_equal(*([s.action for s in e.steps] for e in (ours, theirs)))
 
 
+@pytest.mark.metaworld
+@pytest.mark.parametrize("kind", ["pick-place-wall", "stick-pull"])
+def test_the_quick_test_of_a_grasp_agrees_with_the_benchmarks(kind):
+    env, found = scene.FewShotEnv(kind), []
+    inner = env._env
+
+    def both(geom):
+        found.append((env._is_gripped(geom), type(inner).touching_object(inner, geom)))
+        return found[-1][1]
+
+    inner.touching_object = both
+    scene.demonstrate(env, 0)
+    assert set(found) == {(True, True), (False, False)}
+
+
 def test_the_validation_settings_parse_and_keep_off_the_test_kinds():
     names = ("metaworld_few_shot", "metaworld_few_shot_validation")
     config.parse_gin_config([CONFIGS / f"{name}.gin" for name in names], [])

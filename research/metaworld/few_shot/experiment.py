@@ -46,7 +46,7 @@ def run_metaworld_few_shot(
     trials_per_draw: int = 10,
     curve_methods: Sequence[str] = (MAIN, "success_fine_tuned"),
     curve_demos: Sequence[int] = (1, 2, 10),
-    curve_trials_per_draw: int = 3,
+    curve_trials_per_draw: int = 2,
     training_kinds: Sequence[str] | None = None,
     horizon: int = scene.HORIZON,
     demonstrations_dir: str | None = None,
@@ -64,7 +64,7 @@ def run_metaworld_few_shot(
       trials_per_draw: How many trials share each set.
       curve_methods: Those that are also tried with other numbers of demonstrations.
       curve_demos: Those numbers. With 2 among them, the second is also chosen by novelty.
-      curve_trials_per_draw: For each of those.
+      curve_trials_per_draw: For each of those, and with wrong demonstrations.
       training_kinds: Limits training to these. None: all that are not held out.
       horizon: The most steps in a trial.
       demonstrations_dir: Keeps the training kinds' recordings, so that runs can share them.
@@ -103,7 +103,7 @@ def run_metaworld_few_shot(
     for name in sorted(methods):
         measure(name, name, first(num_demos), trials_per_draw)
     if MAIN in methods:
-        measure(f"{MAIN}_wrong_demos", MAIN, wrong, trials_per_draw)
+        measure(f"{MAIN}_wrong_demos", MAIN, wrong, curve_trials_per_draw)
     by_kind = {
         f"{metric}_{kind}": summarize_trials(outcome.success[row : row + 1])
         for metric, outcome in outcomes.items()

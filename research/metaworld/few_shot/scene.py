@@ -63,6 +63,17 @@ class FewShotEnv(MetaWorldEnv):
         # Orientations cost up to half of a step, and no policy, expert or success test reads them.
         blank = np.zeros_like(self._env._get_quat_objects())
         self._env._get_quat_objects = lambda: blank
+        self._env.touching_object = self._is_gripped
+
+    def _is_gripped(self, geom: int) -> bool:
+        """The benchmark's test of a grasp, without its slow walk over every contact."""
+        data = self._env.data
+        pairs, addresses = data.contact.geom, data.contact.efc_address
+        touches = (pairs == geom).any(1)
+        return all(
+            data.efc_force[addresses[touches & (pairs == data.geom(pad).id).any(1)]].sum() > 0
+            for pad in ("leftpad_geom", "rightpad_geom")
+        )
 
     def _observe(self) -> dict[str, np.ndarray]:
         points = np.stack([self._state[part] for part in _POINTS])
