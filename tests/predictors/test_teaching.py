@@ -153,6 +153,7 @@ def test_the_command_teaches_lists_drops_and_moves_a_task(teachable, tmp_path, c
     assert "--out" in output_of(learner, tmp_path / "first", code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not os.environ.get("T2R_ROBOT_PYTHON"),
     reason="T2R_ROBOT_PYTHON does not name a Python with only requirements-robot.txt installed",
