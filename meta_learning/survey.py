@@ -135,7 +135,8 @@ def survey(model: PureModel, with_labels: bool) -> Survey:
     def trace(mode: str, size: int, weights: Any) -> tuple[set[str], dict[str, Any], Any]:
         """The variables that a pass reads, what it returns, and its layers' input shapes."""
         features, labels = model.example(mode, size, 14 + size)
-        labels, shapes = labels if with_labels else None, {}
+        labels = labels if with_labels else None
+        shapes: dict[str, tf.TensorShape] = {}
 
         def note(path: str, call: Any, *args: Any, **kwargs: Any) -> Any:
             entered.setdefault(path, layers[path])

@@ -48,7 +48,8 @@ class TaskModel(AdaptiveT2RModel):
     judged on. The outer loss is the mean over tasks of the base model's loss on the latter.
 
     Args:
-      base_model: Any model. It also supplies the preprocessing, warm start and episode window.
+      base_model: Any model. It also supplies the preprocessing, warm start and episode window, but
+        not the optimizer.
       learner: How to adapt, such as `KernelLearner()`.
       preprocessor_cls: A `MAMLPreprocessorV2` class; called with `base_preprocessor=`.
       var_scope: A path prefix, or a list of them. The outer step trains only variables under it.
@@ -66,7 +67,12 @@ class TaskModel(AdaptiveT2RModel):
         is refused when the model is built.
     """
 
-    adjustable_settings = ("var_scope", "use_parallel_for", "tasks_per_chunk", "with_novelty")
+    adjustable_settings: tuple[str, ...] = (
+        "var_scope",
+        "use_parallel_for",
+        "tasks_per_chunk",
+        "with_novelty",
+    )
     _SELECTED: tuple[str, ...] = ("inference_output",)
 
     def __init__(

@@ -97,7 +97,7 @@ class RidgeInnerLoop(InnerLoop):
             rows = [tf.reshape(labels[key], [-1, math.prod(labels[key].shape[1:])]) for key in keys]
             return tf.concat([tf.cast(x, dtype) for x in rows], -1)
         key = self._label_key or (labels.keys()[0] if len(labels) == 1 else None)
-        if key not in labels:
+        if key is None or key not in labels:
             raise ConfigError(
                 f"RidgeInnerLoop.label_key: expected one of {labels.keys()}, found {key!r}"
             )

@@ -42,7 +42,11 @@ class AbstractT2RModel(Recorded, abc.ABC):
       gradients_fn: Chooses each step's gradients, as PCGrad does. See `GradientsFn`.
     """
 
-    adjustable_settings = ("use_avg_model_params", "init_from_checkpoint_fn", "gradients_fn")
+    adjustable_settings: tuple[str, ...] = (
+        "use_avg_model_params",
+        "init_from_checkpoint_fn",
+        "gradients_fn",
+    )
 
     def __init__(
         self,

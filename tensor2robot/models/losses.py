@@ -43,10 +43,11 @@ def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
     weights *= tf.ones_like(losses)
     count = tf.reduce_sum(tf.cast(tf.not_equal(weights, 0), losses.dtype))
     mean = tf.reduce_sum(weights * losses) / tf.maximum(count, 1)
-    tape, graph, means = _recording.get() or (None, None, [])
-    if graph is tf.compat.v1.get_default_graph():  # A loop's tensors cannot be used outside it.
-        tape.watch(mean)
-        means.append((mean, count))
+    if recording := _recording.get():
+        tape, graph, means = recording
+        if graph is tf.compat.v1.get_default_graph():  # A loop's tensors cannot be used outside it.
+            tape.watch(mean)
+            means.append((mean, count))
     return mean
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.metaworld.few_shot import scene
@@ -125,7 +126,7 @@ def summarize_trials(values: np.ndarray) -> dict[str, Any]:
     return summary
 
 
-def placements(high: Sequence[float], low: Sequence[float]) -> np.ndarray:
+def placements(high: ArrayLike, low: ArrayLike) -> np.ndarray:
     """For each of `high`, the share of `low` that it exceeds. Their mean is the AUROC."""
     return (np.sign(np.subtract.outer(high, low)).mean(1) + 1) / 2
 
