@@ -99,7 +99,8 @@ class StreamLoop(Loop):
                     batch = iterator.get_next()
                 with tf.control_dependencies(_leaves(batch)):
                     waited += _clock() - asked
-                loss, taken = step.guarded(batch, first + done, jit_compile)
+                with tf.control_dependencies([waited]):  # Or the clock may be read after the step.
+                    loss, taken = step.guarded(batch, first + done, jit_compile)
                 total += tf.where(taken, _scalar(loss), 0)
                 done += tf.cast(taken, tf.int64)
                 return done, total, waited, _scalar(loss), taken, _leaves(batch)
