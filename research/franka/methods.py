@@ -47,7 +47,7 @@ def nearest_neighbor(demonstrations: Sequence[Arrays], asked: Arrays) -> np.ndar
     return shown["move"][np.argmin(squares, 1)]
 
 
-@gin.configurable
+@gin.configurable("franka_meta_learned")
 def meta_learned(tasks: Tasks, folder: Path, seed: int, shown: int, asked: int) -> Method:
     """Meta-trains on `shown` steps of three episodes and `asked` of another, and exports."""
 
@@ -63,7 +63,7 @@ def meta_learned(tasks: Tasks, folder: Path, seed: int, shown: int, asked: int) 
     return lambda shown, asked: predictor.adapt(*split(joined(shown))).predict(asked)["move"]
 
 
-@gin.configurable
+@gin.configurable("franka_fine_tuned")
 def fine_tuned(
     tasks: Tasks, folder: Path, seed: int, learning_rate: float, steps: Sequence[int]
 ) -> Method:

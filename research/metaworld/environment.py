@@ -14,6 +14,7 @@ from tensor2robot.errors import check_choice, import_extra
 from tensor2robot.research.simulation.environment import box
 
 _HAND, _GRIP, _OBJECT, _GOAL = slice(0, 3), slice(3, 4), slice(4, 7), slice(-3, None)
+_SECOND = slice(11, 14)
 _CENTRE = np.array([0.0, 0.7, 0.1])
 _GAP = 0.15  # Meta-World never starts an object nearer its goal.
 
@@ -94,12 +95,14 @@ class MetaWorldEnv(gymnasium.Env):
         return {"gripper_pose": np.concatenate(parts).astype(np.float32)}
 
     def render(self) -> Any:
-        """A diagram that needs no GL: the goal as a ring, the object in red, the hand in white."""
+        """A diagram that needs no GL: a ring for the goal, red and blue objects, a white hand."""
         image = Image.new("RGB", (180, 180), (40, 44, 52))
         draw = ImageDraw.Draw(image)
-        for part, radius, fill in ((_GOAL, 11, None), (_OBJECT, 6, "red"), (_HAND, 4, "white")):
+        second = [(_SECOND, 6, "royalblue")] if self._state[_SECOND].any() else []
+        marks = [(_GOAL, 11, None), *second, (_OBJECT, 6, "red"), (_HAND, 4, "white")]
+        for part, radius, fill in marks:
             x, y, z = self._state[part]
-            u, floor = 90 + 240 * x, 170 - 200 * (y - 0.45)
+            u, floor = 90 + 170 * x, 170 - 200 * (y - 0.45)
             v = floor - 200 * z
             draw.line([u, floor, u, v], "gray")
             draw.ellipse([u - radius, v - radius, u + radius, v + radius], fill, fill or "lime")

@@ -62,6 +62,8 @@ class OmniglotModel(AbstractT2RModel):
       **kwargs: As in `AbstractT2RModel`.
     """
 
+    adjustable_settings = ("freeze_batch_norm",)
+
     def __init__(
         self,
         num_classes: int = 5,

@@ -30,9 +30,11 @@ def configurable_layer(cls: type[_Layer]) -> type[_Layer]:
         if kind.__init__ is wrapped.__init__:  # A subclass may take other arguments.
             vars(self)["_create_again"] = functools.partial(kind, *args, **kwargs)
 
+    # Gin reads it too, to tell which arguments a call gives by position.
+    signature = vars(remembering)["__signature__"] = inspect.signature(create)
     cls.__init__ = remembering  # type: ignore[method-assign]
     wrapped: Any = gin.configurable(cls)
-    wrapped.__init__.__signature__ = inspect.signature(create)
+    wrapped.__init__.__signature__ = signature
     return wrapped
 
 

@@ -1,3 +1,4 @@
+import gin
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -50,3 +51,8 @@ def test_settings_that_cannot_work_are_refused():
         layers.TransformerTrunk(10)
     with pytest.raises(ConfigError, match="Did you mean 'state'"):
         layers.TransformerTrunk(8, input_dropout={"stat": 0.1})(tokens())
+
+
+def test_an_argument_given_by_position_wins_over_a_gin_binding():
+    gin.parse_config("TransformerTrunk.width = 0")  # Which would be refused.
+    assert layers.TransformerTrunk(8)(tokens()).shape[-1] == 8

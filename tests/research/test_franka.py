@@ -35,7 +35,7 @@ def test_it_reports_every_control_and_draws_the_paths(tmp_path):
         f"PretrainedEncoder.model = {tiny_resnet(tmp_path / 'net')!r}",
         "run_franka.left_out = ['left out']",
         "STEPS = 2",
-        "fine_tuned.steps = [1]",
+        "franka_fine_tuned.steps = [1]",
         "FunctionTaskInputGenerator.num_fit_batches = 1",
         "GeneratorInputGenerator.batch_size = 2",
     ]

@@ -159,7 +159,7 @@ def test_the_fine_tuning_control_pre_trains_on_the_training_tasks_alone(export, 
     assert report["fine_tuning"]["chosen"] == {"2": {"learning_rate": 0.05, "num_steps": 300}}
     assert report["metrics"]["fine_tuned/2"]["mean"] < 0.05
     assert not (control / "export").exists()
-    pretrained = linear_model()
+    pretrained = linear_model(gain=0.0)
     t2r.restore_model(pretrained, control)
     # The training tasks' offsets have a mean of 0; with the test tasks' it would be -0.2.
     np.testing.assert_allclose(pretrained.named_variables["dense/bias"].numpy(), 0, atol=0.1)
