@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tensor2robot.models.compilation import has_accelerator
+
 
 def swaps(layers: Iterable[Any], mode: str, adapts: bool) -> list[tuple[Any, str, Any]]:
     """The (layer, attribute, value) triples to hold during a pass, for Keras 2 and 3 alike.
@@ -14,7 +16,10 @@ def swaps(layers: Iterable[Any], mode: str, adapts: bool) -> list[tuple[Any, str
     """
     settings: dict[str, Any] = {}
     if mode == "infer" or adapts:
-        settings |= {"use_cudnn": False, "_could_use_gpu_kernel": False}
+        settings["use_cudnn"] = False
+    # Keras 2's other path draws other dropout masks, so training takes it only where it must.
+    if mode == "infer" or (adapts and has_accelerator()):
+        settings["_could_use_gpu_kernel"] = False
     found = []
     for layer in layers:
         own = dict(settings)
