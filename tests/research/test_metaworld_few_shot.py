@@ -22,8 +22,8 @@ TINY = [
     "run_metaworld_few_shot.curve_demos = [2]",
     "run_metaworld_few_shot.curve_trials_per_draw = 1",
     "run_metaworld_few_shot.horizon = 6",
-    "FewShotTrainingData.episodes_per_kind = 9",
-    "FewShotTrainingData.strays_per_kind = 1",
+    "record_kinds.demos = 9",
+    "record_kinds.strays = 1",
     "MAMLModel.num_inner_loop_steps = 1",
     "MAMLModel.num_test_inner_loop_steps = 1",
     "pretrained/fine_tuned.num_steps = 2",
@@ -90,7 +90,7 @@ def test_a_moved_scene_keeps_its_actions_pointing_at_the_object():
     state = scene.state_of(points, np.ones((6, 1)), True)
     action = np.concatenate([points[:, 1] - points[:, 0], np.ones((6, 1))], -1)[:, None]
     for _ in range(10):
-        moved, turned = training_data._moved(random, state, action)
+        moved, turned = training_data.moved(random, state, action)
         places = scene.parts_of(moved)[0]
         assert np.abs(places - points).max() > 0.05
         np.testing.assert_allclose(turned[:, 0, :3], places[:, 1] - places[:, 0], atol=0.04)

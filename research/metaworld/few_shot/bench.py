@@ -21,6 +21,9 @@ _REPLAN_EVERY = 2
 _EARLY_CALLS = 25  # Those of a trial's first 50 steps, which end before almost any success.
 _DEMOS, _TRIALS, _CANDIDATES = range(3)  # Streams of layouts.
 
+# From a kind and a draw to the demonstrations that a method gets.
+Shown = Callable[[str, int], list[Episode]]
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -60,11 +63,17 @@ class Bench:
     """Some kinds of task, each with several draws of demonstrations and new layouts for each."""
 
     def __init__(
-        self, kinds: Sequence[str], seed: int, subset: str, num_draws: int, horizon: int
+        self,
+        kinds: Sequence[str],
+        seed: int,
+        subset: str,
+        num_draws: int,
+        horizon: int,
+        make_env: Callable[[str, int], scene.FewShotEnv] = scene.FewShotEnv,
     ) -> None:
         self.kinds, self.num_draws = list(kinds), num_draws
-        self.envs = {kind: scene.FewShotEnv(kind, horizon) for kind in kinds}
-        self._experts = {kind: scene.FewShotEnv(kind) for kind in kinds}
+        self.envs = {kind: make_env(kind, horizon) for kind in kinds}
+        self._experts = {kind: make_env(kind, scene.HORIZON) for kind in kinds}
         self._seed, self._subset = seed, subset
         self._numbers = {kind: scene.all_kinds().index(kind) for kind in kinds}
         self._demo = functools.cache(self._demonstrate)
@@ -76,6 +85,19 @@ class Bench:
     def demos(self, kind: str, draw: int, count: int) -> list[Episode]:
         """A draw's first `count` demonstrations."""
         return [self._demo(kind, draw, index) for index in range(count)]
+
+    def first(self, count: int) -> Shown:
+        """Shows each draw's first `count` demonstrations."""
+        return functools.partial(self.demos, count=count)
+
+    def wrong(self, count: int) -> Shown:
+        """Shows as many of another kind."""
+
+        def shown(kind: str, draw: int) -> list[Episode]:
+            other = self.kinds.index(kind) + 1 + draw % (len(self.kinds) - 1)
+            return self.demos(self.kinds[other % len(self.kinds)], draw, count)
+
+        return shown
 
     def layout(self, kind: str, draw: int, trial: int, stream: int = _TRIALS) -> int:
         """The seed of a layout that no demonstration of `demos` has."""
@@ -92,9 +114,7 @@ class Bench:
         attempts = (scene.demonstrate(env, seeds[index]) for index in order)
         return next((demo for demo, success in attempts if success), self._demo(kind, draw, 1))
 
-    def run(
-        self, adapt: Adapt, shown: Callable[[str, int], list[Episode]], num_trials: int, title: str
-    ) -> Outcome:
+    def run(self, adapt: Adapt, shown: Shown, num_trials: int, title: str) -> Outcome:
         """Adapts to `shown(kind, draw)` and plays `num_trials`, for every kind and draw."""
         shape = len(self.kinds), self.num_draws, num_trials
         outcome = Outcome(np.zeros(shape, bool), np.zeros(shape), np.zeros(shape[:2]))

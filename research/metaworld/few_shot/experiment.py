@@ -1,38 +1,28 @@
 """Meta-train on 45 kinds of task, and adapt to five others from five demonstrations each."""
 
-import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import gin
-import numpy as np
 
-from tensor2robot import _files
-from tensor2robot.errors import ConfigError, check_choice
-from tensor2robot.research import experiment, trials
+from tensor2robot.research import experiment
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.bench import (
     Bench,
-    ChunkPolicy,
     Outcome,
+    Shown,
     novelty_metrics,
     placements,
-    summarize_trials,
 )
 from tensor2robot.research.metaworld.few_shot.methods import Adapt, Lab
 from tensor2robot.research.metaworld.few_shot.picture import draw_curves
-from tensor2robot.research.metaworld.few_shot.training_data import FewShotTrainingData
+from tensor2robot.research.metaworld.few_shot.recordings import record_kinds
+from tensor2robot.research.metaworld.few_shot.scoring import MAIN, Scores, film
+from tensor2robot.research.metaworld.few_shot.training_data import FewShotTrainingData, moved
 from tensor2robot.rollouts import summarize
 
-MAIN = "success"
-
-_KINDS = {"test": scene.TEST_KINDS, "validation": scene.VALIDATION_KINDS}
 _CANDIDATE_STARTS = 10
-_FORMAT_VERSION = 1
-
-_log = logging.getLogger("tensor2robot")
 
 
 @gin.configurable
@@ -75,44 +65,29 @@ def run_metaworld_few_shot(
     Raises:
       ConfigError: If a kind that is held out would train.
     """
-    kinds = _KINDS[check_choice("subset", subset, _KINDS)]
-    allowed = [kind for kind in scene.all_kinds() if kind not in (*kinds, *scene.TEST_KINDS)]
-    training = [check_choice("training_kinds", k, allowed) for k in training_kinds or allowed]
-    data = FewShotTrainingData(training, Path(demonstrations_dir or out / "demonstrations"))
-    lab, bench = Lab(data, out, seed), Bench(kinds, seed, subset, num_draws, horizon)
+    training, kinds = scene.split_kinds(subset, training_kinds)
+    recorded = record_kinds(training, Path(demonstrations_dir or out / "demonstrations"))
+    lab = Lab(FewShotTrainingData(recorded, moved), out, seed)
+    bench, scores = Bench(kinds, seed, subset, num_draws, horizon), Scores(out / "trials")
     prepared = functools.cache(lambda name: methods[name](lab))
-    metrics, outcomes = {}, {}
+    metrics, outcomes = scores.metrics, scores.outcomes
 
-    def measure(metric: str, name: str, shown: Callable[..., list], count: int) -> None:
-        path = out / "trials" / f"{metric}.json"
-        outcomes[metric] = _kept(path, lambda: bench.run(prepared(name), shown, count, metric))
-        metrics[metric] = summarize_trials(outcomes[metric].success)
-        _log.info("%s: %.3f", metric, metrics[metric]["mean"])
-
-    def first(count: int) -> Callable[..., list]:
-        return functools.partial(bench.demos, count=count)
-
-    def wrong(kind: str, draw: int) -> list:
-        other = kinds[(kinds.index(kind) + 1 + draw % (len(kinds) - 1)) % len(kinds)]
-        return bench.demos(other, draw, num_demos)
+    def measure(metric: str, name: str, shown: Shown, count: int) -> None:
+        scores.measure(metric, bench, functools.partial(prepared, name), shown, count)
 
     def with_second_where_unsure(kind: str, draw: int) -> list:
         predict = prepared(MAIN)(*scene.samples_of(demos := bench.demos(kind, draw, 1)))
         return [*demos, bench.demo_where_unsure(predict, kind, draw, _CANDIDATE_STARTS)]
 
     for name in sorted(methods):
-        measure(name, name, first(num_demos), trials_per_draw)
+        measure(name, name, bench.first(num_demos), trials_per_draw)
     if MAIN in methods:
-        measure(f"{MAIN}_wrong_demos", MAIN, wrong, curve_trials_per_draw)
-    by_kind = {
-        f"{metric}_{kind}": summarize_trials(outcome.success[row : row + 1])
-        for metric, outcome in outcomes.items()
-        for row, kind in enumerate(kinds)
-    }
+        measure(f"{MAIN}_wrong_demos", MAIN, bench.wrong(num_demos), curve_trials_per_draw)
+    by_kind = scores.by_kind(kinds)
     curves = {name: {num_demos: metrics[name]} for name in curve_methods if name in methods}
     for name, curve in curves.items():
         for count in curve_demos:
-            measure(f"{name}_{count}_demos", name, first(count), curve_trials_per_draw)
+            measure(f"{name}_{count}_demos", name, bench.first(count), curve_trials_per_draw)
             curve[count] = metrics[f"{name}_{count}_demos"]
     for name in sorted(methods):
         metrics[name.replace(MAIN, "adapt_seconds", 1) if MAIN in name else f"{name}_seconds"] = (
@@ -123,18 +98,8 @@ def run_metaworld_few_shot(
             measure(f"{MAIN}_2_demos_unsure", MAIN, with_second_where_unsure, curve_trials_per_draw)
         metrics |= _novelty(bench, prepared(MAIN), num_demos, outcomes[MAIN])
         draw_curves(curves).savefig(out / "metaworld_few_shot.png")
-        _film(out / "metaworld_few_shot.gif", bench, prepared(MAIN), num_demos)
+        film(out / "metaworld_few_shot.gif", bench, prepared(MAIN), num_demos)
     return metrics | by_kind
-
-
-def _kept(path: Path, run: Callable[[], Outcome]) -> Outcome:
-    """Runs the trials, unless an earlier call did."""
-    if not path.exists():
-        results = {key: value.tolist() for key, value in dataclasses.asdict(run()).items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _files.write_json(path, results, _FORMAT_VERSION)
-    stored = _files.read_json(path, ConfigError, _FORMAT_VERSION)
-    return Outcome(*(np.array(stored[field.name]) for field in dataclasses.fields(Outcome)))
 
 
 def _novelty(bench: Bench, adapt: Adapt, num_demos: int, outcome: Outcome) -> experiment.Metrics:
@@ -148,12 +113,3 @@ def _novelty(bench: Bench, adapt: Adapt, num_demos: int, outcome: Outcome) -> ex
     ]
     found |= {"novelty_failure_auroc": ranks} if ranks else {}
     return {name: summarize(values) for name, values in found.items()}
-
-
-def _film(path: Path, bench: Bench, adapt: Adapt, num_demos: int) -> None:
-    """Each kind's first trial, whatever its outcome."""
-    scenes = []
-    for kind, env in bench.envs.items():
-        policy = ChunkPolicy(adapt(*scene.samples_of(bench.demos(kind, 0, num_demos))))
-        scenes.append({kind: trials.play(env, policy, bench.layout(kind, 0, 0), film=True)})
-    trials.save_gif(path, scenes)

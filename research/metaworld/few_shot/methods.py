@@ -46,8 +46,8 @@ def chunk_loss(
     return weighted_mean(errors * (shares / shares.mean()), weights)
 
 
-def _network() -> GeneralRegressionModel:
-    features = {"state": {"shape": [scene.STATE_SIZE]}}
+def _network(lab: Lab) -> GeneralRegressionModel:
+    features = {"state": {"shape": [lab.data.state_size]}}
     labels = {"action": {"shape": [scene.WINDOW.chunk, 4]}}
     return GeneralRegressionModel(features, labels, episode_window=scene.WINDOW)
 
@@ -80,7 +80,7 @@ def meta_learned(
     def task(rng: np.random.Generator, _: int) -> tuple[Arrays, Arrays]:
         return lab.data.task(rng, shown, asked, stray_share, augment)
 
-    model, folder = task_model(_network()), lab.out / name
+    model, folder = task_model(_network(lab)), lab.out / name
     experiment.train(model, FunctionTaskInputGenerator(task, shown, asked), folder, lab.seed)
     predictor = experiment.exported(model, folder)
     return lambda features, labels: predictor.adapt(features, labels).predict
@@ -108,7 +108,7 @@ def fine_tuned(
     Returns:
       The function that adapts.
     """
-    model = _network()
+    model = _network(lab)
     samples = MixedKinds(lambda rng: lab.data.task(rng, 0, 96, stray_share, augment))
     experiment.train(model, samples, lab.out / name, lab.seed)
     tune = FineTuner(model).fine_tune

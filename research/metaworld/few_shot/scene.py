@@ -1,11 +1,12 @@
 """The kinds of task, what a policy sees of them, and the expert's demonstrations."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from tensor2robot.errors import DataError
+from tensor2robot.errors import DataError, check_choice
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.metaworld.environment import MetaWorldEnv, benchmark
 from tensor2robot.research.simulation.environment import box
@@ -18,15 +19,23 @@ HORIZON = 500  # The benchmark's own limit.
 NOISE = 0.2
 WINDOW = EpisodeWindow(chunk=8)
 STATE_SIZE = 34
+CENTRE = np.array([0.0, 0.7, 0.1])
 
 _POINTS = [slice(0, 3), slice(4, 7), slice(11, 14), slice(36, 39)]
-_CENTRE = np.array([0.0, 0.7, 0.1])
 _ATTEMPTS = 20
 
 
 def all_kinds() -> list[str]:
     """The benchmark's 50 kinds of task. A kind's place among them keys its seeds."""
     return sorted(name.removesuffix("-v3") for name in benchmark().ALL_V3_ENVIRONMENTS)
+
+
+def split_kinds(subset: str, chosen: Sequence[str] | None) -> tuple[list[str], Sequence[str]]:
+    """The kinds that train (`chosen`, or all that may), and those that `subset` holds out."""
+    subsets = {"test": TEST_KINDS, "validation": VALIDATION_KINDS}
+    new = subsets[check_choice("subset", subset, subsets)]
+    allowed = [kind for kind in all_kinds() if kind not in (*new, *TEST_KINDS)]
+    return [check_choice("training_kinds", kind, allowed) for kind in chosen or allowed], new
 
 
 def state_of(points: np.ndarray, grip: np.ndarray, has_second: bool) -> np.ndarray:
@@ -60,6 +69,7 @@ class FewShotEnv(MetaWorldEnv):
     def __init__(self, kind: str, horizon: int = HORIZON) -> None:
         super().__init__(f"{kind}-v3", horizon=horizon)
         self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
+        self.frames: list[np.ndarray] = []  # The episode's pictures, if a subclass takes any.
         # Orientations cost up to half of a step, and no policy, expert or success test reads them.
         blank = np.zeros_like(self._env._get_quat_objects())
         self._env._get_quat_objects = lambda: blank
@@ -77,7 +87,7 @@ class FewShotEnv(MetaWorldEnv):
 
     def _observe(self) -> dict[str, np.ndarray]:
         points = np.stack([self._state[part] for part in _POINTS])
-        return {"state": state_of(points - _CENTRE, self._state[3:4], bool(points[2].any()))}
+        return {"state": state_of(points - CENTRE, self._state[3:4], bool(points[2].any()))}
 
 
 class Episode(NamedTuple):

@@ -1,60 +1,38 @@
-"""Demonstrations of the training kinds, and the tasks that are made from them."""
+"""The tasks that are made from the training kinds' recordings."""
 
-import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import gin
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _files
 from tensor2robot.data import AbstractInputGenerator
-from tensor2robot.research import experiment
 from tensor2robot.research.metaworld.few_shot import scene
-from tensor2robot.research.metaworld.few_shot.scene import Episode
+from tensor2robot.research.metaworld.few_shot.recordings import Recording
 from tensor2robot.specs import TensorSpecStruct
 
 Arrays = dict[str, np.ndarray]
+Augmentation = Callable[[np.random.Generator, np.ndarray, np.ndarray], tuple[Any, Any]]
 
 _NUM_DEMOS, _NUM_ASKED = 5, 4  # Episodes on each side of a task.
-_STRAY_NOISE = 0.5
-_HORIZON = 250  # The expert rarely recovers later than this.
 _SHIFT = (0.08, 0.08, 0.02)
-_FORMAT_VERSION = 1
 
 
-@gin.configurable
 class FewShotTrainingData:
-    """Records the expert on each kind, once. The same recordings serve every training seed.
+    """Makes tasks from the training kinds' recordings.
 
     Args:
-      kinds: To train on.
-      folder: Keeps the recordings.
-      episodes_per_kind: Successful demonstrations, recorded as those of a new kind are. At least 9.
-      strays_per_kind: Further episodes with far more noise, which show the states that a policy
-        reaches by its own mistakes.
+      kinds: Each needs 9 or more demonstrations.
+      augmentation: Turns one task's states and actions into another's, with the given generator.
     """
 
-    def __init__(
-        self,
-        kinds: Sequence[str],
-        folder: Path,
-        episodes_per_kind: int = 20,
-        strays_per_kind: int = 12,
-    ) -> None:
-        self._demos: list[list[Episode]] = []
-        self._strays: list[Episode] = []
-        folder.mkdir(parents=True, exist_ok=True)
-        for index in experiment.progress(len(kinds), "Collecting demonstrations"):
-            path = folder / f"{kinds[index]}-{episodes_per_kind}-{strays_per_kind}.npz"
-            if not path.exists():
-                _save(path, _record(kinds[index], episodes_per_kind, strays_per_kind))
-            episodes = _load(path)
-            self._demos.append(episodes[:episodes_per_kind])
-            self._strays.append(scene.joined(episodes[episodes_per_kind:]))
+    def __init__(self, kinds: Sequence[Recording], augmentation: Augmentation) -> None:
+        self._demos = [kind.demos for kind in kinds]
+        self._strays = [scene.joined(kind.strays) for kind in kinds]
+        self._augmentation = augmentation
+        self.state_size = self._strays[0].states.shape[1]
 
     def task(
         self, rng: np.random.Generator, shown: int, asked: int, stray_share: float, augment: bool
@@ -73,7 +51,7 @@ class FewShotTrainingData:
         order = np.r_[:shown, shown + rng.permutation(asked)]
         state, action = np.concatenate(states)[order], np.concatenate(actions)[order]
         if augment:
-            state, action = _moved(rng, state, action)
+            state, action = self._augmentation(rng, state, action)
         return {"state": state}, {"action": action}
 
 
@@ -105,13 +83,15 @@ class MixedKinds(AbstractInputGenerator):
                     np.stack([labels["action"] for _, labels in tasks], 1),
                 )
 
-        shapes = [scene.STATE_SIZE], [scene.WINDOW.chunk, 4]
+        shapes = [
+            x.shape[1:] for side in self._task(np.random.default_rng(0)) for x in side.values()
+        ]
         specs = tuple(tf.TensorSpec([None, request.batch_size, *shape]) for shape in shapes)
         batches = tf.data.Dataset.from_generator(blocks, output_signature=specs).unbatch()
         return batches.map(lambda x, y: (TensorSpecStruct(state=x), TensorSpecStruct(action=y)))
 
 
-def _moved(rng: np.random.Generator, state: np.ndarray, action: np.ndarray) -> tuple[Any, Any]:
+def moved(rng: np.random.Generator, state: np.ndarray, action: np.ndarray) -> tuple[Any, Any]:
     """A new kind of task: the scene mirrored, turned and shifted, and each object's mark moved."""
     angle = rng.uniform(-0.5, 0.5)
     cos, sin = np.cos(angle), np.sin(angle)
@@ -122,26 +102,3 @@ def _moved(rng: np.random.Generator, state: np.ndarray, action: np.ndarray) -> t
     moves = (action[..., :3].reshape(-1, 3) @ turn.T).reshape(action[..., :3].shape)
     action = np.concatenate([moves, action[..., 3:]], -1, dtype=np.float32)
     return scene.state_of(points, grip, has_second), action
-
-
-def _record(kind: str, demos: int, strays: int) -> list[Episode]:
-    env, number = scene.FewShotEnv(kind, _HORIZON), scene.all_kinds().index(kind)
-    seeds = [experiment.seed_of(0, "train", number, 1, n) for n in range(strays)]
-    return [scene.successful(env, 0, "train", number, 0, n) for n in range(demos)] + [
-        scene.demonstrate(env, seed, _STRAY_NOISE)[0] for seed in seeds
-    ]
-
-
-def _save(path: Path, episodes: list[Episode]) -> None:
-    ends = np.cumsum([len(episode.states) for episode in episodes])
-    file = io.BytesIO()
-    np.savez(file, format_version=_FORMAT_VERSION, ends=ends, **scene.joined(episodes)._asdict())
-    _files.write_bytes(path, file.getvalue())
-
-
-def _load(path: Path) -> list[Episode]:
-    with np.load(path) as file:
-        arrays, ends = [file[name] for name in Episode._fields], file["ends"]
-    return [
-        Episode(*(a[start:end] for a in arrays)) for start, end in itertools.pairwise([0, *ends])
-    ]
