@@ -29,8 +29,11 @@ def squared_distances(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     # Far from the origin, the difference of large squares would be mostly rounding.
     centre = tf.stop_gradient(tf.reduce_mean(second, 0))
     first, second = first - centre, second - centre
-    squares = tf.reduce_sum(first * first, -1)[:, None] + tf.reduce_sum(second * second, -1)
-    return tf.maximum(squares - 2 * tf.matmul(first, second, transpose_b=True), 0)
+    # |a|² + |b|² − 2 a·b as one product, which is far quicker than two sums that broadcast.
+    own, other = (tf.reduce_sum(rows * rows, -1, keepdims=True) for rows in (first, second))
+    left = tf.concat([first, own, tf.ones_like(own)], -1)
+    right = tf.concat([-2 * second, tf.ones_like(other), other], -1)
+    return tf.nn.relu(tf.matmul(left, right, transpose_b=True))
 
 
 def fit(embeddings: tf.Tensor, is_shown: Any) -> TaskState:

@@ -54,7 +54,7 @@ class TaskModel(AdaptiveT2RModel):
       preprocessor_cls: A `MAMLPreprocessorV2` class; called with `base_preprocessor=`.
       var_scope: A path prefix, or a list of them. The outer step trains only variables under it.
       use_parallel_for: Whether to vectorise over tasks rather than loop. None: in training, if the
-        network is dense and the shapes are fixed.
+        network is dense, the shapes are fixed and the learner prefers XLA.
       tasks_per_chunk: Bounds memory: training works on at most this many tasks at a time.
       predicted_labels: For each output of the base model that predicts a label, that label. None:
         outputs named like a label, and `inference_output` for the label of its shape.
@@ -238,10 +238,7 @@ class TaskModel(AdaptiveT2RModel):
         return self._map(score, self._tasks(features, labels, mode) | prefixed(outputs, "outputs"))
 
     def compute_gradients(self, features: Batch, labels: Batch) -> Gradients:
-        vectorize = self._use_parallel_for
-        if vectorize is None:
-            is_fixed = _has_fixed_samples(features) and not tf.executing_eagerly()
-            vectorize = is_fixed and self.pure.op_that_avoids_xla() is None
+        vectorize = self._vectorizes(_has_fixed_samples(features) and not tf.executing_eagerly())
         _log.debug("Tasks are %s.", "vectorised" if vectorize else "looped over")
         tasks = self._tasks(features, labels, "train")
         return outer_step.gradients(self.pure, tasks, vectorize, self._tasks_per_chunk)
@@ -258,12 +255,21 @@ class TaskModel(AdaptiveT2RModel):
         if not _has_fixed_samples(features):
             return False, "tasks differ in size, so they are looped over"
         use_xla, reason = self.base_model.prefers_xla(features)
-        if use_xla and not (self.learner.prefers_xla or compilation.has_accelerator()):
+        if use_xla and not self._learner_suits_xla():
             use_xla, reason = False, f"{type(self.learner).__name__} is faster without it"
-        vectorize = self._use_parallel_for
-        if vectorize is None:
-            vectorize = self.pure.op_that_avoids_xla() is None
-        return use_xla, f"{reason}; tasks are {'vectorised' if vectorize else 'looped over'}"
+        return (
+            use_xla,
+            f"{reason}; tasks are {'vectorised' if self._vectorizes() else 'looped over'}",
+        )
+
+    def _learner_suits_xla(self) -> bool:
+        return self.learner.prefers_xla or compilation.has_accelerator()
+
+    def _vectorizes(self, is_possible: bool = True) -> bool:
+        """Without XLA to fuse its ops, a loop is faster: one task's tensors stay in the cache."""
+        if self._use_parallel_for is not None:
+            return self._use_parallel_for
+        return is_possible and self._learner_suits_xla() and self.pure.op_that_avoids_xla() is None
 
     def _map(self, function: Callable[[Tensors], Outputs], tasks: Tensors) -> Outputs:
         return map_tasks(

@@ -1,6 +1,7 @@
 """Kernel regression on a meta-learned embedding."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gin
@@ -14,7 +15,6 @@ from tensor2robot.models import Batch, Outputs, TaskState
 
 _PROJECTION, _SKIP, _RIDGE = "kernel/projection", "kernel/skip", "kernel/log_ridge"
 _SMALLEST_RIDGE = 1e-3
-_SMOOTHING = 1e-6  # Under the square root, which has no slope at zero.
 
 
 @gin.configurable
@@ -93,19 +93,40 @@ class KernelLearner(Learner):
         ridge = tf.exp(context.variables[_RIDGE]) + _SMALLEST_RIDGE + tf.stop_gradient(rounding)
         order = tf.range(tf.shape(embeddings)[0])
         identity = tf.cast(tf.equal(order[:, None], order), embeddings.dtype)
-        matrix = self._kernel(embeddings, embeddings) + ridge * identity
+        matrix = self._kernel(context, embeddings, embeddings) + ridge * identity
         solved = context.solve("coefficients", matrix, residuals - mean)
         return {"embeddings": embeddings, "mean": mean, **solved}
 
     def act(self, context: TaskContext, state: TaskState, features: Batch) -> Outputs:
-        similarities = self._kernel(self.embed(context, features), state["embeddings"])
+        similarities = self._kernel(context, self.embed(context, features), state["embeddings"])
         fitted = similarities @ state["coefficients"] + state["mean"]
         return context.outputs(self._prior(context, features) + fitted)
 
     def _prior(self, context: TaskContext, features: Batch) -> tf.Tensor | float:
         return context.predict(features) if self._use_prior else 0.0
 
-    def _kernel(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    def _kernel(self, context: TaskContext, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         parts = (tf.split(embeddings, self._num_kernels, -1) for embeddings in (first, second))
-        distances = [tf.sqrt(squared_distances(*p) + _SMOOTHING) for p in zip(*parts, strict=True)]
-        return sum((1 + r) * tf.exp(-r) for r in distances) / self._num_kernels
+        squares = [squared_distances(*pair) for pair in zip(*parts, strict=True)]
+        if (
+            context.mode == "infer"
+        ):  # An export has no use for a gradient, and would store this one.
+            return _mean_kernel(*squares)[0]
+        return tf.custom_gradient(_mean_kernel)(*squares)
+
+
+def _mean_kernel(*squares: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+    """The kernels' mean, and its gradient.
+
+    A kernel's slope in r² is −exp(−r) / 2. The chain rule would take many more passes over the
+    matrix to find that, and would divide by zero at r = 0.
+    """
+    distances = [tf.sqrt(square) for square in squares]
+    decays = [tf.exp(-r) for r in distances]
+
+    def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
+        upstream *= -0.5 / len(squares)
+        return [upstream * decay for decay in decays]
+
+    terms = [r * decay for r, decay in zip(distances, decays, strict=True)]
+    return tf.add_n(terms + decays) * (1 / len(squares)), gradient
