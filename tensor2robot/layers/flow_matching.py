@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot.errors import ConfigError
 from tensor2robot.layers.configurable import check_sizes, configurable_layer
 from tensor2robot.layers.decoders import ActionDecoder
 from tensor2robot.randomness import next_seed
@@ -32,13 +33,15 @@ class FlowMatchingDecoder(ActionDecoder):
       num_steps: The Euler steps of one action.
       num_draws: How many (t, ε) each training sample is scored at. Several make the gradient less
         noisy for little cost, when the encoder is much larger than v.
+      temperature: Multiplies ε when acting. Below 1, samples keep nearer to the likeliest ways,
+        which often acts better than copying all of the demonstrators' wobble.
       **kwargs: For the Keras layer.
 
     Raises:
-      ConfigError: If a size is not a positive whole number.
+      ConfigError: If a size is not a positive whole number, or `temperature` is not 0 to 1.
     """
 
-    adjustable_settings = ("num_steps", "num_draws")
+    adjustable_settings = ("num_steps", "num_draws", "temperature")
 
     def __init__(
         self,
@@ -47,12 +50,17 @@ class FlowMatchingDecoder(ActionDecoder):
         num_blocks: int = 3,
         num_steps: int = 8,
         num_draws: int = 1,
+        temperature: float = 1.0,
         **kwargs: Any,
     ) -> None:
         sizes = {"num_blocks": num_blocks, "num_steps": num_steps, "num_draws": num_draws}
         check_sizes("FlowMatchingDecoder", width=width, **sizes)
+        if not 0 <= temperature <= 1:
+            raise ConfigError(
+                f"FlowMatchingDecoder.temperature: expected 0 to 1, found {temperature}"
+            )
         super().__init__(output_size, width, **kwargs)
-        self.noise_size = output_size
+        self.noise_size, self._temperature = output_size, temperature
         self._width, self._num_steps, self._num_draws = width, num_steps, num_draws
         self.entry = keras.layers.Dense(width, use_bias=False)
         self.norms = [keras.layers.LayerNormalization() for _ in range(num_blocks)]
@@ -85,7 +93,7 @@ class FlowMatchingDecoder(ActionDecoder):
 
     def sample(self, params: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
         context = tf.reshape(params[..., : self._width], [-1, self._width])
-        x = tf.reshape(tf.cast(noise, params.dtype), [-1, self.output_size])
+        x = self._temperature * tf.reshape(tf.cast(noise, params.dtype), [-1, self.output_size])
         for step in range(self._num_steps):
             # Waves first: LiteRT's converter folds a batch times t = 0 into an empty tensor.
             waves = tf.ones_like(x[:, :1]) * _waves(tf.constant([step / self._num_steps], x.dtype))

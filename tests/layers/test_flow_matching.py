@@ -50,3 +50,13 @@ def test_outside_training_a_samples_loss_is_the_same_in_any_batch_and_needs_no_r
 def test_sizes_are_checked():
     with pytest.raises(ConfigError, match="num_steps: expected a whole number"):
         layers.FlowMatchingDecoder(2, num_steps=0)
+    with pytest.raises(ConfigError, match="temperature: expected 0 to 1"):
+        layers.FlowMatchingDecoder(2, temperature=-0.5)
+
+
+def test_the_temperature_scales_the_noise():
+    plain, cool = (layers.FlowMatchingDecoder(2, 8, 1, temperature=t) for t in (1, 0.25))
+    params, _ = (decoder(tf.ones([3, 1])) for decoder in (plain, cool))
+    cool.set_weights(plain.get_weights())
+    noise = tf.constant(RANDOM.normal(size=(3, 2)), tf.float32)
+    np.testing.assert_allclose(cool.sample(params, noise), plain.sample(params, noise / 4), 1e-5)
