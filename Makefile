@@ -64,7 +64,7 @@ EDITABLE := --config-settings editable_mode=compat -e
 # The server is tested with openpi's own client, which would take NumPy back to version 1.
 $(MAIN): pyproject.toml
 	$(PYTHON) -m venv --clear .venv
-	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,language,hdf5,zarr,rosbag,video,serve,onnx,pretrained,test,dev]"
+	.venv/bin/pip install -q $(EDITABLE) ".[lite,lerobot,language,hdf5,zarr,rosbag,video,serve,onnx,pretrained,pusht,test,dev]"
 	.venv/bin/pip install -q --no-deps openpi-client==0.1.2
 	touch $@
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensor2robot.policies.transitions import success_of
 from tensor2robot.research import experiment
 from tensor2robot.rollouts import DemonstrationPolicy, Video, run_episode
 
@@ -21,7 +22,7 @@ class Played(NamedTuple):
 
     @property
     def success(self) -> bool:
-        return any(bool(step.debug.get("success")) for step in self.steps)
+        return any(success_of(step.debug) for step in self.steps)
 
 
 def play(env: Any, policy: Any, seed: int, film: bool = False, **options: Any) -> Played:

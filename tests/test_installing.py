@@ -28,6 +28,7 @@ MODULES = {
     "language": "huggingface_hub onnxruntime tokenizers",
     "pretrained": "huggingface_hub safetensors",
     "metaworld": "metaworld",
+    "pusht": "gym_pusht.envs",
     "estimator": "tensor2robot.training.estimator",
 }
 LINES = [
