@@ -1,8 +1,8 @@
-"""One whole second-order outer step, in milliseconds, beside JAX, PyTorch and plain TensorFlow.
+"""One whole training step, in milliseconds, beside JAX, PyTorch and plain TensorFlow.
 
 Each implementation runs alone in a process of its own. They take turns for several rounds, so that
 a busy minute does not fall on one alone, and the median is reported. No figure is reported unless
-its meta-gradient agrees with ours.
+its gradient agrees with ours.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,11 @@ _MODULES = {
     "jax": "jax_peer",
     "torch": "torch_peer",
 }
-_DENSE = ("t2r", "tf_map_fn", "jax_vmap", "jax_map", "torch_func", "torch_loop")
+_DENSE = {
+    "maml": ("t2r", "tf_map_fn", "jax_vmap", "jax_map", "torch_func", "torch_compile"),
+    "kernel": ("t2r", "jax_vmap", "jax_map", "torch_func", "torch_compile"),
+    "flow": ("t2r", "jax_vmap", "jax_unscanned", "torch_func", "torch_compile"),
+}
 # Vectorised convolutions take JAX about ten times as long as mapped ones on a CPU.
 _CONVOLUTIONAL = ("t2r", "tf_map_fn", "jax_map", "torch_func", "torch_loop_fused_norm")
 
@@ -52,11 +57,14 @@ def _check_agreement(name: str, ours: Path, theirs: Path) -> None:
         raise RuntimeError(f"{name}'s meta-gradient differs from ours by {error:.1e} of its norm")
 
 
-def run(quick: bool = False, peers: str = "") -> dict[str, dict[str, float]]:
+def run(
+    quick: bool = False, peers: str = "", workloads: Sequence[str] = ()
+) -> dict[str, dict[str, float]]:
     results: dict[str, dict[str, float]] = {}
-    for workload, work in WORKLOADS.items():
+    for workload in workloads or WORKLOADS:
+        work = WORKLOADS[workload]
         work = dataclasses.replace(work, tasks=2) if quick else work
-        names = _CONVOLUTIONAL if work.is_convolutional else _DENSE
+        names = _CONVOLUTIONAL if work.is_convolutional else _DENSE[work.method]
         seconds, figures = 0.1 if quick else 4.0, {}
         with tempfile.TemporaryDirectory() as folder:
             for name in names:

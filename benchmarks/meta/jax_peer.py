@@ -1,4 +1,4 @@
-"""MAML in JAX: one jitted call runs several steps with `scan`, over tasks by `vmap` or `map`."""
+"""JAX: one jitted call runs several steps with `scan`, over tasks by `vmap` or `map`."""
 
 import functools
 from typing import Any
@@ -7,7 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.meta.workloads import EPSILON, INNER_RATE, OUTER_RATE, Workload, serve, time_calls
+from benchmarks.meta.workloads import (
+    EMBEDDING,
+    EPSILON,
+    FLOW_BLOCKS,
+    FREQUENCIES,
+    INNER_RATE,
+    KERNELS,
+    OUTER_RATE,
+    Workload,
+    serve,
+    time_calls,
+)
 
 
 def _predict(work: Workload, w: Any, x: Any) -> Any:
@@ -33,7 +44,7 @@ def _loss(work: Workload, predictions: Any, y: Any) -> Any:
     return jnp.mean((predictions - y) ** 2)
 
 
-def _task_loss(work: Workload, w: Any, task: Any) -> Any:
+def _maml_loss(work: Workload, w: Any, task: Any) -> Any:
     x, y, query, target = task
     for _ in range(work.inner_steps):
         gradient = jax.grad(lambda w: _loss(work, _predict(work, w, x), y))(w)
@@ -43,22 +54,58 @@ def _task_loss(work: Workload, w: Any, task: Any) -> Any:
     return _loss(work, _predict(work, w, query), target)
 
 
-def _measure(vectorize: bool, work: Workload, seconds: float) -> Any:
-    task_loss = functools.partial(_task_loss, work)
+def _kernel_loss(work: Workload, w: Any, task: Any) -> Any:
+    x, y, query, target = task
+    count, hidden = len(x), jnp.concatenate([x, query])
+    z = hidden @ w["skip"]
+    for i in range(work.layers):
+        hidden = jax.nn.relu(hidden @ w[f"kernel{i}"] + w[f"bias{i}"])
+    prior = hidden @ w[f"kernel{work.layers}"] + w[f"bias{work.layers}"]
+    z = (z + hidden @ w["projection"]).reshape(-1, KERNELS, EMBEDDING).swapaxes(0, 1)
+    norms = jnp.sum(z * z, -1)
+    squares = norms[..., None] + norms[:, None, :count] - 2 * z @ z[:, :count].mT
+    r = jnp.sqrt(jnp.maximum(squares, 0) + 1e-6)
+    kernel, residuals = jnp.mean((1 + r) * jnp.exp(-r), 0), y - prior[:count]
+    matrix = kernel[:count] + (jnp.exp(w["log_ridge"]) + 1e-3) * jnp.eye(count)
+    solved = jax.scipy.linalg.solve(matrix, residuals - residuals.mean(0), assume_a="pos")
+    return _loss(work, prior[count:] + residuals.mean(0) + kernel[count:] @ solved, target)
+
+
+def _flow_loss(work: Workload, w: Any, batch: Any) -> Any:
+    x, y, times, noise = batch
+    phases = times * FREQUENCIES
+    entries = [(1 - times) * noise + times * y, jnp.sin(phases), jnp.cos(phases)]
+    hidden = jnp.concatenate(entries, -1) @ w["entry"] + _predict(work, w, x)
+    for i in range(FLOW_BLOCKS):
+        normal = jax.nn.standardize(hidden, epsilon=EPSILON)
+        inner = (normal * w[f"norm_gamma{i}"] + w[f"norm_beta{i}"]) @ w[f"first{i}"]
+        hidden += jax.nn.silu(inner + w[f"first{i}_bias"]) @ w[f"second{i}"] + w[f"second{i}_bias"]
+    return _loss(work, hidden @ w["velocity"] + w["velocity_bias"], y - noise)
+
+
+def _measure(vectorize: bool, scan: bool, work: Workload, seconds: float) -> Any:
+    losses = {"maml": _maml_loss, "kernel": _kernel_loss, "flow": _flow_loss}
+    loss, is_flow = functools.partial(losses[work.method], work), work.method == "flow"
 
     def gradient(w: Any, batch: Any) -> Any:
+        if is_flow:
+            return jax.grad(loss)(w, batch)
         if vectorize:
-            return jax.grad(lambda w: jax.vmap(task_loss, (None, 0))(w, batch).mean())(w)
-        per_task = jax.lax.map(lambda task: jax.grad(task_loss)(w, task), batch)
+            return jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, batch).mean())(w)
+        per_task = jax.lax.map(lambda task: jax.grad(loss)(w, task), batch)
         return jax.tree.map(lambda g: g.mean(0), per_task)
 
     def step(state: Any, batch: Any) -> Any:
         w, moments = state
+        if is_flow:
+            first, second = jax.random.split(jax.random.key(moments[0].count))
+            times = jax.random.uniform(first, (work.samples, 1))
+            batch = *batch, times, jax.random.normal(second, batch[1].shape)
         updates, moments = adam.update(gradient(w, batch), moments)
         return (optax.apply_updates(w, updates), moments), None
 
     adam, start = optax.adam(OUTER_RATE), work.weights()
-    steps = 1 if work.is_convolutional else 200
+    steps = 1 if work.is_convolutional or not scan else 200 if work.method == "maml" else 20
     batches = [jnp.stack([array] * steps) for array in work.batch()]
     state = (start, adam.init(start))
 
@@ -72,13 +119,15 @@ def _measure(vectorize: bool, work: Workload, seconds: float) -> Any:
         nonlocal state
         state = jax.block_until_ready(run(state, batches))
 
-    return time_calls(call, steps, seconds), lambda: jax.jit(gradient)(start, work.batch())
+    fixed = work.batch() + (work.draws() if is_flow else ())
+    return time_calls(call, steps, seconds), lambda: jax.jit(gradient)(start, fixed)
 
 
 if __name__ == "__main__":
     serve(
         {
-            "jax_vmap": functools.partial(_measure, True),
-            "jax_map": functools.partial(_measure, False),
+            "jax_vmap": functools.partial(_measure, True, True),
+            "jax_map": functools.partial(_measure, False, True),
+            "jax_unscanned": functools.partial(_measure, True, False),
         }
     )

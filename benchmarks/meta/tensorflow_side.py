@@ -1,18 +1,37 @@
 """Ours, through the public trainer with default settings, and a plain `tf.map_fn` script."""
 
+import functools
 import itertools
 import statistics
 import tempfile
 import time
 from typing import Any
+from unittest import mock
 
 import tensor2robot as t2r  # isort: skip  It quiets TensorFlow, so it loads first.
 import keras
 import tensorflow as tf
 
-from benchmarks.meta.workloads import EPSILON, INNER_RATE, OUTER_RATE, Workload, serve, time_calls
+from benchmarks.meta.workloads import (
+    EMBEDDING,
+    EPSILON,
+    FLOW_BLOCKS,
+    FLOW_WIDTH,
+    INNER_RATE,
+    KERNELS,
+    OUTER_RATE,
+    Workload,
+    serve,
+    time_calls,
+)
 from tensor2robot.data import AbstractInputGenerator
-from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
+from tensor2robot.layers import FlowMatchingDecoder
+from tensor2robot.meta_learning import (
+    KernelLearner,
+    MAMLInnerLoopGradientDescent,
+    MAMLModel,
+    TaskModel,
+)
 from tensor2robot.models import create_adam_optimizer
 from tensor2robot.training import Hook
 
@@ -53,6 +72,9 @@ class _Base(t2r.AbstractT2RModel):
 
 
 def _batch(work: Workload) -> tuple[Any, Any]:
+    if work.method == "flow":
+        x, y = work.batch()
+        return t2r.TensorSpecStruct(x=x), t2r.TensorSpecStruct(y=y)
     x, y, query, target = work.batch()
     features = t2r.TensorSpecStruct(
         condition={"features": {"x": x}, "labels": {"y": y}}, inference={"features": {"x": query}}
@@ -62,7 +84,7 @@ def _batch(work: Workload) -> tuple[Any, Any]:
 
 class _SameBatch(AbstractInputGenerator):
     def __init__(self, work: Workload) -> None:
-        super().__init__(work.tasks)
+        super().__init__(len(work.batch()[0]))
         self._work = work
 
     def create_dataset(self, mode: str, params: Any = None) -> tf.data.Dataset:
@@ -85,14 +107,22 @@ class _Stopwatch(Hook):
             run.request_stop()
 
 
+def _model(work: Workload) -> Any:
+    adam = {"create_optimizer_fn": create_adam_optimizer(OUTER_RATE)}
+    if work.method == "flow":
+        specs = {"x": {"shape": work.input_shape}}, {"y": {"shape": [work.outputs]}}
+        decoder = functools.partial(FlowMatchingDecoder, width=FLOW_WIDTH, num_blocks=FLOW_BLOCKS)
+        sizes = [work.width] * work.layers
+        return t2r.GeneralRegressionModel(*specs, sizes, action_decoder=decoder, **adam)
+    if work.method == "kernel":
+        return TaskModel(_Base(work), KernelLearner(EMBEDDING, KERNELS), **adam)
+    descent = MAMLInnerLoopGradientDescent(INNER_RATE)
+    return MAMLModel(_Base(work), None, work.inner_steps, inner_loop=descent, **adam)
+
+
 def _ours(work: Workload, seconds: float) -> Any:
-    def create() -> MAMLModel:
-        model = MAMLModel(
-            _Base(work),
-            num_inner_loop_steps=work.inner_steps,
-            inner_loop=MAMLInnerLoopGradientDescent(INNER_RATE),
-            create_optimizer_fn=create_adam_optimizer(OUTER_RATE),
-        )
+    def create() -> Any:
+        model = _model(work)
         for variable, value in zip(model.trainable_variables, work.weights().values(), strict=True):
             variable.assign(value)
         return model
@@ -101,7 +131,11 @@ def _ours(work: Workload, seconds: float) -> Any:
         model, batch = create(), _batch(work)
         use_xla = model.prefers_xla(batch[0])[0]
         step = tf.function(model.compute_gradients, autograph=False, jit_compile=use_xla)
-        return dict(zip(work.weights(), step(*batch).gradients, strict=True))
+        times, noise = (draw[:, None] for draw in work.draws())
+        with mock.patch.multiple(
+            tf.random, stateless_uniform=lambda *_: times, stateless_normal=lambda *_: noise
+        ):
+            return dict(zip(work.weights(), step(*batch).gradients, strict=True))
 
     watch = _Stopwatch(seconds)
     with tempfile.TemporaryDirectory() as folder:

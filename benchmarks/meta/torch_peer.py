@@ -1,4 +1,4 @@
-"""MAML in PyTorch: vectorised with `torch.func`, and a loop over tasks as learn2learn runs it."""
+"""PyTorch: vectorised with `torch.func`, that compiled, and a loop as learn2learn runs it."""
 
 import functools
 from typing import Any
@@ -6,7 +6,20 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from benchmarks.meta.workloads import EPSILON, INNER_RATE, OUTER_RATE, Workload, serve, time_calls
+from benchmarks.meta.workloads import (
+    EMBEDDING,
+    EPSILON,
+    FLOW_BLOCKS,
+    FREQUENCIES,
+    INNER_RATE,
+    KERNELS,
+    OUTER_RATE,
+    Workload,
+    serve,
+    time_calls,
+)
+
+_FREQUENCIES = torch.tensor(FREQUENCIES)
 
 # Images and kernels are flipped once, outside the timing. PyTorch's own `padding=1` then equals
 # TensorFlow's "same", which pads the far side.
@@ -45,7 +58,7 @@ def _predict(work: Workload, w: Any, x: torch.Tensor, fused: bool) -> torch.Tens
     return torch.addmm(w[f"bias{work.layers}"], x, w[f"kernel{work.layers}"])
 
 
-def _task_loss(work: Workload, vectorize: bool, fused: bool, w: Any, *task: Any) -> torch.Tensor:
+def _maml_loss(work: Workload, vectorize: bool, fused: bool, w: Any, *task: Any) -> torch.Tensor:
     x, y, query, target = task
     loss = functional.cross_entropy if work.classifies else functional.mse_loss
 
@@ -63,31 +76,75 @@ def _task_loss(work: Workload, vectorize: bool, fused: bool, w: Any, *task: Any)
     return loss(_predict(work, w, query, fused), target)
 
 
-def _measure(vectorize: bool, fused: bool, work: Workload, seconds: float) -> Any:
+def _kernel_loss(work: Workload, w: Any, *task: Any) -> torch.Tensor:
+    x, y, query, target = task
+    count, hidden = len(x), torch.cat([x, query])
+    z = hidden @ w["skip"]
+    for i in range(work.layers):
+        hidden = torch.relu(torch.addmm(w[f"bias{i}"], hidden, w[f"kernel{i}"]))
+    prior = torch.addmm(w[f"bias{work.layers}"], hidden, w[f"kernel{work.layers}"])
+    z = torch.addmm(z, hidden, w["projection"]).reshape(-1, KERNELS, EMBEDDING).transpose(0, 1)
+    norms = z.square().sum(-1)
+    squares = torch.baddbmm(norms[..., None] + norms[:, None, :count], z, z[:, :count].mT, alpha=-2)
+    r = torch.sqrt(torch.relu(squares) + 1e-6)
+    kernel, residuals = ((1 + r) * torch.exp(-r)).mean(0), y - prior[:count]
+    matrix = kernel[:count] + (w["log_ridge"].exp() + 1e-3) * torch.eye(count)
+    solved = torch.linalg.solve(matrix, residuals - residuals.mean(0))
+    return functional.mse_loss(prior[count:] + residuals.mean(0) + kernel[count:] @ solved, target)
+
+
+def _flow_loss(work: Workload, w: Any, x: Any, y: Any, times: Any, noise: Any) -> torch.Tensor:
+    phases = times * _FREQUENCIES
+    entries = torch.cat([torch.lerp(noise, y, times), phases.sin(), phases.cos()], -1)
+    hidden = torch.addmm(_predict(work, w, x, False), entries, w["entry"])
+    for i in range(FLOW_BLOCKS):
+        gamma, beta = w[f"norm_gamma{i}"], w[f"norm_beta{i}"]
+        normal = functional.layer_norm(hidden, gamma.shape, gamma, beta, EPSILON)
+        inner = functional.silu(torch.addmm(w[f"first{i}_bias"], normal, w[f"first{i}"]))
+        hidden = hidden + torch.addmm(w[f"second{i}_bias"], inner, w[f"second{i}"])
+    return functional.mse_loss(torch.addmm(w["velocity_bias"], hidden, w["velocity"]), y - noise)
+
+
+def _measure(
+    vectorize: bool, fused: bool, work: Workload, seconds: float, compiles: bool = False
+) -> Any:
     batch = [
         _to_torch(a, (0, 1, 4, 2, 3)) if a.ndim == 5 else torch.tensor(a) for a in work.batch()
     ]
-    task_loss = functools.partial(_task_loss, work, vectorize, fused)
+    is_flow = work.method == "flow"
+    task_loss = functools.partial(_maml_loss, work, vectorize, fused)
+    task_loss = functools.partial(_kernel_loss, work) if work.method == "kernel" else task_loss
+
+    def loss(w: Any, *draws: Any) -> torch.Tensor:
+        if is_flow:
+            return _flow_loss(work, w, *batch, *draws)
+        return torch.func.vmap(task_loss, (None, 0, 0, 0, 0))(w, *batch).mean()
+
+    compiled = torch.compile(torch.func.grad(loss)) if compiles else None
 
     def fresh() -> dict[str, torch.Tensor]:
         arrays = work.weights().items()
         w = {k: _to_torch(a, (3, 2, 0, 1)) if a.ndim == 4 else torch.tensor(a) for k, a in arrays}
         return {name: value.requires_grad_() for name, value in w.items()}
 
-    def backward(w: Any) -> None:
-        if vectorize:
-            torch.func.vmap(task_loss, (None, 0, 0, 0, 0))(w, *batch).mean().backward()
+    def backward(w: Any, *draws: Any) -> None:
+        if compiled:
+            for name, gradient in compiled({k: v.detach() for k, v in w.items()}, *draws).items():
+                w[name].grad = gradient
+        elif vectorize:
+            loss(w, *draws).backward()
         else:
             for task in zip(*batch, strict=True):
                 (task_loss(w, *task) / work.tasks).backward()
 
     def call() -> None:
         adam.zero_grad()
-        backward(trained)
+        draws = (torch.rand(work.samples, 1), torch.randn_like(batch[1])) if is_flow else ()
+        backward(trained, *draws)
         adam.step()
 
     def gradient() -> dict[str, torch.Tensor]:
-        backward(w := fresh())
+        backward(w := fresh(), *map(torch.tensor, work.draws() if is_flow else ()))
         found = {name: value.grad for name, value in w.items()}
         return {
             k: g.flip(-1, -2).permute(2, 3, 1, 0) if g.ndim == 4 else g for k, g in found.items()
@@ -102,7 +159,7 @@ if __name__ == "__main__":
     serve(
         {
             "torch_func": functools.partial(_measure, True, False),
-            "torch_loop": functools.partial(_measure, False, False),
+            "torch_compile": functools.partial(_measure, True, False, compiles=True),
             "torch_loop_fused_norm": functools.partial(_measure, False, True),
         }
     )
