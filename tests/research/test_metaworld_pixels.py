@@ -41,8 +41,9 @@ def test_a_tiny_run_reports_the_learner_beside_every_control(tmp_path):
 
 @pytest.mark.metaworld
 def test_the_goal_is_drawn_where_it_projects_from_an_episodes_first_picture():
-    env = scene.FilmedEnv("pick-place", horizon=1)
+    env, other = (scene.FilmedEnv(kind, horizon=1) for kind in ("pick-place", "door-open"))
     for seed in range(3):
+        other.reset(seed=seed)  # Cameras share one GL context.
         episode, _ = demonstrate(env, seed)
         red, green, blue = np.moveaxis(env.frames[0].astype(int), -1, 0)
         rows, columns = np.nonzero(blue > red + green + 30)

@@ -41,15 +41,14 @@ def on_table(pixels: np.ndarray) -> np.ndarray:
 def _context() -> Any:
     """One GL context for all scenes. It renders in software, so it needs no display or GPU."""
     try:
-        context = importlib.import_module("mujoco.osmesa").GLContext(_SIDE, _SIDE)
+        osmesa = importlib.import_module("mujoco.osmesa")
     except (ImportError, AttributeError) as error:  # PyOpenGL fails either way without it.
         raise MissingExtraError(
             f"Rendering Meta-World needs the system's OSMesa library, which does not load ({error})"
             ". On Debian or Ubuntu, run: sudo apt-get install libosmesa6"
         ) from error
-    context.make_current()
     atexit.register(_context.cache_clear)  # Any later, and the library that frees it is gone.
-    return context
+    return osmesa.GLContext(_SIDE, _SIDE)
 
 
 class Camera:
@@ -65,9 +64,8 @@ class Camera:
         self._scene, self._options = mujoco.MjvScene(model, 1000), mujoco.MjvOption()
         for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             self._scene.flags[flag] = False
-        _context()
+        _context().make_current()
         self._buffers = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._buffers)
 
     def render(self, data: Any) -> np.ndarray:
         """A uint8 picture of `SHAPE`."""
@@ -75,6 +73,8 @@ class Camera:
         mujoco.mjv_updateScene(
             self._model, data, self._options, None, self._view, everything, self._scene
         )
+        # Or it would draw into the buffer of whichever camera rendered last.
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._buffers)
         mujoco.mjr_render(whole, self._scene, self._buffers)
         mujoco.mjr_readPixels(
             pixels := np.empty((_SIDE, _SIDE, 3), np.uint8), None, whole, self._buffers

@@ -15,7 +15,6 @@ PERIOD = 4  # Steps from one picture to the next. Rendering costs as much as 15 
 STATE_SIZE = 30
 
 _UNSEEN = np.tile(camera.project(scene.CENTRE), (2, 1))
-_MARKS = (255, 0, 255), (255, 255, 0)
 _PIXELS = 16  # About a decimetre, at the table's centre.
 
 
@@ -99,11 +98,11 @@ class SeeingEnv(FilmedEnv):
         return {"state": state_of(points[0, 0], grip[0], self._pixels)}
 
     def render(self) -> Any:
-        """The latest picture, with a magenta cross on the object and a yellow one on the goal."""
+        """The latest picture, with a white cross on the object and a white square on the goal."""
         picture = self.frames[-1].copy()
-        for (u, v), colour in zip(self._pixels.round().astype(int), _MARKS, strict=True):
-            picture[v : v + 1, max(u - 3, 0) : u + 4] = colour
-            picture[max(v - 3, 0) : v + 4, u : u + 1] = colour
+        places = np.stack(np.indices(picture.shape[:2])[::-1], -1)
+        thing, goal = (np.abs(places - point) for point in self._pixels.round())
+        picture[(thing.min(-1) == 0) & (thing.max(-1) < 4) | (goal.max(-1) == 3)] = 255
         return picture
 
 
