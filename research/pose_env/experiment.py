@@ -10,12 +10,14 @@ import tensorflow as tf
 from tensor2robot.data import RecordWriter
 from tensor2robot.meta_learning import TaskInputGenerator
 from tensor2robot.research import experiment
+from tensor2robot.research.pose_env import rules
 from tensor2robot.research.pose_env.environment import PoseToyEnv
 from tensor2robot.research.pose_env.models import IMAGE, REWARD, PoseEnvRegressionModelMAML
 from tensor2robot.research.pose_env.picture import draw
 from tensor2robot.rollouts import summarize
 from tensor2robot.specs import ExtendedTensorSpec
 
+_DIM = 0.7
 _RECORD = {
     "state": IMAGE,
     "target_pose": ExtendedTensorSpec((2,), tf.float32),
@@ -52,7 +54,7 @@ def run_pose_env(
     num_trials: int = 8,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Meta-trains the pose model, and tests its export on new cameras and offsets.
+    """Meta-trains the pose model, and tests its export on new cameras and frames.
 
     Args:
       out: The run's folder. What it holds already is not made again.
@@ -65,7 +67,8 @@ def run_pose_env(
       subset: "test", or "validation" to tune settings.
 
     Returns:
-      The mean distance, in metres, with no, the right, and another task's demonstrations.
+      The mean distance, in metres, with no, the right, and another task's demonstrations; that of
+      two rules; and the adapted policy's in light 30% dimmer than it ever saw.
     """
     env, records = PoseToyEnv(), out / "demonstrations.tfrecord"
     if not records.exists():
@@ -75,23 +78,33 @@ def run_pose_env(
     )
 
     keys = [experiment.seed_of(seed, subset, task) for task in range(num_test_tasks)]
-    tasks = [_demonstrate(env, key, num_demos + num_trials) for key in keys]
-    images, poses = (np.array(part) for part in zip(*tasks, strict=True))
+
+    def scenes(env: PoseToyEnv) -> tuple[np.ndarray, ...]:
+        tasks = [_demonstrate(env, key, num_demos + num_trials) for key in keys]
+        return tuple(np.array(part) for part in zip(*tasks, strict=True))
+
+    images, poses = scenes(env)
+    shown, truth = poses[:, :num_demos], poses[:, num_demos:]
+    # The light dims after the demonstrations.
+    dimmed = np.hstack([images[:, :num_demos], scenes(PoseToyEnv(light=_DIM))[0][:, num_demos:]])
 
     def adapted(task: int) -> Any:
-        labels = {"target_pose": poses[task, :num_demos], "reward": np.zeros((num_demos, 1))}
+        labels = {"target_pose": shown[task], "reward": np.zeros((num_demos, 1))}
         return predictor.adapt({"state": images[task, :num_demos]}, labels)
 
-    def answers(policies: list[Any]) -> np.ndarray:
-        pairs = zip(policies, images[:, num_demos:], strict=True)
+    def answers(policies: list[Any], pictures: np.ndarray) -> np.ndarray:
+        pairs = zip(policies, pictures, strict=True)
         return np.array([policy.predict({"state": x})["inference_output"] for policy, x in pairs])
 
     policies = [adapted(task) for task in range(num_test_tasks)]
+    unadapted = answers([predictor.adapt()] * num_test_tasks, images)
     found = {
-        "error_no_demos": answers([predictor.adapt()] * num_test_tasks),
-        "error_adapted": answers(policies),
-        "error_wrong_demos": answers(policies[1:] + policies[:1]),
+        "error_no_demos": unadapted[:, num_demos:],
+        "error_adapted": answers(policies, images[:, num_demos:]),
+        "error_wrong_demos": answers(policies[1:] + policies[:1], images[:, num_demos:]),
+        "error_mean_residual": rules.with_mean_residual(unadapted, shown),
+        "error_calibration_rule": rules.calibrated(images, shown),
+        "error_dim_light": answers(policies, dimmed[:, num_demos:]),
     }
-    truth = poses[:, num_demos:]
     draw(images[:, :num_demos], truth, found["error_no_demos"], found["error_adapted"], out)
     return {k: summarize(np.linalg.norm(v - truth, axis=-1).mean(1)) for k, v in found.items()}

@@ -23,7 +23,7 @@ def draw(
         table.scatter(*truth[task].T, 130, "gold", edgecolors="darkgoldenrod", label="target")
         table.scatter(*before[task].T, 30, "tab:red", marker="x", label="before adapting")
         table.scatter(*after[task].T, 18, "tab:blue", label="after adapting")
-        table.set(xlim=(-1.05, 1.05), ylim=(-0.75, 0.75), aspect="equal", xlabel="x (m)")
+        table.set(xlim=(-1.2, 1.2), ylim=(-0.95, 0.95), aspect="equal", xlabel="x (m)")
         table.tick_params(labelsize=8, labelleft=task == 0)
     axes[1, 0].set_ylabel("y (m)")
     labelled = axes[1, 0].get_legend_handles_labels()

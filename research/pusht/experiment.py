@@ -1,6 +1,5 @@
 """Train a flow head and a squared-error head on the same data, and score both in gym-pusht."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -102,7 +101,9 @@ def run_pusht(
     return experiment.summarized(dict(sorted(results.items())))
 
 
-run_pusht_image = functools.partial(run_pusht, name="pusht_image")
+def run_pusht_image(out: Path, seed: int) -> experiment.Metrics:
+    """Runs `configs/pusht_image.gin` in the folder `out` with `seed`, and returns the scores."""
+    return run_pusht(out, seed, name="pusht_image")
 
 
 def _imported(source: str | None, folder: Path, specs: Mapping[str, Any]) -> Path:

@@ -42,6 +42,12 @@ class RayCamera:
         rays = _pinhole(self.size, self.field_of_view) @ [right, down, forward]
         return self.target - self.distance * forward, rays.ravel()
 
+    def on_plane(self, height: float) -> np.ndarray:
+        """Returns the [size, size, 2] places (x, y) at which the rays meet a level of `height`."""
+        origin, rays = self._rays
+        rays = rays.reshape(self.size, self.size, 3)
+        return origin[:2] + rays[..., :2] * (height - origin[2]) / rays[..., 2:]
+
     def segment(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
         """Returns the [size, size] ids of the geoms of `model` and `data` in view; −1 is sky."""
         origin, rays = self._rays

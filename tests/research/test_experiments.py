@@ -16,7 +16,7 @@ from tensor2robot.research.omniglot.split import split_characters
 
 ONE_SHOT = ["success", "success_wrong_demo", "success_replay", "success_expert"]
 PUSHING = ["STEPS = 2", "collect_tasks.num_tasks = 8", "run_one_shot.num_trials = 3"], ONE_SHOT
-TESTED_ELSEWHERE = ["franka", "metaworld_few_shot"]  # In test_franka.py and test_metaworld.py.
+TESTED_ELSEWHERE = ["franka", "metaworld_few_shot", "metaworld_pixels", "pusht", "pusht_image"]
 TINY = {
     "mil": PUSHING,
     "daml": PUSHING,
@@ -77,7 +77,14 @@ TINY = {
     ),
     "pose_env": (
         ["STEPS = 2", "run_pose_env.num_train_tasks = 4", "run_pose_env.num_test_tasks = 3"],
-        ["error_no_demos", "error_adapted", "error_wrong_demos"],
+        [
+            "error_no_demos",
+            "error_adapted",
+            "error_wrong_demos",
+            "error_mean_residual",
+            "error_calibration_rule",
+            "error_dim_light",
+        ],
     ),
     "sinusoid": (
         ["STEPS = 2", "run_sinusoid.num_test_tasks = 3"],

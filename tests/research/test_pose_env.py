@@ -8,6 +8,7 @@ from tensor2robot.research.pose_env import (
     PoseEnvRegressionModel,
     PoseEnvRegressionModelMAML,
     PoseToyEnv,
+    rules,
 )
 
 pytestmark = pytest.mark.both_engines
@@ -39,6 +40,35 @@ def test_the_offset_moves_the_answer_and_not_the_image():
             offsets.append(drifting.get_demonstration() - calibrated.get_demonstration())
     np.testing.assert_allclose(offsets[0], offsets[1], atol=1e-6)
     assert np.abs(offsets[0] - offsets[2]).max() > 0.01 and np.abs(offsets).max() <= 0.3
+
+
+def test_a_turned_frame_keeps_the_shape_of_the_answers_and_defeats_the_mean_residual():
+    env = PoseToyEnv(max_turn=30, max_scale=1.25)
+    images, poses, places = [], [], []
+    for task in range(8):
+        env.reset_task(task)
+        scenes = [
+            (env.reset()[0], env.get_demonstration(), env._data.mocap_pos[0, :2].copy())
+            for _ in range(8)
+        ]
+        for found, part in zip((images, poses, places), zip(*scenes, strict=True), strict=True):
+            found.append(part)
+    images, poses, places = map(np.array, (images, poses, places))
+    assert all(env.action_space.contains(pose) for pose in poses.reshape(-1, 2))
+    twists = np.diff(poses @ [1, 1j]) / np.diff(places @ [1, 1j])
+    np.testing.assert_allclose(twists, twists[:, :1].repeat(7, 1), atol=1e-4)
+    assert 15 < np.abs(np.angle(twists, deg=True)).max() <= 30
+    assert 0.1 < np.abs(np.log(np.abs(twists))).max() <= np.log(1.25)
+    answers = rules.with_mean_residual(places, poses[:, :4]), rules.calibrated(images, poses[:, :4])
+    shifted, calibrated = (np.linalg.norm(x - poses[:, 4:], axis=-1).mean() for x in answers)
+    assert shifted > 0.08 and calibrated < 0.025
+
+
+def test_by_default_a_seed_gives_the_released_scene():
+    env = PoseToyEnv()
+    image, _ = env.reset(seed=5)
+    np.testing.assert_allclose(env.get_demonstration(), [-0.6153017, -0.2218241], atol=1e-6)
+    assert PoseToyEnv(light=0.5).reset(seed=5)[0].max() == round(image.max() / 2)
 
 
 def test_the_camera_sees_x_to_the_right_and_y_upwards():
