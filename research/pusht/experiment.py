@@ -27,7 +27,7 @@ def _read_demonstrations(source: Path) -> Iterator[Episode]:
     """Diffusion Policy's Zarr, under the names of gym-pusht's observations."""
     for episode in zarr.read_episodes(source):
         steps = episode.steps
-        shapes = {key: np.shape(steps.get(key))[1:] for key in ("state", "action")}
+        shapes = {key: np.shape(steps.get(key, ()))[1:] for key in ("state", "action")}
         if shapes != {"state": (5,), "action": (2,)}:
             raise DataError(
                 f"{source}: expected Push-T's state of 5 numbers and action of 2, found {shapes}"
@@ -79,7 +79,7 @@ def run_pusht(
     """
     suffixes = {head: _SUFFIXES[check_choice("run_pusht.heads", head, _SUFFIXES)] for head in heads}
     results: dict[str, list[Any]] = {}
-    filmed: list[dict[str, trials.Played]] = [{} for _ in range(num_trials)][: trials.NUM_FILMED]
+    filmed: list[dict[str, trials.Played]] = [{} for _ in range(min(num_trials, trials.NUM_FILMED))]
     for head, suffix in reversed(suffixes.items()):
         with gin.config_scope(head):
             model = model_cls()

@@ -14,8 +14,9 @@ from tensor2robot.randomness import next_seed
 from tensor2robot.research.pusht.goals import NUM_GOALS
 from tensor2robot.specs import EpisodeWindow, ExtendedTensorSpec, TensorSpecStruct
 
-_GOAL = np.float32([256, 256, np.pi / 4])
-_CENTRE_OF_MASS, _STEM = np.float32([[0, 45], [0, 50]])  # The T's stem is its y axis.
+_GOAL = np.array([256, 256, np.pi / 4], np.float32)
+_CENTRE_OF_MASS = np.array([0, 45], np.float32)
+_STEM = np.array([0, 50], np.float32)  # The T's stem is its y axis.
 _REACH = 50.0  # About how far a chunk's targets are from the agent.
 _SCENE_SIZE = 20
 

@@ -4,7 +4,7 @@ import io
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gin
 import numpy as np
@@ -70,7 +70,8 @@ def record_kinds(
 
 
 def _record(path: Path, env: FewShotEnv, kind: str, demos: int, strays: int) -> None:
-    number, episodes, frames = scene.all_kinds().index(kind), [], {}
+    number, episodes = scene.all_kinds().index(kind), []
+    frames: dict[str, Any] = {}
     for n in range(demos + strays):
         if n < demos:
             episodes.append(scene.successful(env, 0, "train", number, 0, n))

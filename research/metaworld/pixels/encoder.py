@@ -105,7 +105,7 @@ def train_eyes(
     def samples(seed: int) -> Iterator[tuple[Any, Any]]:
         rng = np.random.default_rng(seed)
         while True:
-            kind = rng.integers(len(kinds))
+            kind = int(rng.integers(len(kinds)))
             episode = rng.integers(len(labels[kind]))
             # Early pictures count most, since the hand has yet to find the object.
             step = int(len(labels[kind][episode]) * rng.random() ** 1.5)

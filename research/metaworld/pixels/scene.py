@@ -100,7 +100,7 @@ class SeeingEnv(FilmedEnv):
     def render(self) -> Any:
         """The latest picture, with a white cross on the object and a white square on the goal."""
         picture = self.frames[-1].copy()
-        places = np.stack(np.indices(picture.shape[:2])[::-1], -1)
+        places = np.moveaxis(np.indices(picture.shape[:2])[::-1], 0, -1)
         thing, goal = (np.abs(places - point) for point in self._pixels.round())
         picture[(thing.min(-1) == 0) & (thing.max(-1) < 4) | (goal.max(-1) == 3)] = 255
         return picture
