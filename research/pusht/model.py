@@ -127,7 +127,8 @@ class NoiselessDecoder(FlowMatchingDecoder):
         super().__init__(output_size, num_steps=1, temperature=0.0, **kwargs)
 
     def call(self, features: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return tf.pad(self.linear(features), [[0, 0], [0, 1 + self.output_size]])
+        draw = [[0, 0]] * (len(features.shape) - 1) + [[0, 1 + self.output_size]]
+        return tf.pad(self.linear(features), draw)
 
 
 def _turned(points: tf.Tensor, angles: tf.Tensor) -> tf.Tensor:

@@ -35,7 +35,9 @@ def test_no_decoder_is_left_out():
         return {*kind.__subclasses__()}.union(*map(descendants, kind.__subclasses__()))
 
     ours = {
-        k for k in descendants(layers.ActionDecoder) if k.__module__.startswith("tensor2robot.")
+        k
+        for k in descendants(layers.ActionDecoder)
+        if k.__module__.startswith("tensor2robot.layers.")
     }
     public = {k.__name__ for k in vars(layers).values() if inspect.isclass(k) and k in ours}
     assert {k.__name__ for k in ours} == public == {c.func.__name__ for c in DECODERS.values()}

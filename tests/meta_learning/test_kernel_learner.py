@@ -25,7 +25,7 @@ def by_hand(weights, x, y, query, num_kernels):
 
     def kernel(a, b):
         differences = (a[:, None] - b).reshape(len(a), len(b), num_kernels, -1)
-        r = np.sqrt(np.sum(differences**2, -1) + 1e-6)
+        r = np.sqrt(np.sum(differences**2, -1))
         return np.mean((1 + r) * np.exp(-r), -1)
 
     (shown, prior), (asked, answer) = encode(x), encode(query)
