@@ -108,9 +108,8 @@ class KernelLearner(Learner):
     def _kernel(self, context: TaskContext, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         parts = (tf.split(embeddings, self._num_kernels, -1) for embeddings in (first, second))
         squares = [squared_distances(*pair) for pair in zip(*parts, strict=True)]
-        if (
-            context.mode == "infer"
-        ):  # An export has no use for a gradient, and would store this one.
+        # An export has no use for a gradient, and would store this one.
+        if context.mode == "infer":
             return _mean_kernel(*squares)[0]
         return tf.custom_gradient(_mean_kernel)(*squares)
 

@@ -15,7 +15,7 @@ from tensor2robot.research.simulation.environment import box
 
 _HAND, _GRIP, _OBJECT, _GOAL = slice(0, 3), slice(3, 4), slice(4, 7), slice(-3, None)
 _SECOND = slice(11, 14)
-_CENTRE = np.array([0.0, 0.7, 0.1])
+CENTRE = np.array([0.0, 0.7, 0.1])
 _GAP = 0.15  # Meta-World never starts an object nearer its goal.
 
 
@@ -89,7 +89,7 @@ class MetaWorldEnv(gymnasium.Env):
             return np.clip(self._expert.get_action(self._state.copy()), -1, 1).astype(np.float32)
 
     def _observe(self) -> dict[str, np.ndarray]:
-        hand, thing, goal = (10 * (self._state[part] - _CENTRE) for part in (_HAND, _OBJECT, _GOAL))
+        hand, thing, goal = (10 * (self._state[part] - CENTRE) for part in (_HAND, _OBJECT, _GOAL))
         parts = [hand, self._state[_GRIP], thing, thing - hand]
         parts += [] if self._goals else [goal, goal - hand, goal - thing]
         return {"gripper_pose": np.concatenate(parts).astype(np.float32)}

@@ -86,7 +86,7 @@ def run_pose_env(
     images, poses = scenes(env)
     shown, truth = poses[:, :num_demos], poses[:, num_demos:]
     # The light dims after the demonstrations.
-    dimmed = np.hstack([images[:, :num_demos], scenes(PoseToyEnv(light=_DIM))[0][:, num_demos:]])
+    dimmed = scenes(PoseToyEnv(light=_DIM))[0]
 
     def adapted(task: int) -> Any:
         labels = {"target_pose": shown[task], "reward": np.zeros((num_demos, 1))}

@@ -59,10 +59,8 @@ def record_kinds(
         if not (path := folder / f"{kinds[index]}-{demos}-{strays}.npz").exists():
             _record(path, make_env(kinds[index], _HORIZON), kinds[index], demos, strays)
         with np.load(path) as file:
-            arrays, spans = (
-                [file[n] for n in Episode._fields],
-                itertools.pairwise([0, *file["ends"]]),
-            )
+            arrays = [file[name] for name in Episode._fields]
+            spans = itertools.pairwise([0, *file["ends"]])
             episodes = [Episode(*(a[start:end] for a in arrays)) for start, end in spans]
             frames = [file[name] for n in range(len(episodes)) if (name := f"frames_{n}") in file]
         found.append(Recording(episodes[:demos], episodes[demos:], frames))

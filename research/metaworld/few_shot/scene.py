@@ -8,7 +8,7 @@ import numpy as np
 
 from tensor2robot.errors import DataError, check_choice
 from tensor2robot.research import experiment, trials
-from tensor2robot.research.metaworld.environment import MetaWorldEnv, benchmark
+from tensor2robot.research.metaworld.environment import CENTRE, MetaWorldEnv, benchmark
 from tensor2robot.research.simulation.environment import box
 from tensor2robot.specs import EpisodeWindow
 
@@ -19,7 +19,6 @@ HORIZON = 500  # The benchmark's own limit.
 NOISE = 0.2
 WINDOW = EpisodeWindow(chunk=8)
 STATE_SIZE = 34
-CENTRE = np.array([0.0, 0.7, 0.1])
 
 _POINTS = [slice(0, 3), slice(4, 7), slice(11, 14), slice(36, 39)]
 _ATTEMPTS = 20

@@ -6,6 +6,7 @@ import gymnasium
 import mujoco
 import numpy as np
 
+from tensor2robot.research.metaworld.environment import CENTRE
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.pixels import camera
 from tensor2robot.research.metaworld.pixels.eyes import Eyes, Tracker
@@ -14,7 +15,7 @@ from tensor2robot.research.simulation.environment import box
 PERIOD = 4  # Steps from one picture to the next. Rendering costs as much as 15 steps.
 STATE_SIZE = 30
 
-_UNSEEN = np.tile(camera.project(scene.CENTRE), (2, 1))
+_UNSEEN = np.tile(camera.project(CENTRE), (2, 1))
 _PIXELS = 16  # About a decimetre, at the table's centre.
 
 
@@ -31,9 +32,9 @@ def state_of(hand: np.ndarray, grip: np.ndarray, pixels: np.ndarray) -> np.ndarr
       depth, so the latter are right only for what rests there.
     """
     thing, goal = np.moveaxis(pixels - _UNSEEN, -2, 0) / _PIXELS
-    own = (camera.project(hand + scene.CENTRE) - _UNSEEN[0]) / _PIXELS
+    own = (camera.project(hand + CENTRE) - _UNSEEN[0]) / _PIXELS
     seen = np.concatenate([thing - own, goal - own, goal - thing], -1)
-    below = 10 * (camera.on_table(pixels) - scene.CENTRE - hand[..., None, :])[..., :2]
+    below = 10 * (camera.on_table(pixels) - CENTRE - hand[..., None, :])[..., :2]
     ways = np.concatenate([seen, below[..., 0, :], below[..., 1, :], 10 * hand[..., 2:] + 0.3], -1)
     places = [5 * hand, 4 * (grip - 0.6), thing / 2, goal / 2]
     return np.concatenate([*places, ways, np.tanh(3 * ways)], -1).astype(np.float32)
@@ -47,13 +48,13 @@ def parts_of(state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def true_pixels(states: np.ndarray) -> np.ndarray:
     """Where the object and the goal are in each picture of an episode, from its full states."""
-    return camera.project(scene.parts_of(states[::PERIOD])[0][:, [1, 3]] + scene.CENTRE)
+    return camera.project(scene.parts_of(states[::PERIOD])[0][:, [1, 3]] + CENTRE)
 
 
 def own_view(episode: scene.Episode, frames: np.ndarray) -> tuple[np.ndarray, ...]:
     """What `Eyes.adapt` may know of a `FilmedEnv`'s episode: the hand, and the pictures."""
     points, grip, _ = scene.parts_of(episode.states[::PERIOD])
-    return points[:, 0] + scene.CENTRE, grip[:, 0], frames
+    return points[:, 0] + CENTRE, grip[:, 0], frames
 
 
 def as_seen(episode: scene.Episode, frames: np.ndarray, eyes: Eyes | None) -> scene.Episode:
@@ -114,4 +115,4 @@ class BlindEnv(scene.FewShotEnv):
         self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {"state": state_of(self._state[:3] - scene.CENTRE, self._state[3:4], _UNSEEN)}
+        return {"state": state_of(self._state[:3] - CENTRE, self._state[3:4], _UNSEEN)}
