@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -117,6 +118,12 @@ class Condition:
         outputs, statistics = dict(under(means, "outputs")), dict(under(means, "statistics"))
         self.passes.append(Forward(outputs, statistics, [], means.get("loss")))
         return dict(under(means, "results"))
+
+    def fork(self) -> "Condition":
+        """Returns a copy whose next pass is this one's next, random draws included."""
+        other = copy.copy(self)
+        other.passes = list(self.passes)
+        return other
 
     @property
     def head_input(self) -> tf.Tensor:

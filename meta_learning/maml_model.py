@@ -32,13 +32,15 @@ class MAMLModel(TaskModel):
       transductive_batch_norm: Whether inference samples are normalised by their own statistics, as
         in the MAML paper. Each prediction then depends on the others in its batch.
       tasks_per_chunk: As in `TaskModel`.
+      recompute_inner_steps: Whether training takes each inner step again for the outer gradient,
+        rather than keep its activations. The results are the same, in less memory and more time.
       **kwargs: For `TaskModel`.
 
     Raises:
       ConfigError: If an argument is not of its kind.
     """
 
-    adjustable_settings = ("num_test_inner_loop_steps", "keep_best_step")
+    adjustable_settings = ("num_test_inner_loop_steps", "keep_best_step", "recompute_inner_steps")
     _SELECTED = ("condition_output", "inference_output")
 
     def __init__(
@@ -53,6 +55,7 @@ class MAMLModel(TaskModel):
         keep_best_step: bool = True,
         transductive_batch_norm: bool = False,
         tasks_per_chunk: int | None = None,
+        recompute_inner_steps: bool = False,
         **kwargs: Any,
     ) -> None:
         self.inner_loop = MAMLInnerLoopGradientDescent() if inner_loop is None else inner_loop
@@ -62,7 +65,12 @@ class MAMLModel(TaskModel):
         super().__init__(
             base_model,
             learner=InnerLoopLearner(
-                self.inner_loop, steps, test_steps, keep_best_step, transductive_batch_norm
+                self.inner_loop,
+                steps,
+                test_steps,
+                keep_best_step,
+                transductive_batch_norm,
+                recompute_inner_steps,
             ),
             preprocessor_cls=preprocessor_cls,
             var_scope=var_scope,

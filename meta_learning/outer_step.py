@@ -1,5 +1,6 @@
 """What the outer loop gathers over a batch of tasks: gradients, metrics and summaries."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +9,12 @@ from tensor2robot import _keras
 from tensor2robot.meta_learning import task_pass
 from tensor2robot.meta_learning.pure_task_model import PureTaskModel
 from tensor2robot.meta_learning.survey import OUTER_LOSS
-from tensor2robot.meta_learning.task_map import Tensors, mean_over_tasks
+from tensor2robot.meta_learning.task_map import (
+    TaskFunction,
+    Tensors,
+    differentiated_together,
+    mean_over_tasks,
+)
 from tensor2robot.meta_learning.task_pass import prefixed
 from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import AbstractT2RModel, Gradients, Mean
@@ -21,30 +27,32 @@ from tensor2robot.specs.task_keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
 def gradients(pure: PureTaskModel, tasks: Tensors, vectorize: bool, chunk: int | None) -> Gradients:
     """The mean of the tasks' meta-gradients.
 
-    Each is taken inside its task's function. Differentiating through the map instead is far slower,
-    and keeps every task's activations alive at once.
+    In a loop, each is taken inside its task's function: differentiating through the loop is far
+    slower, and keeps every task's activations alive at once. Vectorised tasks are differentiated
+    together where they can be, so that a shared weight's gradient is one matrix product.
     """
     variables = {p: _keras.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()}
     sources = list(variables.values())
 
     def of_task(task: Tensors) -> dict[str, tf.Tensor]:
         batch = TensorSpecStruct((key, tf.expand_dims(value, 0)) for key, value in task.items())
-        labels = under(batch, task_pass.LABELS)
-        with tf.GradientTape() as tape:
-            forward = pure.apply(batch, labels, "train")
-        pure.warn_of_strays(tape)
-        found = dict(zip(variables, dense_gradients(tape, forward.loss, sources), strict=True))
+        forward = pure.apply(batch, under(batch, task_pass.LABELS), "train")
         statistics = {
             k: v[0] for k, v in under(forward.outputs, task_pass.TRAINING_STATISTICS).items()
         }
-        moments = _shift_variances(statistics, +1)
-        return {
-            "loss": forward.loss,
-            **prefixed(found, "gradients"),
-            **prefixed(moments, "moments"),
-        }
+        return {"loss": forward.loss, **prefixed(_shift_variances(statistics, +1), "moments")}
 
-    means = mean_over_tasks(of_task, tasks, vectorize, chunk)
+    def with_gradients(function: TaskFunction, tasks: Tensors) -> dict[str, tf.Tensor]:
+        with tf.GradientTape() as tape:
+            results = function(tasks)
+        pure.warn_of_strays(tape)
+        found = zip(variables, dense_gradients(tape, results["loss"], sources), strict=True)
+        return results | prefixed(dict(found), "gradients")
+
+    is_whole = vectorize and chunk is None
+    means = (
+        is_whole and differentiated_together(with_gradients, of_task, tasks)
+    ) or mean_over_tasks(functools.partial(with_gradients, of_task), tasks, vectorize, chunk)
     loss, result = means["loss"], [means[f"gradients/{path}"] for path in variables]
     with tf.GradientTape() as tape:
         penalties = pure.penalties()

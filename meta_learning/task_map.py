@@ -1,18 +1,23 @@
 """Running a function of one task over a batch of tasks."""
 
+import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 
-from tensor2robot import randomness
+from tensor2robot import _keras, randomness
 from tensor2robot._mapping import map_side_by_side
 from tensor2robot.models.compilation import has_accelerator
 
 Tensors = Mapping[str, tf.Tensor]
 TaskFunction = Callable[[Tensors], dict[str, tf.Tensor]]
+
+_OPAQUE = re.compile("IdentityN|Call|While|If$|Case")  # A custom gradient is an IdentityN.
 
 
 def count_of(tensors: Tensors) -> Any:
@@ -46,6 +51,33 @@ def _traced(run: Callable[[Any], Any], tasks: Tensors, index_shape: list[int]) -
 
 def _vectorized(run: Callable[[Any], Any]) -> Callable[[Any], dict[str, tf.Tensor]]:
     return lambda indexed: tf.vectorized_map(run, indexed, warn=False)
+
+
+class _Opaque(Exception):
+    """The tasks' graph has an op whose gradient vectorising may lose or slow."""
+
+
+def differentiated_together(
+    differentiate: Callable[[TaskFunction, Tensors], dict[str, tf.Tensor]],
+    function: TaskFunction,
+    tasks: Tensors,
+) -> dict[str, tf.Tensor] | None:
+    """Calls `differentiate` on the vectorised mean of `function`. None: that would not be safe."""
+
+    def mean(tasks: Tensors) -> dict[str, tf.Tensor]:
+        means = mean_over_tasks(function, tasks, vectorize=True, chunk=None)
+        if any(_OPAQUE.search(op.type) for op in tf.compat.v1.get_default_graph().get_operations()):
+            raise _Opaque
+        return means
+
+    # Under XLA, `tf.vectorized_map` would make itself a function, whose gradient is compiled anew
+    # at every step. This function prunes its scaffolding just as well.
+    with (
+        contextlib.suppress(_Opaque),
+        _keras.swapped([(parallel_for, "_is_under_xla_context", bool)]),
+    ):
+        return tf.function(lambda: differentiate(mean, tasks), autograph=False)()
+    return None
 
 
 def map_tasks(function: TaskFunction, tasks: Tensors, vectorize: bool) -> dict[str, tf.Tensor]:

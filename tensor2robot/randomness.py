@@ -7,8 +7,9 @@ draws what an unbroken one would.
 
 import contextlib
 import dataclasses
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -60,6 +61,14 @@ def fold_scope(*positions: Any) -> contextlib.AbstractContextManager[None]:
     if scope is None:
         return contextlib.nullcontext()
     return seed_scope(scope.seed, *scope.positions, *positions)
+
+
+def saved_scope() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Returns a function that opens a scope keyed as the present one is, from anywhere."""
+    scope = _current.scope
+    if scope is None:
+        return contextlib.nullcontext
+    return functools.partial(seed_scope, scope.seed, *scope.positions)
 
 
 def next_seed() -> tf.Tensor:

@@ -1,6 +1,7 @@
 """The learner whose state is the base model's weights after some inner steps."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.context import STATISTICS, TaskContext
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
 from tensor2robot.meta_learning.learner import Learner
+from tensor2robot.meta_learning.recomputation import recomputed
 from tensor2robot.meta_learning.samples import Samples, choose
 from tensor2robot.meta_learning.survey import ADAPTED, INNER, Survey, has_random_loss
 from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed
@@ -43,13 +45,14 @@ class Step(NamedTuple):
 class InnerLoopLearner(Learner):
     """Takes an `InnerLoop`'s steps. `MAMLModel` describes the settings."""
 
-    adjustable_settings = ("test_steps", "keep_best_step")
+    adjustable_settings = ("test_steps", "keep_best_step", "recomputes")
 
     loop: InnerLoop
     train_steps: int
     test_steps: int
     keep_best_step: bool
     is_transductive: bool
+    recomputes: bool = False
 
     def __post_init__(self) -> None:
         self.uses_labels = self.loop.uses_labels
@@ -147,7 +150,12 @@ class InnerLoopLearner(Learner):
         condition, trainable = Condition(context, features, labels), model.trainable_variables
         history = [model.read(path for path in loop.select(survey) if path in trainable)]
         for index in range(self.train_steps if context.mode == "train" else self.test_steps):
-            history.append(loop.step(condition, history[-1], context.variables, index))
+            take = functools.partial(_take_step, loop, index)
+            # Where only the head adapts, the steps share one pass of the body, and hold little.
+            if self.recomputes and context.mode == "train" and context.head is None:
+                others = {path: v for path, v in trainable.items() if path not in history[0]}
+                take = functools.partial(recomputed, take, others=others)
+            history.append(take(condition, history[-1], context.variables))
 
         def last_pass(part: Condition) -> Weights:
             part.run(history[-1], with_loss=loop.uses_labels)
@@ -193,6 +201,12 @@ class InnerLoopLearner(Learner):
                 is_better = tf.logical_and(is_better, step.loss <= limit)
             kept.append(choose(is_better, step, kept[-1]))
         return kept
+
+
+def _take_step(
+    loop: InnerLoop, index: int, condition: Condition, weights: Weights, learned: Weights
+) -> Weights:
+    return loop.step(condition, weights, learned, index)
 
 
 def _count_not_finite(structure: Any) -> tf.Tensor:
