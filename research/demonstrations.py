@@ -1,6 +1,6 @@
 """Recording an environment's expert on training tasks, a step or an episode to a sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,11 +60,11 @@ def as_sample(
 
 
 def _demonstrate(
-    env: Any, seed: int, task: int, count: int, noise: float
+    env: Any, seed: int, task: int, count: int, noise: float, first: int = 0
 ) -> Iterator[tuple[int, trials.Played]]:
     """Yields the noisy expert's episodes of one training task, each after its seed."""
     env.reset_task(experiment.seed_of(seed, "train", task))
-    for number in range(count):
+    for number in range(first, first + count):
         key = experiment.seed_of(seed, "train", task, 1 + number)
         yield key, trials.play(env, trials.NoisyExpert(env, noise, key), key)
 
@@ -88,6 +88,47 @@ def collect_tasks(
 
     record = specs | {"task": ExtendedTensorSpec((), tf.int64)}
     return experiment.collect(folder, record, num_tasks, samples)
+
+
+def meta_example(episodes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """One record of samples, or of their specs, that are named like "condition_ep0"."""
+    return {
+        f"{name}/{key}": x.replace(name=f"{name}/{x.name}")
+        if isinstance(x, ExtendedTensorSpec)
+        else x
+        for name, sample in episodes.items()
+        for key, x in sample.items()
+    }
+
+
+@gin.configurable
+def collect_pairs(
+    folder: Path,
+    env: Any,
+    model: Any,
+    seed: int,
+    demonstrator_cls: Callable[[str], Any] = gin.REQUIRED,
+    num_tasks: int = 1500,
+    episodes_per_task: int = 2,
+    noise: float = 0.15,
+) -> Path:
+    """Records MetaExamples that pair each of a demonstrator's episodes with each of the robot's."""
+    specs, demonstrator = (
+        experiment.record_specs(model.sample_preprocessor),
+        demonstrator_cls("train"),
+    )
+
+    def pairs(task: int) -> Iterator[dict[str, Any]]:
+        count = episodes_per_task
+        shown = [
+            as_sample(e, specs) for _, e in _demonstrate(demonstrator, seed, task, count, 0, count)
+        ]
+        for key, played in _demonstrate(env, seed, task, count, noise):
+            sample = as_sample(played, specs, np.random.default_rng([key, 2]))
+            yield from (meta_example({"condition_ep0": x, "inference_ep0": sample}) for x in shown)
+
+    record = meta_example({"condition_ep0": specs, "inference_ep0": specs})
+    return experiment.collect(folder, record, num_tasks, pairs)
 
 
 @gin.configurable

@@ -61,18 +61,29 @@ def note_results(results: dict[str, list[bool]], trial: Mapping[str, Played]) ->
 
 
 def one_shot_trials(
-    env: Any, policy: Any, seed: int, subset: str, count: int, controls: bool = True
+    env: Any,
+    policy: Any,
+    seed: int,
+    subset: str,
+    count: int,
+    controls: bool = True,
+    rivals: Mapping[str, Any] | None = None,
+    demonstrator: Any = None,
 ) -> tuple[dict[str, list[bool]], list[dict[str, Played]]]:
     """Tests `policy` on `count` tasks, each after one demonstration in another layout.
 
     Returns each trial's result, beside those of the controls in the same layout, and the filmed
-    episodes. The wrong demonstration is the previous task's.
+    episodes. The wrong demonstration is the previous task's. `rivals` are more policies that adapt,
+    by name. The demonstrations are made in `demonstrator`, if that is another environment.
     """
-    expert = DemonstrationPolicy(env)
+    teacher = env if demonstrator is None else demonstrator
+    policies = {"success": policy} | {f"success_{k}": v for k, v in (rivals or {}).items()}
 
     def demonstrate(task: int, film: bool = False) -> Played:
-        env.reset_task(experiment.seed_of(seed, subset, task))
-        return play(env, expert, experiment.seed_of(seed, subset, task, 1), film)
+        for each in (env, teacher):
+            each.reset_task(experiment.seed_of(seed, subset, task))
+        key = experiment.seed_of(seed, subset, task, 1)
+        return play(teacher, DemonstrationPolicy(teacher), key, film)
 
     results: dict[str, list[bool]] = {}
     filmed, other = [], demonstrate(count - 1)
@@ -80,13 +91,14 @@ def one_shot_trials(
         film = task < NUM_FILMED and env.render_mode == "rgb_array"
         layout = experiment.seed_of(seed, subset, task, 2)
         demo, trials = demonstrate(task, film), {}
-        policy.adapt([demo.steps])
-        trials["success"] = play(env, policy, layout, film)
+        for name, each in policies.items():
+            each.adapt([demo.steps])
+            trials[name] = play(env, each, layout, film and name == "success")
         if controls:
             policy.adapt([other.steps])
             trials["success_wrong_demo"] = play(env, policy, layout)
             trials["success_replay"] = play(env, Replay(demo), layout)
-            trials["success_expert"] = play(env, expert, layout)
+            trials["success_expert"] = play(env, DemonstrationPolicy(env), layout)
         note_results(results, trials)
         filmed += [{"demonstration": demo, "trial": trials["success"]}] * film
         other = demo

@@ -34,7 +34,7 @@ class Task(NamedTuple):
     color: str
 
     def sentences(self) -> list[str]:
-        """Every way in which it is asked for."""
+        """Some plain ways in which to ask for it."""
         return [form.format(self.color, n) for form in SKILLS[self.skill] for n in _NOUNS]
 
 

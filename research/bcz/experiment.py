@@ -1,7 +1,7 @@
 """Clone an expert on some instructions, then follow others that combine their parts anew."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ from tensor2robot.research import experiment, trials
 from tensor2robot.research.bcz.environment import SKILLS, InstructionEnv, Task, tasks_of
 from tensor2robot.research.bcz.language import SentenceEncoder
 from tensor2robot.research.bcz.model import BCZModel, ConditionMode
+from tensor2robot.research.bcz.rules import Encoder, Reader, bag_of_words
+from tensor2robot.research.bcz.wordings import draw_wording
+from tensor2robot.research.shifts import InDimLight
 from tensor2robot.rollouts import DemonstrationPolicy
 
-Encoder = Callable[[str], np.ndarray]
+_NUM_WORDINGS = 400  # Of each training task.
 
 
 @gin.configurable
@@ -29,7 +32,7 @@ def run_bcz(
     num_trials: int = 200,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Clones the expert on some instructions, and follows others on the shapes of `subset`.
+    """Clones the expert on some instructions, and follows others in the words of `subset`.
 
     Args:
       out: The run's folder. What it holds already is not made again.
@@ -41,43 +44,58 @@ def run_bcz(
       subset: "test", or "validation" to tune settings.
 
     Returns:
-      Success rates on the tasks of `subset`, and as `success_seen` on the training tasks. A wrong
-        instruction is any of the other 11 that the scene allows.
+      Success rates on the tasks of `subset`, and as `success_seen` on training's own.
+        A wrong instruction is any of the other 11 that the scene allows. `success_bag_of_words` and
+        `success_embedding_rule` are the expert's, when a linear fit on those reads it the task.
     """
     encode = functools.cache(encoder_cls())
     model = BCZModel(cond_modality=ConditionMode.LANGUAGE_EMBEDDING, task_size=len(encode("size")))
-    records = _collect(out / "demonstrations", model, encode, seed, num_episodes, noise)
+    wordings = {
+        task: [_sentence(task, "train", key) for key in range(_NUM_WORDINGS)]
+        for task in tasks_of("train")
+    }
+    records = _collect(out / "demonstrations", model, encode, wordings, seed, num_episodes, noise)
     predictor = experiment.learn(model, DefaultRecordInputGenerator(records), out, seed)
     env = InstructionEnv(subset)
 
-    def follow(task: Task, key: int, film: bool = False) -> tuple[str, trials.Played]:
-        sentence = _sentence(task, key)
-        pack = functools.partial(_features, encode(sentence))
-        return sentence, trials.play(env, RegressionPolicy(predictor, pack_fn=pack), key, film)
+    lessons = [(sentence, task) for task, sentences in wordings.items() for sentence in sentences]
+    readers = {
+        "success_bag_of_words": Reader(bag_of_words([text for text, _ in lessons]), lessons),
+        "success_embedding_rule": Reader(encode, lessons),
+    }
+
+    def told(sentence: str) -> RegressionPolicy:
+        return RegressionPolicy(predictor, pack_fn=functools.partial(_features, encode(sentence)))
 
     results: dict[str, list[bool]] = {}
     filmed, unseen, seen = [], tasks_of(subset), tasks_of("train")
     for trial in experiment.progress(num_trials, "Testing"):
         key, film = experiment.seed_of(seed, subset, trial), trial < 2 * trials.NUM_FILMED
         env.task = unseen[trial % len(unseen)]
-        sentence, episode = follow(env.task, key, film)
+        sentence = _sentence(env.task, subset, key)
+        episode = trials.play(env, told(sentence), key, film)
         filmed += [{sentence: episode}] * film
         others = [Task(s, c) for s in SKILLS for c in env.colors if (s, c) != env.task]
         wrong = others[np.random.default_rng([key, 3]).integers(len(others))]
         played = {
             "success": episode,
-            "success_wrong_instruction": follow(wrong, key)[1],
+            "success_wrong_instruction": trials.play(env, told(_sentence(wrong, subset, key)), key),
+            "success_dim_light": trials.play(env, InDimLight(told(sentence)), key),
             "success_expert": trials.play(env, DemonstrationPolicy(env), key),
         }
+        for name, reader in readers.items():
+            is_right = reader.read(sentence, env.colors) == env.task
+            results.setdefault(name, []).append(is_right and played["success_expert"].success)
         env.task = seen[trial % len(seen)]
-        played["success_seen"] = follow(env.task, key)[1]
+        played["success_seen"] = trials.play(env, told(_sentence(env.task, "train", key)), key)
         trials.note_results(results, played)
     trials.save_gif(out / "bcz.gif", filmed)
     return experiment.summarized(results)
 
 
-def _sentence(task: Task, key: int) -> str:
-    return str(np.random.default_rng([key, 2]).choice(task.sentences()))
+def _sentence(task: Task, subset: str, key: int) -> str:
+    random = np.random.default_rng([key, 2, *"".join(task).encode()])
+    return draw_wording(*task, subset, random)
 
 
 def _features(embedding: np.ndarray, observation: dict[str, Any], *_: Any) -> dict[str, Any]:
@@ -90,7 +108,13 @@ def _features(embedding: np.ndarray, observation: dict[str, Any], *_: Any) -> di
 
 
 def _collect(
-    folder: Path, model: BCZModel, encode: Encoder, seed: int, count: int, noise: float
+    folder: Path,
+    model: BCZModel,
+    encode: Encoder,
+    wordings: Mapping[Task, list[str]],
+    seed: int,
+    count: int,
+    noise: float,
 ) -> Path:
     env, specs = InstructionEnv("train"), experiment.record_specs(model.preprocessor)
     horizon = specs["future/xyz_residual"].shape[0]
@@ -99,12 +123,12 @@ def _collect(
         key = experiment.seed_of(seed, "train", number)
         env.reset_task(experiment.seed_of(seed, "train", number, 1))
         expert = trials.NoisyExpert(env, np.array([noise, noise, noise / 2, 0.25]), key)
-        episode, embedding = trials.play(env, expert, key), encode(_sentence(env.task, key))
+        episode, random = trials.play(env, expert, key), np.random.default_rng([key, 2])
         labels = np.array([step.debug["label"] for step in episode.steps])
         for now, step in enumerate(episode.steps):
             times = now + np.arange(horizon)
             future = labels[np.minimum(times, len(labels) - 1)]
-            yield _features(embedding, step.obs) | {
+            yield _features(encode(str(random.choice(wordings[env.task]))), step.obs) | {
                 "future/xyz_residual": future[:, :3] - step.obs["xyz"],
                 "future/target_close": future[:, 3:],
                 "future/stop_token": (times[:, None] >= len(labels)).astype(np.float32),

@@ -8,7 +8,7 @@ from tensor2robot.research.grasp2vec.losses import (
     TripletLoss,
 )
 from tensor2robot.research.grasp2vec.model import Grasp2VecModel, Grasp2VecPreprocessor
-from tensor2robot.research.grasp2vec.tower import PlainTower
+from tensor2robot.research.grasp2vec.tower import PlainTower, RegionMaps
 
 __all__ = [
     "CosineArithmeticLoss",
@@ -17,6 +17,7 @@ __all__ = [
     "L2ArithmeticLoss",
     "NPairsLoss",
     "PlainTower",
+    "RegionMaps",
     "TripletLoss",
     "run_grasp2vec",
 ]

@@ -1,7 +1,8 @@
 """Learn from unlabelled grasps, then recognise and find objects that training never saw."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import gin
@@ -10,8 +11,10 @@ import numpy as np
 from tensor2robot.data import DefaultRecordInputGenerator
 from tensor2robot.research import experiment
 from tensor2robot.research.grasp2vec import scoring
-from tensor2robot.research.grasp2vec.grasps import Grasp, draw_kinds, grasp_in_turn
+from tensor2robot.research.grasp2vec.fetching import fetched
+from tensor2robot.research.grasp2vec.grasps import Grasp, draw_things, grasp_in_turn
 from tensor2robot.research.grasp2vec.model import Grasp2VecModel
+from tensor2robot.research.shifts import dimmed
 
 _OBJECTS, _GRASPS = 6, 3  # In a scene. The last grasp is among four.
 
@@ -36,14 +39,15 @@ def run_grasp2vec(
       subset: "test", or "validation" to tune settings.
 
     Returns:
-      Retrieval and localisation rates: trained, untrained and by colour histograms.
+      The rates of retrieval, of localisation and of lifting the pictured object (`success`):
+        trained, untrained, by two rules, and trained with the scenes in dim light.
     """
     model = Grasp2VecModel()
     sizes = model.scene_size[0], model.goal_size[0]
 
     def scene(part: str, number: int, objects: int, count: int) -> Iterator[Grasp]:
         random = np.random.default_rng(experiment.seed_of(seed, part, number))
-        return grasp_in_turn(draw_kinds(part, objects, random), random, count, *sizes)
+        return grasp_in_turn(draw_things(part, objects, random), random, count, *sizes)
 
     records = experiment.collect(
         out / "grasps",
@@ -53,19 +57,27 @@ def run_grasp2vec(
     )
     tries = (scene(subset, number, _OBJECTS - number % _GRASPS, 1) for number in itertools.count())
     grasps = list(itertools.islice(itertools.chain.from_iterable(tries), num_trials))
-    embedded = {}
+    ways: dict[str, Callable[[Sequence[Grasp]], scoring.Embedded]] = {}
     for suffix, settings in {"": {}, "_untrained": {"max_train_steps": 0}}.items():
         model, folder = Grasp2VecModel(), out / (suffix[1:] or "trained")
         data = DefaultRecordInputGenerator(records)
         predictor = experiment.learn(model, data, folder, seed, **settings)
-        embedded[suffix] = scoring.embed(predictor, grasps)
-    embedded["_color_histogram"] = scoring.embed_colors(grasps)
-    _draw(grasps, embedded[""].heatmaps, out)
+        ways[suffix] = functools.partial(scoring.embed, predictor)
+    ways["_color_histogram"], ways["_outline_rule"] = scoring.embed_colors, scoring.embed_outlines
+    ways["_dim_light"] = lambda grasps: ways[""]([_in_dim_light(grasp) for grasp in grasps])
+    _draw(grasps, ways[""](grasps[:6]).heatmaps, out)
     results = {}
-    for suffix, found in embedded.items():
+    for suffix, embed in ways.items():
+        found = embed(grasps)
         results[f"retrieval{suffix}"] = scoring.retrieved(found, grasps, num_candidates, seed)
         results[f"localization{suffix}"] = scoring.localized(found, grasps)
+        results[f"success{suffix}"] = fetched(embed, grasps, experiment.seed_of(seed, subset))
     return experiment.summarized(results)
+
+
+def _in_dim_light(grasp: Grasp) -> Grasp:
+    scenes = {key: dimmed(image) for key, image in grasp.images.items() if key != "goal_image"}
+    return grasp._replace(images=grasp.images | scenes)
 
 
 def _draw(grasps: Sequence[Grasp], heatmaps: np.ndarray, out: Path) -> None:

@@ -54,6 +54,7 @@ class Grasp2VecModel(AbstractT2RModel):
       tower_cls: Makes each of the two towers. None: ResNet-50 up to its third stage.
       sparsity_weight: Of a loss on the scene's mean activation. Differences of scenes leave the
         background's embedding free; this takes it to zero, so that heat maps peak on objects.
+      image_format: In records: "jpeg", or "png", which keeps the colours of small objects.
       **kwargs: As in `AbstractT2RModel`.
     """
 
@@ -64,10 +65,11 @@ class Grasp2VecModel(AbstractT2RModel):
         embedding_loss_fn: Callable[..., tf.Tensor] = NPairsLoss,
         tower_cls: Callable[[], Any] | None = None,
         sparsity_weight: float = 0.0,
+        image_format: str = "jpeg",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._sparsity_weight = sparsity_weight
+        self._sparsity_weight, self._format = sparsity_weight, image_format
         self.scene_size, self.goal_size = scene_size, goal_size
         self._loss_fn, self._tower_cls = embedding_loss_fn, tower_cls or _PAPER_TOWER
 
@@ -75,7 +77,7 @@ class Grasp2VecModel(AbstractT2RModel):
         specs = TensorSpecStruct()
         for key, name in _RECORD_KEYS.items():
             shape = (*(self.goal_size if key == "goal_image" else self.scene_size), 3)
-            specs[key] = ExtendedTensorSpec(shape, tf.float32, name=name, data_format="jpeg")
+            specs[key] = ExtendedTensorSpec(shape, tf.float32, name=name, data_format=self._format)
         return specs
 
     def get_label_specification(self, mode: str) -> TensorSpecStruct:

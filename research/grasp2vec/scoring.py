@@ -1,5 +1,6 @@
-"""Retrieval and localisation, for a Grasp2Vec export and for colour histograms."""
+"""Retrieval and localisation, for a Grasp2Vec export and for two rules."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from tensor2robot.errors import ConfigError
 from tensor2robot.research.grasp2vec.grasps import Grasp
+from tensor2robot.research.grasp2vec.tower import spread
+from tensor2robot.research.regions import finding
 
 _SLACK = 2  # Pixels.
 _LEVELS = 4
+_OUTLINE_GAIN = 4
 
 
 class Embedded(NamedTuple):
@@ -27,16 +31,40 @@ def embed(predictor: Any, grasps: Sequence[Grasp]) -> Embedded:
         np.array([output[key] for output in outputs])
         for key in ("pre_vector", "post_vector", "goal_vector", "heatmap")
     )
+    return Embedded(pre - post, goal, _enlarged(maps, len(grasps[0].mask)))
+
+
+def _enlarged(maps: np.ndarray, size: int) -> np.ndarray:
     # With an image one pixel more than a multiple of the stride, corner cells are on corner pixels.
     cells = np.arange(maps.shape[1])
-    pixels = np.linspace(0, cells[-1], len(grasps[0].mask))
+    pixels = np.linspace(0, cells[-1], size)
     weights = np.exp(-np.square(pixels[:, None] - cells) / 2)  # Smooths over about a cell.
     weights /= weights.sum(1, keepdims=True)
-    return Embedded(pre - post, goal, weights @ maps @ weights.T)
+    return weights @ maps @ weights.T
+
+
+def embed_outlines(grasps: Sequence[Grasp]) -> Embedded:
+    """A control: random features of a Gaussian kernel on regions' colours and outlines."""
+    gains = np.zeros(finding.NUM_COLUMNS, np.float32)
+    gains[finding.COLOR], gains[finding.OUTLINE] = 3, _OUTLINE_GAIN
+    waves = gains[:, None] * _waves()
+    found, size = [], len(grasps[0].mask)
+    for grasp in grasps:
+        regions = [finding.region_finder(6)(image) for image in grasp.images.values()]
+        pre, post, goal = (np.hstack([np.sin(x @ waves), np.cos(x @ waves)]) for x in regions)
+        goal = goal[:1].sum(0)
+        maps = spread(regions[0][None], (pre @ goal)[None, :, None], size, size)[0, ..., 0]
+        found.append((pre.sum(0) - post.sum(0), goal, _enlarged(maps.numpy(), size)))
+    return Embedded(*map(np.array, zip(*found, strict=True)))
+
+
+@functools.cache
+def _waves() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((finding.NUM_COLUMNS, 512), np.float32)
 
 
 def embed_colors(grasps: Sequence[Grasp]) -> Embedded:
-    """The control: colour histograms, of whole objects and around each place in the scene."""
+    """A control: colour histograms, of whole objects and around each place in the scene."""
     found = []
     for grasp in grasps:
         pre, post, goal = (_one_hot(image) for image in grasp.images.values())

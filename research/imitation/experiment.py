@@ -1,6 +1,6 @@
 """Collect demonstrations, meta-train, export, and test on new tasks beside the controls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ def run_imitation(
     subset: str = "test",
     collect_fn: Callable[[Path, Any, Any, int], Path] = collect_episodes,
     policy_cls: Callable[..., MetaLearningPolicy] = MAMLRegressionPolicy,
+    rules: Mapping[str, Any] | None = None,
+    shifts: Mapping[str, Callable[[Any], Any]] | None = None,
+    variants: Mapping[str, Callable[[str], gymnasium.Env]] | None = None,
+    demonstrator_cls: Callable[[str], gymnasium.Env] | None = None,
+    generator_cls: Callable[[Path], Any] = TaskInputGenerator,
 ) -> experiment.Metrics:
     """Meta-trains on an environment's expert, and tries new tasks after one demonstration each.
 
@@ -40,18 +45,35 @@ def run_imitation(
       subset: "test", or "validation" to tune settings.
       collect_fn: Given a folder, the environment, the model and the seed, records the tasks.
       policy_cls: Given the export's predictor, makes the policy.
+      rules: More controls by name, each with `adapt(episodes)` and `sample_action`.
+      shifts: By name, functions that wrap the policy, to change what it senses in trials.
+      variants: By name, other environments to try the policy and the rules in.
+      demonstrator_cls: Makes the environment of the trials' demonstrations, if that is another.
+      generator_cls: Given the records, makes the input generator.
 
     Returns:
       The rate `success`, and those of three controls in the same trials: `success_wrong_demo`,
-      `success_replay` and `success_expert`.
+      `success_replay` and `success_expert`. Each rule, shift and variant adds `success_<name>`, and
+      a rule in a variant `success_<variant>_<rule>`.
 
     Raises:
       ConfigError: If the environment lacks one of those parts.
     """
     experiment.stream(subset)
     records = collect_fn(out / "demonstrations", _checked(env_cls("train")), model, seed)
-    policy = policy_cls(experiment.learn(model, TaskInputGenerator(records), out, seed))
-    results, filmed = trials.one_shot_trials(env_cls(subset), policy, seed, subset, num_trials)
+    policy = policy_cls(experiment.learn(model, generator_cls(records), out, seed))
+    demonstrator = demonstrator_cls(subset) if demonstrator_cls else None
+
+    def test(env: Any, controls: bool, rivals: Any) -> tuple[dict[str, list[bool]], list[Any]]:
+        return trials.one_shot_trials(
+            env, policy, seed, subset, num_trials, controls, rivals, demonstrator
+        )
+
+    shifted = {name: shift(policy) for name, shift in (shifts or {}).items()}
+    results, filmed = test(env_cls(subset), True, {**(rules or {}), **shifted})
+    for name, create in (variants or {}).items():
+        found = test(create(subset), False, rules)[0]
+        results |= {key.replace("success", f"success_{name}", 1): v for key, v in found.items()}
     if filmed:
         trials.save_gif(out / f"{name}.gif", filmed)
     return experiment.summarized(results)

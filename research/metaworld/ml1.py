@@ -10,6 +10,8 @@ from tensor2robot.meta_learning import FixedLengthSequentialRegressionPolicy, Ta
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.demonstrations import collect_tasks
 from tensor2robot.research.metaworld.environment import MetaWorldEnv, benchmark
+from tensor2robot.research.metaworld.rules import GoalRule
+from tensor2robot.research.shifts import Late
 from tensor2robot.rollouts import summarize
 
 
@@ -26,6 +28,8 @@ def run_metaworld_ml1(
     """Returns each learner's success rates over all `kinds`, which each have a policy of their own.
 
     The metrics without a learner's name are those of the one that did best on validation goals.
+    `success_goal_rule` is a hand-written controller's, and `success_late` the learner's when its
+    observations are four steps old.
 
     Args:
       out: The run's folder.
@@ -50,7 +54,10 @@ def run_metaworld_ml1(
             validated[name] += trials.one_shot_trials(
                 envs["validation"], policy, seed, "validation", num_validation_trials, False
             )[0]["success"]
-            found, scenes = trials.one_shot_trials(envs[subset], policy, seed, subset, num_trials)
+            rivals = {"goal_rule": GoalRule(), "late": Late(policy)}
+            found, scenes = trials.one_shot_trials(
+                envs[subset], policy, seed, subset, num_trials, rivals=rivals
+            )
             filmed[name] += scenes[:2]
             for metric, values in (found | {f"success_{kind[:-3]}": found["success"]}).items():
                 results[name].setdefault(metric, []).extend(values)

@@ -13,9 +13,16 @@ import tensorflow as tf
 
 from tensor2robot.data import DefaultRecordInputGenerator
 from tensor2robot.meta_learning import FineTuner, MAMLModel, TaskInputGenerator
+from tensor2robot.meta_learning.evaluation.lookup_controls import (
+    NEAREST_NEIGHBOR,
+    PLAIN_KERNEL,
+    Lookup,
+    comparable,
+)
 from tensor2robot.models import GeneralRegressionModel
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.metaworld.environment import MetaWorldEnv, benchmark
+from tensor2robot.research.shifts import Late
 from tensor2robot.rollouts import DemonstrationPolicy, summarize
 from tensor2robot.specs import ExtendedTensorSpec
 
@@ -51,9 +58,11 @@ def run_metaworld_ml10(
     trials_per_draw: int = 5,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Returns the success rates on new kinds of task, of meta-learning and of its two controls.
+    """Returns the success rates on new kinds of task, of meta-learning and of its controls.
 
-    Each of the three takes the setting that did best on the same trials of the validation kinds.
+    Each takes the setting that did best on the same trials of the validation kinds. `success_rule`
+    is nearest neighbours or kernel regression, and `success_late` is `success` when observations
+    are four steps old.
 
     Args:
       out: The run's folder.
@@ -81,6 +90,9 @@ def run_metaworld_ml10(
         },
         "success_finetuned": _fine_tuners(records, out / "pretrained", seed, grid),
         "success_scratch": _fine_tuners(records, out / "scratch", seed, grid, max_train_steps=0),
+        "success_rule": {
+            n: functools.partial(_look_up, n) for n in (NEAREST_NEIGHBOR, PLAIN_KERNEL)
+        },
     }
     validation = _Trials(kinds["validation"], seed, "validation", num_demos, trials_per_draw)
     test = _Trials(kinds[subset], seed, subset, num_demos, trials_per_draw)
@@ -95,6 +107,7 @@ def run_metaworld_ml10(
         metrics[metric], metrics[f"validation_{metric}"] = _pooled(played), scores[best]
         metrics |= {f"{metric}_{kind[:-3]}": _pooled({kind: e}) for kind, e in played.items()}
         if metric == "success":
+            metrics["success_late"] = _pooled(test.run(settings[best], num_trials, is_late=True))
             scenes = [{"demonstration": test.demos(k, 0)[0], k: e[0]} for k, e in played.items()]
             trials.save_gif(out / "metaworld_ml10.gif", scenes)
     return {metric: summarize(values) for metric, values in metrics.items()}
@@ -143,6 +156,11 @@ def _fine_tuners(
     }
 
 
+def _look_up(name: str, features: Arrays, labels: Arrays) -> Callable[[Arrays], Arrays]:
+    lookup = Lookup(comparable(features), labels)
+    return lambda asked: {"inference_output": lookup.predict(comparable(asked))[name]["action"]}
+
+
 class _Trials:
     """The demonstrations and layouts of some kinds of task, the same for every learner."""
 
@@ -158,7 +176,9 @@ class _Trials:
         expert = DemonstrationPolicy(env)
         return [trials.play(env, expert, key, not draw and key == keys[0]) for key in keys]
 
-    def run(self, adapt: Adapt, count: int, film: bool = False) -> dict[str, list[trials.Played]]:
+    def run(
+        self, adapt: Adapt, count: int, film: bool = False, is_late: bool = False
+    ) -> dict[str, list[trials.Played]]:
         played: dict[str, list[trials.Played]] = {kind: [] for kind in self._envs}
         for (number, kind), trial in itertools.product(enumerate(self._envs), range(count)):
             if trial % self._per_draw == 0:
@@ -166,7 +186,11 @@ class _Trials:
                 features = {"gripper_pose": np.array([s.obs["gripper_pose"] for s in steps])}
                 policy = _Policy(adapt(features, {"action": np.array([s.action for s in steps])}))
             key = self._key(number, 2, trial)
-            played[kind].append(trials.play(self._envs[kind], policy, key, film and not trial))
+            played[kind].append(
+                trials.play(
+                    self._envs[kind], Late(policy) if is_late else policy, key, film and not trial
+                )
+            )
         return played
 
 

@@ -18,7 +18,8 @@ from tensor2robot.research.omniglot.split import split_characters
 from tensor2robot.rollouts import summarize
 from tensor2robot.specs import ExtendedTensorSpec
 
-_WAYS = 5
+_WAYS, _MANY_WAYS = 5, 20
+_BLUR = 1.5  # Pixels.
 _log = logging.getLogger("tensor2robot")
 _NO_SOURCE = """The Omniglot images are not part of this package. Download images_background.zip and
 images_evaluation.zip from https://github.com/brendenlake/omniglot/tree/master/python, and add:
@@ -31,11 +32,11 @@ def run_omniglot(
     out: Path,
     seed: int,
     source: str | Sequence[str] | None = None,
-    learners: Sequence[str] = ("maml", "ridge"),
+    learners: Sequence[str] = ("maml", "paper", "ridge"),
     num_test_tasks: int = 2000,
     subset: str = "test",
 ) -> experiment.Metrics:
-    """Trains each learner, and tests its export on 5-way 1-shot tasks of unseen characters.
+    """Trains each learner, and tests its export on 1-shot tasks of unseen characters.
 
     Args:
       out: The run's folder. What it holds already is not made again.
@@ -46,9 +47,10 @@ def run_omniglot(
       subset: "test", or "validation" to tune settings.
 
     Returns:
-      Each learner's accuracy, and that of the best on validation tasks. `ridge_frozen` is `ridge`
-        with batch norm on its moving averages. `accuracy_no_demos` is the control: the best
-        learner, shown nothing.
+      Each learner's 5-way accuracy, and that of the best on validation tasks. `ridge_frozen` is
+        `ridge` with batch norm on its moving averages. `accuracy_pixel_rule` takes the nearest
+        blurred drawing, and `accuracy_no_demos` is the best learner's when shown nothing. Where
+        there are classes enough, each but the last has a 20-way figure too, `..._20_way`.
 
     Raises:
       ConfigError: If there is no `source`.
@@ -66,10 +68,11 @@ def run_omniglot(
         raise DataError(
             f"{source}: expected both of Omniglot's sets, found no {empty[0]} characters"
         )
-    validation, test = (
-        _draw_tasks([drawings[c] for c in subsets[name]], num_test_tasks, seed, name)
-        for name in ("validation", subset)
-    )
+
+    def draw(name: str, ways: int = _WAYS) -> np.ndarray:
+        return _draw_tasks([drawings[c] for c in subsets[name]], num_test_tasks, ways, seed, name)
+
+    validation, test = draw("validation"), draw(subset)
 
     predictors, scores = {}, {}
     for name in learners:
@@ -89,8 +92,15 @@ def run_omniglot(
     best = max(scores, key=lambda name: scores[name])
     _log.info("The best learner is %s", best)
 
-    guesses = {name: _classify(predictor, test) for name, predictor in predictors.items()}
-    guesses |= {"best": guesses[best], "no_demos": _classify(predictors[best], test, shown=0)}
+    def guess(tasks: np.ndarray, suffix: str = "") -> dict[str, np.ndarray]:
+        able = {name: p for name, p in predictors.items() if _width(p) >= tasks.shape[2]}
+        found = {name: _classify(predictor, tasks) for name, predictor in able.items()}
+        found |= {"best": found[best]} if best in found else {}
+        return {name + suffix: x for name, x in (found | {"pixel_rule": _nearest(tasks)}).items()}
+
+    guesses = guess(test) | {"no_demos": _classify(predictors[best], test, shown=0)}
+    if 4 * len(subsets[subset]) >= _MANY_WAYS:
+        guesses |= guess(draw(subset, _MANY_WAYS), "_20_way")
     _draw(test, guesses["best"], best, out)
     return {f"accuracy_{name}": summarize(_accuracies(found)) for name, found in guesses.items()}
 
@@ -107,32 +117,51 @@ def _read(records: Path) -> dict[str, list[np.ndarray]]:
     return drawings
 
 
-def _draw_tasks(characters: Sequence[Any], count: int, seed: int, subset: str) -> np.ndarray:
-    """[count, 2, 5, ...]: two drawings each of five classes, a class being a turned character."""
+def _draw_tasks(
+    characters: Sequence[Any], count: int, ways: int, seed: int, subset: str
+) -> np.ndarray:
+    """[count, 2, ways, ...]: two drawings of each class, a class being a turned character."""
     random = np.random.default_rng([seed, experiment.stream(subset)])
 
     def pair(number: int) -> np.ndarray:
         drawings = random.choice(characters[number // 4], 2, replace=False)
         return np.rot90(drawings, number % 4, axes=(1, 2))
 
-    classes = (random.choice(4 * len(characters), _WAYS, replace=False) for _ in range(count))
+    classes = (random.choice(4 * len(characters), ways, replace=False) for _ in range(count))
     return np.array([np.stack([pair(number) for number in task], 1) for task in classes])
 
 
-def _classify(predictor: Any, tasks: np.ndarray, shown: int = _WAYS) -> np.ndarray:
+def _width(predictor: Any) -> int:
+    return predictor.get_feature_specification()["condition/labels/label"].shape[-1]
+
+
+def _classify(predictor: Any, tasks: np.ndarray, shown: int | None = None) -> np.ndarray:
     """The class given to each query, whose right answer is its position."""
-    width = predictor.get_feature_specification()["condition/labels/label"].shape[-1]
+    width, ways = _width(predictor), tasks.shape[2]
+    shown = ways if shown is None else shown
     labels = np.broadcast_to(np.eye(shown, width), (len(tasks), shown, width))
     features: Mapping[str, Any] = {
         "condition/features/image": tasks[:, 0, :shown],
         "condition/labels/label": labels,
         "inference/features/image": tasks[:, 1],
     }
-    return predictor.predict(features)["inference_output"][..., :_WAYS].argmax(-1)
+    return predictor.predict(features)["inference_output"][..., :ways].argmax(-1)
+
+
+def _nearest(tasks: np.ndarray) -> np.ndarray:
+    """The class of the drawing whose ink, centred and blurred, is most like each query's."""
+    ink, places = 1 - tasks[..., 0] / np.float32(255), np.arange(SIZE, dtype=np.float32)
+    for _ in range(2):  # Along the columns, then along the rows.
+        centres = ink.sum(-1) @ places / (ink.sum((-2, -1)) + 1e-9)
+        offsets = places[::2, None] - SIZE / 2 + centres[..., None, None] - places
+        ink = (np.exp(-np.square(offsets / _BLUR) / 2) @ ink).swapaxes(-2, -1)
+    ink = np.sqrt(ink).reshape(*ink.shape[:3], -1)
+    ink /= np.linalg.norm(ink, axis=-1, keepdims=True) + 1e-9
+    return (ink[:, 1] @ ink[:, 0].swapaxes(1, 2)).argmax(-1)
 
 
 def _accuracies(guesses: np.ndarray) -> np.ndarray:
-    return (guesses == np.arange(_WAYS)).mean(1)
+    return (guesses == np.arange(guesses.shape[1])).mean(1)
 
 
 def _draw(tasks: np.ndarray, guesses: np.ndarray, learner: str, out: Path) -> None:

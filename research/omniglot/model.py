@@ -59,6 +59,7 @@ class OmniglotModel(AbstractT2RModel):
       strides: Each convolution's stride.
       embedding_norm: If set, the last block has no ReLU, and gives the head a vector this long.
       freeze_batch_norm: Whether batch norm uses its moving averages, whatever a task shows.
+      average_maps: Whether the head gets the last maps' means, as in the MAML paper.
       **kwargs: As in `AbstractT2RModel`.
     """
 
@@ -71,12 +72,14 @@ class OmniglotModel(AbstractT2RModel):
         strides: Sequence[int] = (2, 2, 2, 2),
         embedding_norm: float | None = None,
         freeze_batch_norm: bool = False,
+        average_maps: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.num_classes = num_classes
         self._blocks = list(zip(filters, strides, strict=True))
         self._norm, self._freeze_batch_norm = embedding_norm, freeze_batch_norm
+        self._averages = average_maps
 
     @property
     def default_preprocessor_cls(self) -> Any:
@@ -97,14 +100,11 @@ class OmniglotModel(AbstractT2RModel):
                 layers.BatchNormalization(trainable=not self._freeze_batch_norm),
                 layers.ReLU(),
             ]
+        vector = layers.GlobalAveragePooling2D() if self._averages else layers.Flatten()
         if self._norm:
-            stack[-1:] = [
-                layers.Flatten(),
-                layers.UnitNormalization(),
-                layers.Rescaling(self._norm),
-            ]
+            stack[-1:] = [vector, layers.UnitNormalization(), layers.Rescaling(self._norm)]
         else:
-            stack.append(layers.Flatten())
+            stack.append(vector)
         head = layers.Dense(self.num_classes, use_bias=not self._norm, kernel_initializer="zeros")
         return keras.Sequential([*stack, head])
 

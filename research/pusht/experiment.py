@@ -1,5 +1,6 @@
 """Train a flow head and a squared-error head on the same data, and score both in gym-pusht."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from tensor2robot.policies import RegressionPolicy
 from tensor2robot.predictors import load_predictor
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.pusht.goals import later_poses
+from tensor2robot.research.shifts import Late
 from tensor2robot.specs.window import CHUNK_MASK
 
 _SUFFIXES = {"flow": "", "mse": "_mse"}
@@ -73,6 +75,7 @@ def run_pusht(
 
     Returns:
       The mean of each episode's best reward, and the share that covered 95% of the goal.
+        `success_late` is the flow's on half of the starts, when observations are a step old.
 
     Raises:
       DataError: If the demonstrations are missing, or are not Push-T's.
@@ -97,6 +100,11 @@ def run_pusht(
             results.setdefault(f"success{suffix}", []).append(played.success)
             if is_filmed:
                 filmed[trial][head] = played
+        for trial in experiment.progress(
+            math.ceil(num_trials / 2) if head == "flow" else 0, "Late"
+        ):
+            played = trials.play(env, Late(policy, 1), experiment.seed_of(seed, subset, trial))
+            results.setdefault("success_late", []).append(played.success)
     trials.save_gif(out / f"{name}.gif", filmed)
     return experiment.summarized(dict(sorted(results.items())))
 

@@ -1,5 +1,6 @@
 """Grasp any object, seen from the wrist."""
 
+import math
 from typing import Any
 
 import gin
@@ -7,13 +8,19 @@ import numpy as np
 
 from tensor2robot.research.simulation import GRIPPER, RayCamera, Scene, Thing
 from tensor2robot.research.simulation.environment import TabletopEnv, box, observation_space
-from tensor2robot.research.simulation.things import COLORS, scatter, shapes_of
+from tensor2robot.research.simulation.things import COLORS, HEIGHT, scatter, shapes_of
 from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
 
 # An action's parts, in the order in which `QTOptModel` joins them.
 ACTION_SIZES = {"close_gripper": 1, "vertical_rotation": 1, "world_vector": 3}
 _TOP, _REACH = 0.1, 0.2
-_STRIDE, _TURN = 0.05, np.pi / 4
+STRIDE, TURN = 0.05, np.pi / 4
+_ABOVE, _FIELD = 0.1, 80  # The camera's height over the fingertips, and its degrees of view.
+
+
+def half_view(height: Any) -> Any:
+    """How far to each side the camera sees objects' tops, with the fingertips at `height`."""
+    return (height + _ABOVE - HEIGHT) * math.tan(math.radians(_FIELD / 2))
 
 
 @gin.configurable
@@ -42,22 +49,28 @@ class GraspEnv(TabletopEnv):
     def create_scene(self, options: dict[str, Any]) -> Scene:
         random, palette = self.np_random, np.array(list(COLORS.values()))
 
-        def thing() -> Thing:
+        def thing(number: int) -> Thing:
             colors = np.clip(random.choice(palette, 2) + random.uniform(-0.2, 0.2, (2, 3)), 0, 1)
-            shape, size = str(random.choice(self._shapes)), random.uniform(0.034, 0.042)
+            shape, size = self._draw_form(number)
             return Thing(shape, tuple(map(tuple, colors)), size)
 
-        things = [thing() for _ in range(self._count)]
-        poses = scatter(random, self._count, [0.07 * self._count**0.5] * 2, 0.1)
+        things = [thing(number) for number in range(self._count)]
+        poses = self._draw_poses()
         start = [*random.uniform(-0.03, 0.03, 2), _TOP, random.uniform(-np.pi, np.pi), OPEN, OPEN]
         return Scene(GRIPPER, start, things, poses, (0.5, 0.5))
 
+    def _draw_form(self, number: int) -> tuple[Any, float]:
+        return str(self.np_random.choice(self._shapes)), self.np_random.uniform(0.034, 0.042)
+
+    def _draw_poses(self) -> np.ndarray:
+        return scatter(self.np_random, self._count, [0.07 * self._count**0.5] * 2, 0.1)
+
     def observe(self) -> dict[str, np.ndarray]:
         x, y, z, yaw, *_ = self.scene.joints
-        camera = RayCamera(np.degrees(yaw), 90, 0.1, 80, self._size, (x, y, z))
+        camera = RayCamera(np.degrees(yaw), 90, _ABOVE, _FIELD, self._size, (x, y, z))
         return {
             "image": self.scene.render(camera),
-            "height_to_bottom": np.array([z / _STRIDE], np.float32),
+            "height_to_bottom": np.array([z / STRIDE], np.float32),
             "time": np.array([self.num_steps / self.horizon], np.float32),
         }
 
@@ -66,8 +79,8 @@ class GraspEnv(TabletopEnv):
         *place, yaw, _, _ = self.scene.joints
         cos, sin = np.cos(yaw), np.sin(yaw)
         step = np.array([cos * right - sin * ahead, sin * right + cos * ahead, up])
-        place = np.clip(place + _STRIDE * step, [-_REACH, -_REACH, FLOOR], [_REACH, _REACH, _TOP])
-        self.scene.move([*place, yaw + _TURN * turn, OPEN, OPEN], 0.25)
+        place = np.clip(place + STRIDE * step, [-_REACH, -_REACH, FLOOR], [_REACH, _REACH, _TOP])
+        self.scene.move([*place, yaw + TURN * turn, OPEN, OPEN], 0.25)
         if close <= 0:
             return False if self.num_steps + 1 == self.horizon else None
         close_and_lift(self.scene)

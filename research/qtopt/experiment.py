@@ -15,6 +15,8 @@ from tensor2robot.policies import RegressionPolicy
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.qtopt.bellman import QTOptModel
 from tensor2robot.research.qtopt.environment import ACTION_SIZES, GraspEnv
+from tensor2robot.research.qtopt.rules import ClearanceRule, NearestBlobRule
+from tensor2robot.research.shifts import InDimLight
 from tensor2robot.rollouts import summarize
 
 _log = logging.getLogger("tensor2robot")
@@ -63,6 +65,8 @@ def run_qtopt(
     noise: float = 0.15,
     num_trials: int = 200,
     subset: str = "test",
+    env_cls: Callable[[str], GraspEnv] = GraspEnv,
+    explores_with_rule: bool = False,
 ) -> experiment.Metrics:
     """Collects and trains in rounds, and then grasps the shapes of `subset`.
 
@@ -77,12 +81,14 @@ def run_qtopt(
       noise: The deviation of what is added to the others.
       num_trials: For each policy.
       subset: "test", or "validation" to tune settings.
+      env_cls: `GraspEnv` or `ClutterGraspEnv`.
+      explores_with_rule: Whether the first round's script goes for the nearest blob, or is blind.
 
     Returns:
-      The success rates of the last round's export, and of two policies that do not learn.
+      The success rates of the last export, in dim light too, and of four that do not learn.
     """
-    env, replay, start = GraspEnv("train"), out / "replay", None
-    behaviour: Callable[[int], Any] = _Exploration
+    env, replay, start = env_cls("train"), out / "replay", None
+    behaviour: Callable[[int], Any] = NearestBlobRule if explores_with_rule else _Exploration
     for number, count in enumerate(episodes_per_round):
         model = QTOptModel(action_sizes=ACTION_SIZES, init_from_checkpoint_fn=start)
         specs = experiment.record_specs(model.preprocessor)
@@ -99,12 +105,15 @@ def run_qtopt(
         policy = RegressionPolicy(predictor, pack_fn=_pack)
         behaviour = functools.partial(lambda ours, _: ours, policy)
 
-    env, played = GraspEnv(subset), {}
+    env, played = env_cls(subset), {}
     keys = [experiment.seed_of(seed, subset, trial) for trial in range(num_trials)]
     policies = {
         "success": behaviour,
         "success_random": _Random,
         "success_exploration": _Exploration,
+        "success_nearest_blob": NearestBlobRule,
+        "success_clearance_rule": ClearanceRule,
+        "success_dim_light": lambda key: InDimLight(behaviour(key)),
     }
     for name, create in policies.items():
         filmed = keys[: 2 * trials.NUM_FILMED] if name == "success" else []

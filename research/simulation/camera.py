@@ -33,19 +33,30 @@ class RayCamera:
     target: tuple[float, ...] = (0.0, 0.0, 0.0)
 
     @functools.cached_property
-    def _rays(self) -> tuple[np.ndarray, np.ndarray]:
+    def _axes(self) -> np.ndarray:
         yaw, pitch = np.radians([self.yaw, self.pitch])
         right = np.array([np.cos(yaw), np.sin(yaw), 0.0])
         ahead, up = np.array([-np.sin(yaw), np.cos(yaw), 0.0]), np.array([0.0, 0.0, 1.0])
         forward = np.cos(pitch) * ahead - np.sin(pitch) * up
         down = -np.sin(pitch) * ahead - np.cos(pitch) * up
-        rays = _pinhole(self.size, self.field_of_view) @ [right, down, forward]
-        return self.target - self.distance * forward, rays.ravel()
+        return np.array([right, down, forward])
+
+    @functools.cached_property
+    def _rays(self) -> tuple[np.ndarray, np.ndarray]:
+        rays = _pinhole(self.size, self.field_of_view) @ self._axes
+        return self.target - self.distance * self._axes[2], rays.ravel()
 
     def on_plane(self, height: float) -> np.ndarray:
         """Returns the [size, size, 2] places (x, y) at which the rays meet a level of `height`."""
-        origin, rays = self._rays
-        rays = rays.reshape(self.size, self.size, 3)
+        return self._meeting(self._rays[1].reshape(self.size, self.size, 3), height)
+
+    def locate(self, points: np.ndarray, height: float) -> np.ndarray:
+        """Returns the places at `height` of [N, 2] `points`, from −1 to 1 between corner pixels."""
+        offsets = points * (1 - 1 / self.size) * np.tan(np.radians(self.field_of_view) / 2)
+        return self._meeting(offsets @ self._axes[:2] + self._axes[2], height)
+
+    def _meeting(self, rays: np.ndarray, height: float) -> np.ndarray:
+        origin = self._rays[0]
         return origin[:2] + rays[..., :2] * (height - origin[2]) / rays[..., 2:]
 
     def segment(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:

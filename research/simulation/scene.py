@@ -76,8 +76,12 @@ class Scene:
 
     def put_away(self, thing: int) -> None:
         """Takes the thing numbered `thing` off the table, to where no camera looks."""
+        self.carry(thing, 50 + thing, 0)
+
+    def carry(self, thing: int, x: float, y: float) -> None:
+        """Sets the thing numbered `thing` down at `x`, `y`, touching nothing on the way."""
         joint = self.data.joint(self.model.body_jntadr[self._bodies[thing]])
-        joint.qpos[:], joint.qvel[:] = (50 + thing, 0, 0, 1, 0, 0, 0), 0
+        joint.qpos[:], joint.qvel[:] = (x, y, 0, 1, 0, 0, 0), 0
         mujoco.mj_kinematics(self.model, self.data)
 
     def render(self, camera: RayCamera) -> np.ndarray:

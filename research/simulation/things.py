@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensor2robot.errors import ConfigError, check_choice
 
 Color = tuple[float, ...]
+Parts = tuple[tuple[float, ...], ...]
 
 COLORS: dict[str, Color] = {
     "red": (0.9, 0.1, 0.1),
@@ -47,6 +50,44 @@ def shapes_of(subset: str) -> list[str]:
     return list(SHAPES)[_SUBSETS[check_choice("subset", subset, _SUBSETS)]]
 
 
+def draw_shape(subset: str, random: np.random.Generator, taken: Sequence[Any] = ()) -> str | Parts:
+    """A new shape for "train", and else one of the subset's eight `SHAPES`, not `taken`."""
+    if check_choice("subset", subset, _SUBSETS) == "train":
+        return _made_up(random)
+    named = list(SHAPES)[subset == "test" :: 2]
+    return str(random.choice([shape for shape in named if shape not in taken]))
+
+
+def _made_up(random: np.random.Generator) -> Parts:
+    """Two or three parts that touch, around their middle, and about as large as one of `SHAPES`."""
+
+    def extent(degrees: float) -> list[float]:
+        if random.random() < 0.3:
+            return [random.uniform(0.35, 0.65)]
+        return [random.uniform(0.45, 0.9), 0.2 + 0.3 * random.random() ** 3, degrees]
+
+    def across() -> list[float]:
+        return extent(random.choice([90, random.uniform(40, 140)]))
+
+    def tip(part: Sequence[float]) -> np.ndarray:
+        turn = np.radians(part[2]) if len(part) == 3 else random.uniform(0, 2 * np.pi)
+        return 0.8 * part[0] * np.array([np.cos(turn), np.sin(turn)])
+
+    parts = [[0, 0, *extent(0)]]
+    joint, limb = tip(parts[0][2:]) * random.choice([0, 1, 1, 1]), across()
+    parts.append([*joint + tip(limb) * random.integers(-1, 2), *limb])
+    if random.random() < 0.5:
+        limb = limb if random.random() < 0.6 else across()
+        parts.append([*-joint + tip(limb) * random.integers(-1, 2), *limb])
+    places, sizes = np.array([p[:2] for p in parts]), np.array([p[2] for p in parts])
+    places = places - np.average(places, 0, sizes)
+    scale = random.uniform(0.9, 1.3) / (np.hypot(*places.T) + sizes).max()
+    return tuple(
+        (*scale * place, *(max(0.2, scale * length) for length in part[2:4]), *part[4:])
+        for place, part in zip(places, parts, strict=True)
+    )
+
+
 def share_of(items: Sequence[object], subset: str) -> list[int]:
     """The positions of a subset's fixed share of `items`: 70%, 15% and 15% of them."""
     order, held_out = np.random.default_rng(0).permutation(len(items)), round(0.15 * len(items))
@@ -60,18 +101,23 @@ class Thing:
     """An object that slides, tips and can be lifted.
 
     Attributes:
-      shape: A key of `SHAPES`.
+      shape: A key of `SHAPES`, or parts like those in it.
       colors: One or two (red, green, blue), from 0 to 1.
       size: In metres. No part reaches much further than this from the centre.
     """
 
-    shape: str
+    shape: str | Parts
     colors: tuple[Color, ...]
     size: float = 0.04
 
     def mjcf(self, name: str, x: float, y: float, yaw: float) -> str:
         """Returns a free body called `name` that rests at `x`, `y`, turned by `yaw` radians."""
-        parts = SHAPES[check_choice("Thing.shape", self.shape, SHAPES)]
+        shape = self.shape
+        parts = (
+            shape
+            if isinstance(shape, tuple)
+            else SHAPES[check_choice("Thing.shape", shape, SHAPES)]
+        )
         geoms = "".join(self._geom(part, min(n, 1)) for n, part in enumerate(parts))
         place = f'pos="{x} {y} 0" euler="0 0 {np.degrees(yaw)}"'
         return f'<body name="{name}" {place}><freejoint/>{geoms}</body>'
@@ -89,14 +135,17 @@ class Thing:
 
 
 def scatter(
-    random: np.random.Generator, count: int, reach: Sequence[float], gap: float
+    random: np.random.Generator, count: int, reach: Sequence[float], gap: ArrayLike
 ) -> np.ndarray:
-    """Draws [count, 3] poses (x, y, yaw) within ±`reach`, each at least `gap` from the others."""
+    """Draws [count, 3] poses (x, y, yaw) within ±`reach`, `gap` apart, which may be by pair."""
+    gaps = np.broadcast_to(gap, (count, count))
     for _ in range(100):
         places: list[np.ndarray] = []
         for place in random.uniform(-1, 1, (20 * count, 2)) * reach:
-            if all(np.hypot(*(place - other)) >= gap for other in places):
+            if all(
+                np.hypot(*(place - other)) >= gaps[len(places), n] for n, other in enumerate(places)
+            ):
                 places.append(place)
             if len(places) == count:
                 return np.c_[places, random.uniform(-np.pi, np.pi, count)]
-    raise ConfigError(f"Found no room for {count} objects {gap} m apart. Ask for fewer.")
+    raise ConfigError(f"Found no room for {count} objects {gaps.min()} m apart. Ask for fewer.")

@@ -1,6 +1,9 @@
 """What touches the things: tools on position servos, with no arm and no weight."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 OPEN = 0.04  # Each finger's distance from the middle.
 FLOOR = 0.003  # The lowest that fingertips should go.
@@ -44,6 +47,24 @@ PADDLE = Tool(
     </body>""",
     _PLANAR_SERVOS,
 )
+
+
+def hand(skin: Sequence[float], degrees: float) -> Tool:
+    """A hand with `PADDLE`'s joints. Its forearm, `degrees` off straight, touches nothing."""
+    flesh = f'type="capsule" rgba="{" ".join(map(str, skin))} 1" mass="0.1"'
+    x, y = 0.5 * np.sin(np.radians(degrees)), -0.5 * np.cos(np.radians(degrees))
+    return Tool(
+        f"""
+        <body gravcomp="1" pos="0 0 0.016">{_PLANAR}
+          <geom size="0.013" fromto="-0.03 -0.008 0 0.03 -0.008 0" {flesh} contype="2"/>
+          <geom size="0.009" fromto="0.035 -0.008 0 0.065 0.03 0" {flesh} contype="2"/>
+          <geom size="0.011" fromto="-0.035 -0.008 0 -0.06 0.018 0" {flesh} contype="2"/>
+          <geom size="0.028" fromto="0 -0.035 0.015 {x} {y} 0.1" {flesh} contype="4"
+                conaffinity="0"/>
+        </body>""",
+        _PLANAR_SERVOS,
+    )
+
 
 # Joints x, y, the height of the fingertips, yaw, and each finger's distance from the middle. At yaw
 # 0 the fingers close along y.

@@ -12,13 +12,22 @@ from tensor2robot.research.simulation.environment import TabletopEnv, box, obser
 from tensor2robot.research.simulation.tabletop import TABLE_COLOR
 from tensor2robot.research.simulation.things import Color, shapes_of, share_of
 
-_REACH = 0.25  # An action of 1 is this many metres.
-_START, _LINE, _LANE = -0.2, 0.15, 0.15
+REACH = 0.25  # An action of 1 is this many metres.
+START, LINE, _LANE = -0.2, 0.15, 0.15
 _CONTRAST = 0.4  # The least distance between two colours of a scene.
 _GRID = list(itertools.product(np.linspace(0, 1, 5).tolist(), repeat=3))
 _FLAT = 'type="box" contype="0" conaffinity="0"'
 _STRIP = f'<geom {_FLAT} size="0.45 0.15 0.0005" pos="0 0.3 0" rgba="0.7 0.6 0.52 1"/>'
 _PANE = '<geom type="box" size="0.16 0.1 0.1" pos="{x} 0.22 0.05" rgba="0 0 0 0"/>'
+
+
+def pushing_action(paddle: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The action that takes a paddle at (x, y) behind a target, and then pushes."""
+    (x, y), (target_x, target_y) = paddle, target
+    alignment = np.clip(1.5 - abs(target_x - x) / 0.03, 0, 1)
+    is_touching = y > target_y - 0.07
+    ahead = 0.2 if is_touching and abs(target_x - x) < 0.06 else START + 0.4 * alignment
+    return np.clip(np.array([target_x, ahead], np.float32) / REACH, -1, 1)
 
 
 @gin.configurable
@@ -58,11 +67,7 @@ class PushEnv(TabletopEnv):
 
     def get_demonstration(self) -> np.ndarray:
         """Returns the scripted expert's action: get behind the object, then push."""
-        (x, y), (target_x, target_y, _) = self.scene.joints, self.scene.positions[self._choice()]
-        alignment = np.clip(1.5 - abs(target_x - x) / 0.03, 0, 1)
-        is_touching = y > target_y - 0.07
-        ahead = 0.2 if is_touching and abs(target_x - x) < 0.06 else _START + 0.4 * alignment
-        return np.clip(np.array([target_x, ahead], np.float32) / _REACH, -1, 1)
+        return pushing_action(self.scene.joints, self.scene.positions[self._choice(), :2])
 
     def _choice(self) -> int:
         return self._targets[0]
@@ -72,7 +77,10 @@ class PushEnv(TabletopEnv):
         distances = np.linalg.norm(self._cells[:, None] - np.array(taken), axis=-1)
         cell = random.choice(self._cells[distances.min(1) >= _CONTRAST])
         color = np.clip(cell + random.uniform(-0.05, 0.05, 3), 0, 1)
-        return Thing(str(random.choice(self._shapes)), (tuple(color),), random.uniform(0.04, 0.048))
+        return Thing(self._draw_shape(random, others), (tuple(color),), random.uniform(0.04, 0.048))
+
+    def _draw_shape(self, random: np.random.Generator, others: list[Thing]) -> Any:
+        return str(random.choice(self._shapes))
 
     def _draw_things(self, count: int) -> list[Thing]:
         """The task's object, then distractors."""
@@ -96,16 +104,22 @@ class PushEnv(TabletopEnv):
         slack = np.sort(random.uniform(0, 0.48 - _LANE * (count - 1), count))
         xs = slack + _LANE * np.arange(count) - 0.24
         poses = np.c_[xs, random.uniform(-0.06, 0.05, count), random.uniform(-np.pi, np.pi, count)]
-        start = [random.uniform(-0.2, 0.2), _START]
+        return self._scene_of(things, poses, fixtures)
+
+    def _scene_of(self, things: list[Thing], poses: np.ndarray, fixtures: str) -> Scene:
+        start = [self.np_random.uniform(-0.2, 0.2), START]
         return Scene(PADDLE, start, things, poses, (0.45, 0.45), _STRIP + fixtures)
 
     def observe(self) -> dict[str, np.ndarray]:
-        pose = (self.scene.joints / _REACH).astype(np.float32)
-        return {"image": self.scene.render(self._camera), "gripper_pose": pose}
+        pose = (self.scene.joints / REACH).astype(np.float32)
+        return {"image": self._picture(), "gripper_pose": pose}
+
+    def _picture(self) -> np.ndarray:
+        return self.scene.render(self._camera)
 
     def act(self, action: np.ndarray) -> bool | None:
-        self.scene.move(_REACH * action, 0.2)
-        [across] = np.nonzero(self.scene.positions[:, 1] > _LINE)
+        self.scene.move(REACH * action, 0.2)
+        [across] = np.nonzero(self.scene.positions[:, 1] > LINE)
         return set(across) <= set(self._targets) if len(across) else None
 
 

@@ -52,6 +52,7 @@ class VRGripperModel(AbstractT2RModel):
       image_size: After preprocessing. None: there is no image.
       tower_cls: Makes the policy's `VisionTower`.
       head_cls: Makes its `PoseHead`.
+      image_format: In records: "jpeg", or "png", which keeps the colours of small objects.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class VRGripperModel(AbstractT2RModel):
         image_size: Sequence[int] | None = (100, 100),
         tower_cls: Callable[..., Any] = VisionTower,
         head_cls: Callable[..., Any] = PoseHead,
+        image_format: str = "jpeg",
         **kwargs: Any,
     ) -> None:
         if episode_length < 2:
@@ -70,13 +72,16 @@ class VRGripperModel(AbstractT2RModel):
         self.action_size, self.episode_length = action_size, episode_length
         self._pose_size, self._image_size = gripper_pose_size, image_size
         self._tower_cls, self._head_cls = tower_cls, head_cls
+        self._image_format = image_format
 
     def _episode_feature_specification(self, mode: str) -> TensorSpecStruct:
         """One episode's features, each [T, ...]."""
         specs = TensorSpecStruct(gripper_pose=self._steps(self._pose_size, "world_pose_gripper"))
         if self._image_size:
             shape = (self.episode_length, *self._image_size, 3)
-            specs.image = ExtendedTensorSpec(shape, tf.float32, name="image0", data_format="jpeg")
+            specs.image = ExtendedTensorSpec(
+                shape, tf.float32, name="image0", data_format=self._image_format
+            )
         return specs
 
     def _episode_label_specification(self, mode: str) -> TensorSpecStruct:

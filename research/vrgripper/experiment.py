@@ -1,5 +1,6 @@
 """One-shot imitation on the pushing task, with objects that training never saw."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,16 @@ def run_one_shot(
     model: Any = gin.REQUIRED,
     num_trials: int = 200,
     subset: str = "test",
+    env_cls: Callable[[str], Any] = PushEnv,
+    collect_fn: Callable[..., Path] = collect_tasks,
 ) -> experiment.Metrics:
-    """Returns the success rate of `model` on `PushEnv`, beside its controls.
+    """Returns the success rate of `model` in a pushing environment, beside its controls.
 
     Each trial is a task of its own. To tune settings, use the `subset` "validation".
     """
     policy_cls = FixedLengthSequentialRegressionPolicy
     return run_imitation(
-        out, seed, name, PushEnv, model, num_trials, subset, collect_tasks, policy_cls
+        out, seed, name, env_cls, model, num_trials, subset, collect_fn, policy_cls
     )
 
 

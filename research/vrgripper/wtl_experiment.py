@@ -1,7 +1,7 @@
 """Watch-Try-Learn: train a trial policy, record its attempts, then train a retrial policy."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from tensor2robot.meta_learning import (
     FixedLenMetaExamplePreprocessor,
 )
 from tensor2robot.research import experiment, trials
-from tensor2robot.research.demonstrations import as_sample
+from tensor2robot.research.demonstrations import as_sample, meta_example
+from tensor2robot.research.shifts import InDimLight
 from tensor2robot.research.vrgripper.environment import BlockedPushEnv
 from tensor2robot.research.vrgripper.wtl import VRGripperEnvVisionTrialModel
 from tensor2robot.rollouts import DemonstrationPolicy
@@ -31,8 +32,10 @@ def run_wtl(
     noise: float = 0.15,
     num_trials: int = 200,
     subset: str = "test",
+    env_cls: Callable[[str], Any] = BlockedPushEnv,
+    rule: Any = None,
 ) -> experiment.Metrics:
-    """Trains a trial and a retrial policy, and tests both on `BlockedPushEnv`.
+    """Trains a trial and a retrial policy, and tests both in an environment with a secret.
 
     Args:
       out: The run's folder. What it holds already is not made again.
@@ -41,14 +44,17 @@ def run_wtl(
       noise: On the expert's actions.
       num_trials: Each is a task of its own.
       subset: "test", or "validation" to tune settings.
+      env_cls: `BlockedPushEnv` or `BeltPushEnv`.
+      rule: A control that is given both episodes, if any: `success_rule`.
 
     Returns:
       The success rates of a trial, of a retrial in a new layout, and of the expert.
         `success_second_attempt` is the trial policy's in that new layout, not told of the first.
+        `success_dim_light` is the retrial's, when the light falls after the trial.
     """
-    first = _learn(out / "trial", None, seed, num_train_tasks, noise)
-    second = _learn(out / "retrial", first, seed, num_train_tasks, noise)
-    env, specs = BlockedPushEnv(subset), experiment.record_specs(_model(None).sample_preprocessor)
+    first = _learn(out / "trial", env_cls, None, seed, num_train_tasks, noise)
+    second = _learn(out / "retrial", env_cls, first, seed, num_train_tasks, noise)
+    env, specs = env_cls(subset), experiment.record_specs(_model(None).sample_preprocessor)
     results: dict[str, list[bool]] = {}
     expert, filmed = DemonstrationPolicy(env), []
     for task in experiment.progress(num_trials, "Testing"):
@@ -64,7 +70,12 @@ def run_wtl(
             "success_retrial": trials.play(env, second, key(_RETRIAL), film),
             "success_second_attempt": trials.play(env, first, key(_RETRIAL)),
             "success_expert": trials.play(env, expert, key(_RETRIAL)),
+            "success_dim_light": trials.play(env, InDimLight(second), key(_RETRIAL)),
         }
+        if rule is not None:
+            rule.adapt([demo.steps])
+            rule.adapt([demo.steps, trials.play(env, rule, key(_TRIAL)).steps])
+            played["success_rule"] = trials.play(env, rule, key(_RETRIAL))
         trials.note_results(results, played)
         tried = f"trial ({'success' if trial.success else 'failure'})"
         scene = {"demonstration": demo, tried: trial, "retrial": played["success_retrial"]}
@@ -89,11 +100,11 @@ def _model(trial_dir: Path | None) -> Any:
     )
 
 
-def _learn(folder: Path, first: Any, seed: int, num_tasks: int, noise: float) -> Any:
+def _learn(folder: Path, env_cls: Any, first: Any, seed: int, num_tasks: int, noise: float) -> Any:
     """Records MetaExamples, and returns the trial policy or, given that, the retrial policy."""
     is_retrial = first is not None
     model = _model(folder.parent / "trial" / "model" if is_retrial else None)
-    env, specs = BlockedPushEnv("train"), experiment.record_specs(model.sample_preprocessor)
+    env, specs = env_cls("train"), experiment.record_specs(model.sample_preprocessor)
 
     def task(number: int) -> Iterator[dict[str, np.ndarray]]:
         key = functools.partial(experiment.seed_of, seed, "train", number + is_retrial * num_tasks)
@@ -106,10 +117,10 @@ def _learn(folder: Path, first: Any, seed: int, num_tasks: int, noise: float) ->
         expert = trials.NoisyExpert(env, noise, key(_RETRIAL))
         lesson = trials.play(env, expert, key(_RETRIAL), informed=is_retrial)
         episodes["inference_ep0"] = as_sample(lesson, specs, np.random.default_rng(key(4)))
-        yield {f"{n}/{k}": value for n, sample in episodes.items() for k, value in sample.items()}
+        yield meta_example(episodes)
 
     names = ["condition_ep0", *["condition_ep1"] * is_retrial, "inference_ep0"]
-    record = {f"{n}/{k}": s.replace(name=f"{n}/{s.name}") for n in names for k, s in specs.items()}
+    record = meta_example(dict.fromkeys(names, specs))
     records = experiment.collect(folder / "tasks", record, num_tasks, task)
     with gin.config_scope(folder.name):
         experiment.train(model, DefaultRecordInputGenerator(records), folder, seed)

@@ -14,6 +14,7 @@ from tensor2robot.research import experiment, trials
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.methods import Adapt, Predict
 from tensor2robot.research.metaworld.few_shot.scene import Episode
+from tensor2robot.research.shifts import Late
 from tensor2robot.rollouts import summarize
 from tensor2robot.specs.task_keys import NOVELTY
 
@@ -114,7 +115,9 @@ class Bench:
         attempts = (scene.demonstrate(env, seeds[index]) for index in order)
         return next((demo for demo, success in attempts if success), self._demo(kind, draw, 1))
 
-    def run(self, adapt: Adapt, shown: Shown, num_trials: int, title: str) -> Outcome:
+    def run(
+        self, adapt: Adapt, shown: Shown, num_trials: int, title: str, is_late: bool = False
+    ) -> Outcome:
         """Adapts to `shown(kind, draw)` and plays `num_trials`, for every kind and draw."""
         shape = len(self.kinds), self.num_draws, num_trials
         outcome = Outcome(np.zeros(shape, bool), np.zeros(shape), np.zeros(shape[:2]))
@@ -124,8 +127,9 @@ class Bench:
             samples, start = scene.samples_of(shown(kind, draw)), time.perf_counter()
             policy = ChunkPolicy(adapt(*samples))
             outcome.adapt_seconds[row, draw] = time.perf_counter() - start
+            acting = Late(policy) if is_late else policy
             for trial in range(num_trials):
-                played = trials.play(self.envs[kind], policy, self.layout(kind, draw, trial))
+                played = trials.play(self.envs[kind], acting, self.layout(kind, draw, trial))
                 outcome.success[row, draw, trial] = played.success
                 outcome.early_novelty[row, draw, trial] = np.mean(policy.novelties[:_EARLY_CALLS])
         return outcome

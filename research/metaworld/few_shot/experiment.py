@@ -46,15 +46,15 @@ def run_metaworld_few_shot(
     Args:
       out: The run's folder.
       seed: Of training, of the new kinds' demonstrations, and of the trials' layouts.
-      methods: By the name of its metric. The one named `success` also gets wrong demonstrations,
-        has its novelty measured, and is filmed.
+      methods: By the name of its metric. The one named `success` also gets wrong demonstrations
+        and late observations, has its novelty measured, and is filmed.
       subset: "test", or "validation" to compare settings on five of the 45, which do not train.
       num_demos: Of a new kind.
       num_draws: How many sets of demonstrations each kind gets.
       trials_per_draw: How many trials share each set.
       curve_methods: Those that are also tried with other numbers of demonstrations.
       curve_demos: Those numbers. With 2 among them, the second is also chosen by novelty.
-      curve_trials_per_draw: For each of those, and with wrong demonstrations.
+      curve_trials_per_draw: For each of those, and with wrong demonstrations or late observations.
       training_kinds: Limits training to these. None: all that are not held out.
       horizon: The most steps in a trial.
       demonstrations_dir: Keeps the training kinds' recordings, so that runs can share them.
@@ -82,7 +82,7 @@ def run_metaworld_few_shot(
     for name in sorted(methods):
         measure(name, name, bench.first(num_demos), trials_per_draw)
     if MAIN in methods:
-        measure(f"{MAIN}_wrong_demos", MAIN, bench.wrong(num_demos), curve_trials_per_draw)
+        scores.measure_hardships(bench, lambda: prepared(MAIN), num_demos, curve_trials_per_draw)
     by_kind = scores.by_kind(kinds)
     curves = {name: {num_demos: metrics[name]} for name in curve_methods if name in methods}
     for name, curve in curves.items():

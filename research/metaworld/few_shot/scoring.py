@@ -36,11 +36,17 @@ class Scores:
         self.metrics: experiment.Metrics = {}
 
     def measure(
-        self, metric: str, bench: Bench, prepare: Callable[[], Adapt], shown: Shown, count: int
+        self,
+        metric: str,
+        bench: Bench,
+        prepare: Callable[[], Adapt],
+        shown: Shown,
+        count: int,
+        is_late: bool = False,
     ) -> None:
         """Runs `count` trials a draw of the method that `prepare` trains, unless they are kept."""
         if not (path := self._folder / f"{metric}.json").exists():
-            outcome = dataclasses.asdict(bench.run(prepare(), shown, count, metric))
+            outcome = dataclasses.asdict(bench.run(prepare(), shown, count, metric, is_late))
             self._folder.mkdir(parents=True, exist_ok=True)
             _files.write_json(path, {k: v.tolist() for k, v in outcome.items()}, _FORMAT_VERSION)
         stored = _files.read_json(path, ConfigError, _FORMAT_VERSION)
@@ -48,6 +54,13 @@ class Scores:
         self.outcomes[metric] = Outcome(*fields)
         self.metrics[metric] = summarize_trials(self.outcomes[metric].success)
         _log.info("%s: %.3f", metric, self.metrics[metric]["mean"])
+
+    def measure_hardships(
+        self, bench: Bench, prepare: Callable[[], Adapt], num_demos: int, count: int
+    ) -> None:
+        """The main method on another kind's demonstrations, and on observations four steps old."""
+        self.measure(f"{MAIN}_wrong_demos", bench, prepare, bench.wrong(num_demos), count)
+        self.measure(f"{MAIN}_late", bench, prepare, bench.first(num_demos), count, is_late=True)
 
     def by_kind(self, kinds: Sequence[str]) -> experiment.Metrics:
         """The metrics so far, for each kind alone."""

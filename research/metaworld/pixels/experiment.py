@@ -41,14 +41,14 @@ def run_metaworld_pixels(
     Args:
       out: The run's folder.
       seed: Of training, of the new kinds' demonstrations, and of the trials' layouts.
-      methods: By the name of its metric. The one named `success` also gets wrong demonstrations,
-        and is filmed.
+      methods: By the name of its metric. The one named `success` also gets wrong demonstrations
+        and late observations, and is filmed.
       blind_methods: Likewise, those that train and act with no camera.
       subset: "test", or "validation" to compare settings on five of the 45, which do not train.
       num_demos: Of a new kind.
       num_draws: How many sets of demonstrations each kind gets.
       trials_per_draw: How many trials share each set.
-      wrong_trials_per_draw: Likewise, with wrong demonstrations.
+      wrong_trials_per_draw: Likewise, with wrong demonstrations or late observations.
       training_kinds: Limits training to these. None: all that are not held out.
       horizon: The most steps in a trial.
       demonstrations_dir: Keeps the training kinds' recordings, 2 GB, so that runs can share them.
@@ -77,8 +77,7 @@ def run_metaworld_pixels(
             adapt = functools.partial(prepared, name)
             scores.measure(name, bench, adapt, bench.first(num_demos), trials_per_draw)
             if name == MAIN:
-                wrong = bench.wrong(num_demos)
-                scores.measure(f"{name}_wrong_demos", bench, adapt, wrong, wrong_trials_per_draw)
+                scores.measure_hardships(bench, adapt, num_demos, wrong_trials_per_draw)
                 film(out / "metaworld_pixels.gif", bench, adapt(), num_demos)
 
     compare(methods, eyes)

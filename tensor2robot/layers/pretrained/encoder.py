@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensor2robot.errors import ConfigError, SpecError, check_choice
 from tensor2robot.layers.configurable import check_sizes, configurable_layer
-from tensor2robot.layers.pretrained.feature_cache import FeatureCache
+from tensor2robot.layers.pretrained.feature_cache import FeatureCache, runs_python
 from tensor2robot.layers.pretrained.loading import keras_backbone, published_backbone
 from tensor2robot.layers.spatial_softmax import SpatialSoftmax
 
@@ -121,7 +121,7 @@ class PretrainedEncoder(keras.layers.Layer):
             return self._read(x) if first < last == len(stages) else x
 
         wants_cache = training if use_cache is None else use_cache
-        if self._cache and wants_cache and count and images.shape[0] != 0 and _runs_python():
+        if self._cache and wants_cache and count and images.shape[0] != 0 and runs_python():
             weights = [tensor for stage in stages[:count] for tensor in stage.tensors()]
             x = run(count, len(stages), self._cache(lambda x: run(0, count, x), weights, images))
         else:
@@ -144,12 +144,6 @@ class PretrainedEncoder(keras.layers.Layer):
                 f"{maps.shape}. Set last_stage to a layer before its pooling."
             )
         return maps
-
-
-def _runs_python() -> bool:
-    """Whether the step can call back into Python. With an accelerator, XLA compiles it."""
-    is_on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-    return is_on_cpu and tf.__internal__.get_enclosing_xla_context() is None
 
 
 def _size(given: Any) -> tuple[int, ...] | None:

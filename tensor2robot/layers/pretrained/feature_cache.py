@@ -87,3 +87,9 @@ class FeatureCache:
                     self._features[key] = features.copy()
                     self._bytes += features.nbytes
         return np.concatenate([known.reshape(-1, *new.shape[1:]), new])
+
+
+def runs_python() -> bool:
+    """Whether the step can call back into Python. With an accelerator, XLA compiles it."""
+    is_on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+    return is_on_cpu and tf.__internal__.get_enclosing_xla_context() is None
