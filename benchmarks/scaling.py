@@ -1,24 +1,36 @@
-"""Our outer step's time at ten times the tasks, and at ten times the inner steps."""
+"""Each learner's outer step at ten times the tasks, the demonstrations and the inner steps."""
 
 import dataclasses
-import statistics
 
 from benchmarks.meta import measure
-from benchmarks.meta.workloads import WORKLOADS
+from benchmarks.meta.workloads import WORKLOADS, Workload
+
+_BASE = Workload(8, 32, (34,), 2, 128, 4, queries=32)
+_STEPPING = ("maml", "first_order", "anil", "meta_sgd", "maml++", "reptile", "learned_loss")
+_SOLVING = ("ridge", "kernel", "nearest_neighbor")
 
 
 def run(quick: bool = False) -> dict[str, dict[str, float]]:
-    results = {}
-    for name, tasks in (("sinusoid", 25), ("pose", 4)):
-        work = dataclasses.replace(WORKLOADS[name], tasks=tasks)
-        sizes = {
-            f"{tasks} tasks, 1 step (ms)": work,
-            f"{10 * tasks} tasks, 1 step (ms)": dataclasses.replace(work, tasks=10 * tasks),
-            f"{tasks} tasks, 10 steps (ms)": dataclasses.replace(work, inner_steps=10),
+    cases = {}
+    for method in (*_STEPPING, *_SOLVING):
+        base = dataclasses.replace(_BASE, method=method)
+        cases[method] = {
+            "base": base,
+            "10× tasks": dataclasses.replace(base, tasks=10 * base.tasks),
+            "10× demonstrations": dataclasses.replace(base, samples=10 * base.samples),
         }
-        seconds, rounds = (0.1, 1) if quick else (3.0, 3)
-        times = [
-            {k: measure("t2r", w, seconds)["ms"] for k, w in sizes.items()} for _ in range(rounds)
-        ]
-        results[f"{name}_scaling"] = {k: statistics.median(t[k] for t in times) for k in sizes}
-    return results
+        if method in _STEPPING:
+            cases[method]["10× inner steps"] = dataclasses.replace(base, inner_steps=10)
+    deep = dataclasses.replace(WORKLOADS["omniglot"], tasks=4, inner_steps=2 if quick else 50)
+    cases["omniglot_50_steps"] = {
+        "kept": deep,
+        "recomputed": dataclasses.replace(deep, recomputes=True),
+    }
+    return {
+        f"{name}_scaling": {
+            f"{size}: {key}": value
+            for size, work in sizes.items()
+            for key, value in measure("t2r", work, 0.1 if quick else 1.0).items()
+        }
+        for name, sizes in cases.items()
+    }

@@ -18,6 +18,7 @@ Figures = dict[str, float]
 
 _CAMERAS = ("front", "wrist")
 _FRAME_SHAPE = (128, 128, 3)
+_STEP_SECS = 0.2
 
 
 def run(quick: bool = False) -> dict[str, Figures]:
@@ -76,10 +77,18 @@ def _measure(generator: Any, features: Any, labels: Any, count: int) -> Figures:
     first, first_cpu = time.perf_counter(), time.process_time()
     for _ in range(count):
         next(batches)
+    seconds, cpu_seconds = time.perf_counter() - first, time.process_time() - first_cpu
+    waits = []
+    for _ in range(min(count, 20)):
+        time.sleep(_STEP_SECS)
+        asked = time.perf_counter()
+        next(batches)
+        waits.append(time.perf_counter() - asked)
     return {
         "seconds to the first batch": first - start,
-        "ms per batch": (time.perf_counter() - first) / count * 1000,
-        "CPU ms per batch": (time.process_time() - first_cpu) / count * 1000,
+        "ms per batch": seconds / count * 1000,
+        "CPU ms per batch": cpu_seconds / count * 1000,
+        "ms waited after a step that leaves the CPU free": float(np.mean(waits)) * 1000,
         "peak MB": peak_mb(),
     }
 

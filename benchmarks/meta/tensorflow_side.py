@@ -24,16 +24,22 @@ from benchmarks.meta.workloads import (
     serve,
     time_calls,
 )
+from tensor2robot import meta_learning as meta
 from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.layers import FlowMatchingDecoder
-from tensor2robot.meta_learning import (
-    KernelLearner,
-    MAMLInnerLoopGradientDescent,
-    MAMLModel,
-    TaskModel,
-)
 from tensor2robot.models import create_adam_optimizer
 from tensor2robot.training import Hook
+
+_INNER_LOOPS = {
+    "maml": meta.MAMLInnerLoopGradientDescent,
+    "first_order": functools.partial(meta.MAMLInnerLoopGradientDescent, use_second_order=False),
+    "anil": meta.ANILInnerLoop,
+    "meta_sgd": meta.MetaSGDInnerLoop,
+    "maml++": meta.MAMLPlusPlusInnerLoop,
+    "reptile": meta.ReptileInnerLoop,
+    "learned_loss": meta.LearnedLossInnerLoop,
+    "ridge": lambda learning_rate: meta.RidgeInnerLoop(),
+}
 
 
 def _loss(work: Workload, predictions: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -115,15 +121,19 @@ def _model(work: Workload) -> Any:
         sizes = [work.width] * work.layers
         return t2r.GeneralRegressionModel(*specs, sizes, action_decoder=decoder, **adam)
     if work.method == "kernel":
-        return TaskModel(_Base(work), KernelLearner(EMBEDDING, KERNELS), **adam)
-    descent = MAMLInnerLoopGradientDescent(INNER_RATE)
-    return MAMLModel(_Base(work), None, work.inner_steps, inner_loop=descent, **adam)
+        return meta.TaskModel(_Base(work), meta.KernelLearner(EMBEDDING, KERNELS), **adam)
+    if work.method == "nearest_neighbor":
+        return meta.TaskModel(_Base(work), meta.NearestNeighborLearner(), **adam)
+    loop = _INNER_LOOPS[work.method](learning_rate=INNER_RATE)
+    settings = {"inner_loop": loop, "recompute_inner_steps": work.recomputes, **adam}
+    return meta.MAMLModel(_Base(work), None, work.inner_steps, **settings)
 
 
 def _ours(work: Workload, seconds: float) -> Any:
     def create() -> Any:
         model = _model(work)
-        for variable, value in zip(model.trainable_variables, work.weights().values(), strict=True):
+        weights = work.weights().values()  # A learner with no peer keeps its own first values.
+        for variable, value in zip(model.trainable_variables, weights, strict=False):
             variable.assign(value)
         return model
 

@@ -28,7 +28,8 @@ class Workload:
     samples' statistics for the inference samples too.
 
     The `method` "maml" takes second-order inner steps. "kernel" is `KernelLearner` over the net.
-    "flow" has no tasks: the head gives the context of a `FlowMatchingDecoder`.
+    "flow" has no tasks: the head gives the context of a `FlowMatchingDecoder`. Other methods name
+    our other learners, which have no peers.
     """
 
     tasks: int
@@ -42,6 +43,7 @@ class Workload:
     inner_steps: int = 1
     method: str = "maml"
     queries: int | None = None
+    recomputes: bool = False
 
     @property
     def is_convolutional(self) -> bool:
@@ -72,7 +74,7 @@ class Workload:
         if self.method == "kernel":
             sizes = {"projection": self.width, "skip": self.input_shape[0]}
             return {k: (n, KERNELS * EMBEDDING) for k, n in sizes.items()} | {"log_ridge": ()}
-        if self.method == "maml":
+        if self.method != "flow":
             return {}
         width, blocks = FLOW_WIDTH, range(FLOW_BLOCKS)
         shapes: dict[str, tuple[int, ...]] = {"entry": (self.outputs + 2 * len(FREQUENCIES), width)}

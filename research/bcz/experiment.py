@@ -14,7 +14,7 @@ from tensor2robot.research import experiment, trials
 from tensor2robot.research.bcz.environment import SKILLS, InstructionEnv, Task, tasks_of
 from tensor2robot.research.bcz.language import SentenceEncoder
 from tensor2robot.research.bcz.model import BCZModel, ConditionMode
-from tensor2robot.research.bcz.rules import Encoder, Reader, bag_of_words
+from tensor2robot.research.bcz.reading import Encoder, Reader, bag_of_words, word_likeness
 from tensor2robot.research.bcz.wordings import draw_wording
 from tensor2robot.research.shifts import InDimLight
 from tensor2robot.rollouts import DemonstrationPolicy
@@ -31,6 +31,7 @@ def run_bcz(
     noise: float = 0.008,
     num_trials: int = 200,
     subset: str = "test",
+    by_words: bool = True,
 ) -> experiment.Metrics:
     """Clones the expert on some instructions, and follows others in the words of `subset`.
 
@@ -42,27 +43,31 @@ def run_bcz(
       noise: On the expert's path, in metres.
       num_trials: For each success rate.
       subset: "test", or "validation" to tune settings.
+      by_words: Whether the policy is given what a `Reader` of `word_likeness` believes or, as in
+        the paper, the sentence's own embedding.
 
     Returns:
       Success rates on the tasks of `subset`, and as `success_seen` on training's own.
-        A wrong instruction is any of the other 11 that the scene allows. `success_bag_of_words` and
-        `success_embedding_rule` are the expert's, when a linear fit on those reads it the task.
+        A wrong instruction is any of the other 11 that the scene allows. `success_bag_of_words`,
+        `success_sentence_rule` and `success_word_rule` are the expert's, when a `Reader` of those
+        words, of the sentence's embedding or of `word_likeness` tells it the task.
     """
-    encode = functools.cache(encoder_cls())
-    model = BCZModel(cond_modality=ConditionMode.LANGUAGE_EMBEDDING, task_size=len(encode("size")))
     wordings = {
         task: [_sentence(task, "train", key) for key in range(_NUM_WORDINGS)]
         for task in tasks_of("train")
     }
+    lessons = [(sentence, task) for task, sentences in wordings.items() for sentence in sentences]
+    embed, texts = functools.cache(encoder_cls()), [text for text, _ in lessons]
+    readers = {  # Each ridge was chosen on validation wordings.
+        "success_bag_of_words": Reader(bag_of_words(texts), lessons, 10.0),
+        "success_sentence_rule": Reader(embed, lessons, 10.0),
+        "success_word_rule": Reader(word_likeness(embed, texts), lessons, 1.0),
+    }
+    encode = functools.cache(readers["success_word_rule"]) if by_words else embed
+    model = BCZModel(cond_modality=ConditionMode.LANGUAGE_EMBEDDING, task_size=len(encode("size")))
     records = _collect(out / "demonstrations", model, encode, wordings, seed, num_episodes, noise)
     predictor = experiment.learn(model, DefaultRecordInputGenerator(records), out, seed)
     env = InstructionEnv(subset)
-
-    lessons = [(sentence, task) for task, sentences in wordings.items() for sentence in sentences]
-    readers = {
-        "success_bag_of_words": Reader(bag_of_words([text for text, _ in lessons]), lessons),
-        "success_embedding_rule": Reader(encode, lessons),
-    }
 
     def told(sentence: str) -> RegressionPolicy:
         return RegressionPolicy(predictor, pack_fn=functools.partial(_features, encode(sentence)))

@@ -1,5 +1,6 @@
 """Grasping where the nearest object is often the wrong one."""
 
+import dataclasses
 from typing import Any
 
 import gin
@@ -20,6 +21,8 @@ class ClutterGraspEnv(GraspEnv):
         eight of the named ones.
       image_size: The wrist camera's height and width.
     """
+
+    view = dataclasses.replace(GraspEnv.view, size=144)  # Three times the wrist's, for GIFs.
 
     def __init__(self, subset: str = "train", image_size: int = 48) -> None:
         super().__init__(subset, 5, image_size)

@@ -15,7 +15,7 @@ from tensor2robot.layers.configurable import check_sizes
 from tensor2robot.layers.pretrained.feature_cache import FeatureCache, runs_python
 from tensor2robot.research.regions import finding
 
-_READOUTS = ("points", "features", "regions")
+_READOUTS = ("points", "regions")
 _CACHE_BYTES = 2**28
 
 
@@ -32,10 +32,9 @@ class RegionTower(keras.layers.Layer):
       num_channels: Of a region's features, which FiLM modulates.
       num_output_maps: How many softmaxes over the regions there are.
       num_place_channels: More features, which tell where a region is.
-      tilt_gain: As in `VisionTower`.
       noise: Added to colours and outlines in training. Unlike objects differ by about 1.
-      readout: "points": where each map attends, [B, 2 · maps]. "features": the mean features of
-        what each attends to. "regions": the rows of `find_regions`, and all their features.
+      readout: "points": where each map attends, [B, 2 · maps]. "regions": the rows of
+        `find_regions`, and all their features.
       **kwargs: For the Keras layer.
     """
 
@@ -45,14 +44,13 @@ class RegionTower(keras.layers.Layer):
         num_channels: int = 128,
         num_output_maps: int = 4,
         num_place_channels: int = 0,
-        tilt_gain: float = 0.0,
         noise: float = 0.0,
         readout: str = "points",
         **kwargs: Any,
     ) -> None:
         check_sizes("RegionTower", num_regions=num_regions, num_channels=num_channels)
         super().__init__(**kwargs)
-        self._readout = check_choice("RegionTower.readout", readout, _READOUTS)
+        check_choice("RegionTower.readout", readout, _READOUTS)
         self._count = num_regions
         # One step of these sizes is about the difference between two unlike objects.
         self._gains = np.zeros(finding.NUM_COLUMNS, np.float32)
@@ -63,15 +61,27 @@ class RegionTower(keras.layers.Layer):
         )
         self.looks = _phases(num_channels, 1.0)
         self.places = _phases(num_place_channels, 3.0) if num_place_channels else None
-        self.maps = (
-            None if readout == "regions" else keras.layers.Dense(num_output_maps, use_bias=False)
-        )
-        self.tilt = keras.layers.Dense(num_output_maps, use_bias=False) if tilt_gain else None
-        self._tilt_gain, self._noise = tilt_gain, noise
+        has_maps = readout == "points"
+        self.maps = keras.layers.Dense(num_output_maps, use_bias=False) if has_maps else None
+        self._noise = noise
         self.film_size = 2 * (num_channels + num_place_channels)
 
-    def call(self, images: tf.Tensor, film_params: Any = None, training: Any = None) -> Any:
-        """The readout for [B, H, W, 3] `images` and `film_params`: every γ, then every β."""
+    def call(
+        self,
+        images: tf.Tensor,
+        film_params: Any = None,
+        training: Any = None,
+        moments: bool = False,
+    ) -> Any:
+        """Returns the readout.
+
+        Args:
+          images: [B, H, W, 3].
+          film_params: Every γ, then every β.
+          training: Whether to add noise, and to remember the pictures' regions.
+          moments: In place of the readout, each channel's sum over the regions of its value times
+            their x, and then times their y: [B, 2 · channels]. Only what moves changes that.
+        """
         is_cached = training and images.shape[0] != 0 and runs_python()
         find = functools.partial(finding.find_regions, count=self._count)
         regions = (
@@ -82,19 +92,19 @@ class RegionTower(keras.layers.Layer):
         if training and self._noise:
             noise = tf.random.stateless_normal(tf.shape(x), randomness.next_seed())
             x += self._noise * np.sign(self._gains) * noise
-        x = self.looks(self.metric(x))
-        x = tf.sin(x if self.places is None else tf.concat([x, self.places(places)], -1))
+        x = tf.sin(self.looks(self.metric(x)))
+        if moments:
+            return tf.reshape(tf.matmul(places, x, transpose_a=True), [-1, 2 * x.shape[-1]])
+        if self.places is not None:
+            x = tf.concat([x, tf.sin(self.places(places))], -1)
         if film_params is not None:
             gamma, beta = tf.split(film_params[:, None], 2, -1)
             x = tf.nn.relu((1 + gamma) * x + beta)
         if self.maps is None:
             return regions, x
         logits = self.maps(x) - 1e4 * (1 - regions[..., finding.IS_FOUND, None])
-        if self.tilt is not None:
-            logits += self.tilt(self._tilt_gain * places)
         attention = tf.nn.softmax(tf.transpose(logits, [0, 2, 1]))
-        x = places if self._readout == "points" else x
-        return tf.reshape(attention @ x, [-1, attention.shape[1] * x.shape[-1]])
+        return tf.reshape(attention @ places, [-1, 2 * attention.shape[1]])
 
 
 @functools.cache

@@ -11,13 +11,20 @@ import keras
 import tensorflow as tf
 
 from tensor2robot import meta_learning
-from tensor2robot.layers import ActionDecoder, VisionTower, compute_embedding_contrastive_loss
+from tensor2robot.layers import (
+    ActionDecoder,
+    TemporalEmbedding,
+    VisionTower,
+    compute_embedding_contrastive_loss,
+)
 from tensor2robot.models import AdaptiveT2RModel
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.research.vrgripper.episodes import VRGripperModel, motion
 from tensor2robot.specs import TensorSpecStruct
 
 Outputs = dict[str, tf.Tensor]
+
+_FILM_GAIN = 4.0
 
 
 @gin.configurable
@@ -35,6 +42,10 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         unit size. The embedding is then of what moved, and starts to learn far sooner.
       meta_preprocessor_cls: `MAMLPreprocessorV2` for a task generator, or
         `FixedLenMetaExamplePreprocessor` for MetaExample records.
+      share_tower: Whether the policy's own tower, a `RegionTower`, looks at the demonstrations. The
+        embedding starts as its features of what moved furthest ahead, and FiLM as scaling each
+        channel by its own entry. So from the first step the policy attends to what looks the same.
+        `fc_embed_size` should be the tower's `num_channels`.
     """
 
     def __init__(
@@ -47,6 +58,7 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         embedding_tower_cls: Callable[..., Any] = VisionTower,
         embed_motion: bool = False,
         meta_preprocessor_cls: Callable[..., Any] = meta_learning.MAMLPreprocessorV2,
+        share_tower: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -54,6 +66,7 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         self._embed_loss_weight, self._ignores = embed_loss_weight, ignore_embedding
         self._uses_film, self._embedding_tower_cls = use_film, embedding_tower_cls
         self._embeds_motion, self._meta_preprocessor_cls = embed_motion, meta_preprocessor_cls
+        self._shares_tower = share_tower
 
     @abc.abstractmethod
     def _embed_episodes(self, features: Any, mode: str) -> tf.Tensor:
@@ -88,14 +101,30 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
     def create_network(self) -> dict[str, Any]:
         size = self._episode_label_specification("train")["action"].shape[-1]
         network = {
-            **self._create_tower("embedding_tower", self._embedding_tower_cls),
+            **(
+                {}
+                if self._shares_tower
+                else self._create_tower("embedding_tower", self._embedding_tower_cls)
+            ),
             **self._create_tower("tower", self._tower_cls),
             "head": self._head_cls(),
             "decoder": self._decoder_cls(size),
         }
         if self._uses_film and "tower" in network:
-            network["film"] = keras.layers.Dense(network["tower"].film_size)
+            start = (
+                keras.initializers.Identity(_FILM_GAIN) if self._shares_tower else "glorot_uniform"
+            )
+            network["film"] = keras.layers.Dense(
+                network["tower"].film_size, kernel_initializer=start
+            )
         return network
+
+    def _create_embedding(self) -> keras.layers.Layer:
+        """The layer from a demonstration's [B, T, size] steps to its embedding."""
+        if not self._shares_tower:
+            return TemporalEmbedding(self._embed_size)
+        dense = keras.layers.Dense(self._embed_size, kernel_initializer=_last_inputs)
+        return keras.Sequential([keras.layers.Flatten(), dense])
 
     def adapt_fn(self, features: Any, labels: Any = None) -> Outputs:
         features, labels = ({k: v[None] for k, v in (s or {}).items()} for s in (features, labels))
@@ -121,7 +150,10 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         return outputs
 
     def _watch(self, features: Any, mode: str) -> list[tf.Tensor]:
-        seen = self._see("embedding_tower", features, mode)
+        if self._shares_tower:
+            seen = self._see("tower", features, mode, moments=True)
+        else:
+            seen = self._see("embedding_tower", features, mode)
         if not self._embeds_motion:
             return seen
         return [
@@ -163,6 +195,11 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
     def _demonstrated(self, outputs: Outputs) -> tf.Tensor:
         """The embeddings of those condition episodes that show the task done well."""
         return outputs["condition_embedding"]
+
+
+def _last_inputs(shape: Any, dtype: Any = None) -> tf.Tensor:
+    """A kernel that passes its last inputs through."""
+    return tf.reverse(tf.eye(*shape, dtype=dtype or tf.float32), [0, 1])
 
 
 def _padded(tensor: tf.Tensor, room: list[Any]) -> tf.Tensor:

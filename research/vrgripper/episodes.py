@@ -105,14 +105,16 @@ class VRGripperModel(AbstractT2RModel):
         has_image = "image" in self._episode_feature_specification("train")
         return {name: tower_cls()} if has_image else {}
 
-    def _see(self, name: str, features: Any, mode: str, film: Any = None) -> list[tf.Tensor]:
+    def _see(
+        self, name: str, features: Any, mode: str, film: Any = None, **options: Any
+    ) -> list[tf.Tensor]:
         """What that tower makes of each frame, [B, T, size], in a list that is empty with none."""
         if name not in self.network:
             return []
         if film is not None:
             film = merge_first_n_dims(self._at_each_step(film), 2)
         frames = merge_first_n_dims(features["image"], 2)
-        seen = self.network[name](frames, film_params=film, training=mode == "train")
+        seen = self.network[name](frames, film_params=film, training=mode == "train", **options)
         return [expand_batch_dims(seen, [tf.shape(features["image"])[0], self.episode_length])]
 
     def _states(self, features: Any) -> list[tf.Tensor]:

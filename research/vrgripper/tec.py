@@ -7,7 +7,7 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot.layers import ActionDecoder, MDNDecoder, TemporalEmbedding
+from tensor2robot.layers import ActionDecoder, MDNDecoder
 from tensor2robot.research.vrgripper.embedding import Outputs, VRGripperEmbeddingModel
 from tensor2robot.specs import TensorSpecStruct
 
@@ -44,7 +44,7 @@ class VRGripperEnvTecModel(VRGripperEmbeddingModel):
 
     def create_network(self) -> dict[str, Any]:
         end = {"end": keras.layers.Dense(1)} if self._end_weight else {}
-        return super().create_network() | {"embedding": TemporalEmbedding(self._embed_size), **end}
+        return super().create_network() | {"embedding": self._create_embedding(), **end}
 
     def _embed_episodes(self, features: Any, mode: str) -> tf.Tensor:
         steps = self._watch(features, mode) or self._states(features)

@@ -16,7 +16,8 @@ class VRGripperEnvVisionTrialModel(VRGripperEmbeddingModel):
     """Condition episode 0 is the demonstration. A retrial model also reads episode 1, the trial.
 
     The label `success` says how the trial went. An episode that is not given is embedded as zeros,
-    so a trial model's variables can warm-start a retrial model.
+    so a trial model's variables can warm-start a retrial model. With `share_tower`, the trial
+    still has a tower of its own, of `embedding_tower_cls`.
 
     Args:
       retrial: Whether it reads the trial.
@@ -37,21 +38,24 @@ class VRGripperEnvVisionTrialModel(VRGripperEmbeddingModel):
         return specs
 
     def create_network(self) -> dict[str, Any]:
-        names = ["embedding", *["trial_embedding"] * self._is_retrial]
-        return super().create_network() | {n: TemporalEmbedding(self._embed_size) for n in names}
-
-    def _steps_of(self, features: Any, mode: str) -> list[tf.Tensor]:
-        return [*self._watch(features, mode), *self._states(features)]
+        network = super().create_network() | {"embedding": self._create_embedding()}
+        if self._is_retrial:
+            network["trial_embedding"] = TemporalEmbedding(self._embed_size)
+        if self._is_retrial and self._shares_tower:
+            network["trial_tower"] = self._embedding_tower_cls()
+        return network
 
     def _embed_episodes(self, features: Any, mode: str) -> tf.Tensor:
-        steps = tf.concat(self._steps_of(features, mode), -1)
-        return tf.nn.l2_normalize(self.network["embedding"](steps), -1)
+        steps = self._watch(features, mode) + ([] if self._shares_tower else self._states(features))
+        return tf.nn.l2_normalize(self.network["embedding"](tf.concat(steps, -1)), -1)
 
     def _embed_task(self, episodes: tf.Tensor, features: Any, labels: Any, mode: str) -> tf.Tensor:
         demo = _episode(episodes, 0)
         trial = tf.zeros_like(demo)
         if self._is_retrial:
-            steps = self._steps_of({key: _episode(v, 1) for key, v in features.items()}, mode)
+            tried = {key: _episode(v, 1) for key, v in features.items()}
+            steps = self._see("trial_tower", tried, mode) or self._watch(tried, mode)
+            steps += self._states(tried)
             steps += [2 * _episode(labels["success"], 1) - 1, self._at_each_step(demo)]
             found = tf.nn.l2_normalize(self.network["trial_embedding"](tf.concat(steps, -1)), -1)
             trial = tf.where(tf.shape(episodes)[1] > 1, found, trial)

@@ -158,21 +158,23 @@ class BlockLoop(Loop):
         return all(spec.shape.is_fully_defined() and spec.dtype != tf.string for spec in specs)
 
     def compile(self, step: Step, jit_compile: bool) -> None:
-        def steps(numbers: tf.Tensor, *block: tf.Tensor) -> tf.Tensor:
+        @tf.function(jit_compile=jit_compile, autograph=False)
+        def loop(numbers: tf.Tensor, *block: tf.Tensor) -> tf.Tensor:
             first, count, offset = tf.unstack(numbers)
 
             def body(done: tf.Tensor, total: tf.Tensor) -> Any:
                 loss = step.unguarded(self._row(block, offset + done), first + done)
                 return done + 1, total + _scalar(loss)
 
-            def loop() -> tf.Tensor:
-                start = (tf.constant(0, tf.int64), 0.0)
-                return tf.while_loop(lambda done, _: done < count, body, start, None, 1)[1]
+            start = (tf.constant(0, tf.int64), 0.0)
+            return tf.while_loop(lambda done, _: done < count, body, start, None, 1)[1]
 
-            total, kept = step.all_or_nothing(loop, count)
+        def steps(numbers: tf.Tensor, *block: tf.Tensor) -> tf.Tensor:
+            # The test stays outside XLA, which would compile several kernels for each variable.
+            total, kept = step.all_or_nothing(lambda: loop(numbers, *block), numbers[1])
             return tf.stack([total, tf.cast(kept, tf.float32)])
 
-        function = tf.function(steps, jit_compile=jit_compile, autograph=False)
+        function = tf.function(steps, autograph=False)
         block = [tf.TensorSpec([self._size, *s.shape], s.dtype) for s in _leaves(self._spec)]
         self._call = function.get_concrete_function(tf.TensorSpec([3], tf.int64), *block)
 
