@@ -66,35 +66,36 @@ class RegionTower(keras.layers.Layer):
         self._noise = noise
         self.film_size = 2 * (num_channels + num_place_channels)
 
-    def call(
-        self,
-        images: tf.Tensor,
-        film_params: Any = None,
-        training: Any = None,
-        moments: bool = False,
-    ) -> Any:
-        """Returns the readout.
-
-        Args:
-          images: [B, H, W, 3].
-          film_params: Every γ, then every β.
-          training: Whether to add noise, and to remember the pictures' regions.
-          moments: In place of the readout, each channel's sum over the regions of its value times
-            their x, and then times their y: [B, 2 · channels]. Only what moves changes that.
-        """
+    def _describe(self, images: tf.Tensor, training: Any) -> tuple[tf.Tensor, tf.Tensor]:
         is_cached = training and images.shape[0] != 0 and runs_python()
         find = functools.partial(finding.find_regions, count=self._count)
         regions = (
             _cache(self._count)(find, [], images) if is_cached else find(tf.stop_gradient(images))
         )
-        places = regions[..., finding.PLACE]
         x = regions * self._gains
         if training and self._noise:
             noise = tf.random.stateless_normal(tf.shape(x), randomness.next_seed())
             x += self._noise * np.sign(self._gains) * noise
-        x = tf.sin(self.looks(self.metric(x)))
-        if moments:
-            return tf.reshape(tf.matmul(places, x, transpose_a=True), [-1, 2 * x.shape[-1]])
+        return regions, tf.sin(self.looks(self.metric(x)))
+
+    def moments(self, images: tf.Tensor, training: Any = None) -> tf.Tensor:
+        """Each channel's sum over the regions of its value times their x, and then times their y.
+
+        Args:
+          images: [B, H, W, 3].
+          training: Whether to add noise.
+
+        Returns:
+          [B, 2 · channels], which only what moves changes.
+        """
+        regions, x = self._describe(images, training)
+        sums = tf.matmul(regions[..., finding.PLACE], x, transpose_a=True)
+        return tf.reshape(sums, [-1, 2 * x.shape[-1]])
+
+    def call(self, images: tf.Tensor, film_params: Any = None, training: Any = None) -> Any:
+        """The readout for [B, H, W, 3] `images` and `film_params`: every γ, then every β."""
+        regions, x = self._describe(images, training)
+        places = regions[..., finding.PLACE]
         if self.places is not None:
             x = tf.concat([x, tf.sin(self.places(places))], -1)
         if film_params is not None:

@@ -24,7 +24,7 @@ from tensor2robot.specs import TensorSpecStruct
 
 Outputs = dict[str, tf.Tensor]
 
-_FILM_GAIN = 4.0
+_GAIN = 12.0  # An embedding has unit length, so its entries are small beside the 1 of FiLM.
 
 
 @gin.configurable
@@ -42,10 +42,10 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
         unit size. The embedding is then of what moved, and starts to learn far sooner.
       meta_preprocessor_cls: `MAMLPreprocessorV2` for a task generator, or
         `FixedLenMetaExamplePreprocessor` for MetaExample records.
-      share_tower: Whether the policy's own tower, a `RegionTower`, looks at the demonstrations. The
-        embedding starts as its features of what moved furthest ahead, and FiLM as scaling each
-        channel by its own entry. So from the first step the policy attends to what looks the same.
-        `fc_embed_size` should be the tower's `num_channels`.
+      share_tower: Whether the policy's own tower, a `RegionTower`, looks at the demonstrations. An
+        embedding is then its features of what moved ahead, and FiLM scales each channel by its own
+        entry. With no weights between the two, matching carries over to unseen objects.
+        `fc_embed_size` must be the tower's `num_channels`.
     """
 
     def __init__(
@@ -111,20 +111,23 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
             "decoder": self._decoder_cls(size),
         }
         if self._uses_film and "tower" in network:
-            start = (
-                keras.initializers.Identity(_FILM_GAIN) if self._shares_tower else "glorot_uniform"
-            )
-            network["film"] = keras.layers.Dense(
-                network["tower"].film_size, kernel_initializer=start
+            room = network["tower"].film_size - self._embed_size
+            network["film"] = (
+                keras.layers.Lambda(
+                    lambda x: tf.pad(_GAIN * x[:, : self._embed_size], [[0, 0], [0, room]])
+                )
+                if self._shares_tower
+                else keras.layers.Dense(network["tower"].film_size)
             )
         return network
 
     def _create_embedding(self) -> keras.layers.Layer:
         """The layer from a demonstration's [B, T, size] steps to its embedding."""
-        if not self._shares_tower:
-            return TemporalEmbedding(self._embed_size)
-        dense = keras.layers.Dense(self._embed_size, kernel_initializer=_last_inputs)
-        return keras.Sequential([keras.layers.Flatten(), dense])
+        if self._shares_tower:  # The last frame's moments along y.
+            return keras.layers.Lambda(
+                lambda x: tf.reshape(x[:, -1], [-1, 2, self._embed_size])[:, 1]
+            )
+        return TemporalEmbedding(self._embed_size)
 
     def adapt_fn(self, features: Any, labels: Any = None) -> Outputs:
         features, labels = ({k: v[None] for k, v in (s or {}).items()} for s in (features, labels))
@@ -195,11 +198,6 @@ class VRGripperEmbeddingModel(VRGripperModel, AdaptiveT2RModel):
     def _demonstrated(self, outputs: Outputs) -> tf.Tensor:
         """The embeddings of those condition episodes that show the task done well."""
         return outputs["condition_embedding"]
-
-
-def _last_inputs(shape: Any, dtype: Any = None) -> tf.Tensor:
-    """A kernel that passes its last inputs through."""
-    return tf.reverse(tf.eye(*shape, dtype=dtype or tf.float32), [0, 1])
 
 
 def _padded(tensor: tf.Tensor, room: list[Any]) -> tf.Tensor:

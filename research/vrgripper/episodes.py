@@ -1,5 +1,6 @@
 """Episodes of one length as samples: their specs, preprocessing and encoding."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -106,7 +107,7 @@ class VRGripperModel(AbstractT2RModel):
         return {name: tower_cls()} if has_image else {}
 
     def _see(
-        self, name: str, features: Any, mode: str, film: Any = None, **options: Any
+        self, name: str, features: Any, mode: str, film: Any = None, moments: bool = False
     ) -> list[tf.Tensor]:
         """What that tower makes of each frame, [B, T, size], in a list that is empty with none."""
         if name not in self.network:
@@ -114,7 +115,9 @@ class VRGripperModel(AbstractT2RModel):
         if film is not None:
             film = merge_first_n_dims(self._at_each_step(film), 2)
         frames = merge_first_n_dims(features["image"], 2)
-        seen = self.network[name](frames, film_params=film, training=mode == "train", **options)
+        tower = self.network[name]
+        look = tower.moments if moments else functools.partial(tower, film_params=film)
+        seen = look(frames, training=mode == "train")
         return [expand_batch_dims(seen, [tf.shape(features["image"])[0], self.episode_length])]
 
     def _states(self, features: Any) -> list[tf.Tensor]:

@@ -171,3 +171,21 @@ def test_regularisers_reach_the_outer_gradient_once():
     adapted, slope = 1.2, 0.8
     expected = (2 * (adapted - 1.68) + adapted) * slope + 1
     assert_all_close(result.gradients, {"kernel": [[expected]]})
+
+
+def test_vectorised_tasks_keep_a_custom_gradient():
+    @tf.custom_gradient
+    def straight_through(x):
+        return tf.round(x), lambda upstream: upstream
+
+    def network():
+        layers = keras.layers
+        return keras.Sequential([layers.Dense(6), layers.Lambda(straight_through), layers.Dense(2)])
+
+    models = [maml(network, use_parallel_for=vectorize) for vectorize in (False, True)]
+    found = []
+    for model in models:
+        keras.utils.set_random_seed(0)
+        found.append(gradients(model, *random_batch(model), traced=True).gradients)
+    assert_all_close(*found)
+    assert np.any(found[1]["dense/kernel"])

@@ -15,7 +15,15 @@ from tensor2robot.research import EXPERIMENTS
 from tensor2robot.research.omniglot.split import split_characters
 
 ONE_SHOT = ["success", "success_wrong_demo", "success_replay", "success_expert"]
-PUSHING = ["STEPS = 2", "collect_tasks.num_tasks = 8", "run_one_shot.num_trials = 3"], ONE_SHOT
+PUSHING = (
+    [
+        "STEPS = 2",
+        "collect_tasks.num_tasks = 16",
+        "collect_pairs.num_tasks = 4",
+        "run_one_shot.num_trials = 3",
+    ],
+    [*ONE_SHOT, "success_color_rule", "success_same_color", "success_dim_light"],
+)
 TESTED_ELSEWHERE = ["franka", "metaworld_few_shot", "metaworld_pixels", "pusht", "pusht_image"]
 TINY = {
     "mil": PUSHING,
@@ -23,7 +31,7 @@ TINY = {
     "tec": PUSHING,
     "wtl": (
         ["STEPS = 2", "run_wtl.num_train_tasks = 8", "run_wtl.num_trials = 3"],
-        ["success_trial", "success_retrial", "success_second_attempt", "success_expert"],
+        ["success_trial", "success_retrial", "success_second_attempt", "success_rule"],
     ),
     "metaworld_ml1": (
         [
@@ -33,7 +41,12 @@ TINY = {
             "run_metaworld_ml1.num_trials = 3",
             "run_metaworld_ml1.num_validation_trials = 2",
         ],
-        [*ONE_SHOT, *(f"{metric}_{name}" for metric in ONE_SHOT for name in ("maml", "tec"))],
+        [
+            *ONE_SHOT,
+            "success_goal_rule",
+            "success_late",
+            *(f"{metric}_{name}" for metric in ONE_SHOT for name in ("maml", "tec")),
+        ],
     ),
     "metaworld_ml10": (
         [
@@ -46,7 +59,7 @@ TINY = {
             "run_metaworld_ml10.num_trials = 1",
             "run_metaworld_ml10.num_validation_trials = 1",
         ],
-        ["success", "success_finetuned", "success_scratch"],
+        ["success", "success_finetuned", "success_scratch", "success_rule", "success_late"],
     ),
     "qtopt": (
         [
@@ -55,7 +68,13 @@ TINY = {
             "run_qtopt.episodes_per_round = [30, 3]",
             "run_qtopt.num_trials = 3",
         ],
-        ["success", "success_random", "success_exploration"],
+        [
+            "success",
+            "success_random",
+            "success_nearest_blob",
+            "success_clearance_rule",
+            "success_dim_light",
+        ],
     ),
     "grasp2vec": (
         [
@@ -64,7 +83,15 @@ TINY = {
             "run_grasp2vec.num_trials = 4",
             "run_grasp2vec.num_candidates = 2",
         ],
-        ["retrieval", "localization", "retrieval_untrained", "localization_color_histogram"],
+        [
+            "retrieval",
+            "localization",
+            "success",
+            "retrieval_untrained",
+            "localization_color_histogram",
+            "success_outline_rule",
+            "retrieval_dim_light",
+        ],
     ),
     "bcz": (
         [
@@ -73,7 +100,7 @@ TINY = {
             "run_bcz.num_trials = 3",
             "run_bcz.encoder_cls = @letter_counter",
         ],
-        ["success", "success_wrong_instruction", "success_seen", "success_expert"],
+        ["success", "success_wrong_instruction", "success_seen", "success_bag_of_words"],
     ),
     "pose_env": (
         ["STEPS = 2", "run_pose_env.num_train_tasks = 4", "run_pose_env.num_test_tasks = 3"],
@@ -93,12 +120,15 @@ TINY = {
     "omniglot": (
         [
             "MAML_STEPS = 2",
+            "PAPER_STEPS = 2",
             "RIDGE_STEPS = 2",
             "run_omniglot.num_test_tasks = 3",
             "run_omniglot.source = 'drawings'",
         ],
         [
             "accuracy_maml",
+            "accuracy_paper",
+            "accuracy_pixel_rule",
             "accuracy_ridge",
             "accuracy_ridge_frozen",
             "accuracy_best",

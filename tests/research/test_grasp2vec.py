@@ -5,7 +5,8 @@ from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
 from tensor2robot.research import grasp2vec
 from tensor2robot.research.grasp2vec import scoring
-from tensor2robot.research.grasp2vec.grasps import grasp_in_turn
+from tensor2robot.research.grasp2vec.fetching import fetched
+from tensor2robot.research.grasp2vec.grasps import draw_things, grasp_in_turn
 from tensor2robot.specs import make_random_numpy
 from tests.research import small
 
@@ -55,7 +56,8 @@ def test_both_scenes_get_the_same_crop_and_flip():
 
 
 def test_scores_are_perfect_for_the_truth_and_nothing_for_a_constant():
-    grasps = list(grasp_in_turn([0, 35, 70, 105], np.random.default_rng(0), 3, 57, 25))
+    random = np.random.default_rng(0)
+    grasps = list(grasp_in_turn(draw_things("validation", 4, random), random, 3, 57, 25))
     assert len(grasps) == 3
     for grasp in grasps:
         changed = (grasp.images["pregrasp_image"] != grasp.images["postgrasp_image"]).any(-1)
@@ -67,3 +69,6 @@ def test_scores_are_perfect_for_the_truth_and_nothing_for_a_constant():
         assert scoring.localized(embedded, grasps) == expected
     with pytest.raises(ConfigError, match="20 different objects"):
         scoring.retrieved(truth, grasps, 20, 0)
+    assert fetched(scoring.embed_outlines, grasps, 0) == [True] * 3
+    others = [grasp._replace(held=(grasp.held + 1) % 4) for grasp in grasps]
+    assert fetched(scoring.embed_outlines, others, 0) == [False] * 3

@@ -34,7 +34,13 @@ TINY = [
 def test_a_tiny_run_reports_the_learner_beside_every_control(tmp_path):
     assert run(["run", "metaworld_pixels", "--out", str(tmp_path), "--gin_bindings", *TINY]) == 0
     metrics = json.loads((tmp_path / "report.json").read_text())["metrics"]
-    for name in ("success", "success_blind", "success_fine_tuned", "success_wrong_demos"):
+    for name in (
+        "success",
+        "success_blind",
+        "success_fine_tuned",
+        "success_wrong_demos",
+        "success_late",
+    ):
         assert (metrics[name]["n"], metrics[name]["mean"]) == (5, 0)  # Six steps are too few.
     assert np.asarray(Image.open(tmp_path / "metaworld_pixels.gif").convert("RGB")).std() > 20
 

@@ -41,6 +41,7 @@ def test_it_imports_trains_and_scores_each_head(name, suffixes, tmp_path):
     ]
     assert run(["run", name, "--out", str(tmp_path / "out"), "--gin_bindings", *bindings]) == 0
     metrics = json.loads((tmp_path / "out/report.json").read_bytes())["metrics"]
+    assert metrics.pop("success_late")["n"] == 1
     assert metrics.keys() == {m + end for m in ("max_reward", "success") for end in suffixes}
     assert all(metric["n"] == 2 and 0 <= metric["mean"] < 0.95 for metric in metrics.values())
     assert np.asarray(Image.open(tmp_path / f"out/{name}.gif").convert("RGB")).std() > 20

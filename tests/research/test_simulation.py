@@ -6,7 +6,6 @@ from gymnasium.utils.env_checker import check_env
 
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.research import bcz, qtopt, trials, vrgripper
-from tensor2robot.research.grasp2vec.grasps import kinds_of
 from tensor2robot.research.simulation import GRIPPER, SHAPES, RayCamera, Scene, Thing
 from tensor2robot.research.simulation.things import scatter, shapes_of
 from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
@@ -15,9 +14,14 @@ from tensor2robot.rollouts import DemonstrationPolicy
 pytestmark = pytest.mark.both_engines
 SUBSETS = ("train", "validation", "test")
 RED = ((1.0, 0.0, 0.0),)
+PUSHING = [
+    vrgripper.PushEnv,
+    vrgripper.BlockedPushEnv,
+    vrgripper.LookalikePushEnv,
+]
 
 
-@pytest.mark.parametrize("items_of", [shapes_of, kinds_of, bcz.environment.tasks_of])
+@pytest.mark.parametrize("items_of", [shapes_of, bcz.environment.tasks_of])
 def test_no_two_subsets_share_anything(items_of):
     for first, second in itertools.combinations(SUBSETS, 2):
         assert items_of(first) and items_of(second)
@@ -53,7 +57,15 @@ def test_too_many_objects_are_refused():
 
 
 @pytest.mark.parametrize(
-    "create", [vrgripper.PushEnv, vrgripper.BlockedPushEnv, qtopt.GraspEnv, bcz.InstructionEnv]
+    "create",
+    [
+        *PUSHING,
+        vrgripper.BeltPushEnv,
+        vrgripper.HandPushEnv,
+        qtopt.GraspEnv,
+        qtopt.ClutterGraspEnv,
+        bcz.InstructionEnv,
+    ],
 )
 def test_an_environment_keeps_gymnasiums_contract(create):
     env = create()
@@ -63,9 +75,7 @@ def test_an_environment_keeps_gymnasiums_contract(create):
         env.step(np.full(env.action_space.shape, np.nan))
 
 
-@pytest.mark.parametrize(
-    "create", [vrgripper.PushEnv, vrgripper.BlockedPushEnv, bcz.InstructionEnv]
-)
+@pytest.mark.parametrize("create", [*PUSHING, bcz.InstructionEnv])
 def test_the_expert_succeeds_and_a_replay_in_another_layout_mostly_fails(create):
     env, expert, replayed = create("validation"), [], []
     for task in range(20):

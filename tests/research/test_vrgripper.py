@@ -6,6 +6,7 @@ import tensor2robot as t2r
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.research import vrgripper
+from tensor2robot.research.regions import RegionTower
 from tests.research import small
 
 
@@ -86,3 +87,22 @@ def test_random_steps_keep_their_order_and_both_ends():
     for seed in range(20):
         steps = vrgripper.make_fixed_length(range(30), 6, np.random.default_rng(seed))
         assert steps == sorted(steps) and (steps[0], len(steps), steps[-1]) == (0, 6, 29)
+
+
+def test_a_shared_tower_embeds_the_features_of_what_went_ahead():
+    model = vrgripper.VRGripperEnvTecModel(
+        fc_embed_size=16,
+        share_tower=True,
+        embed_motion=True,
+        use_film=True,
+        episode_length=2,
+        image_size=(30, 30),
+        tower_cls=lambda: RegionTower(num_channels=16),
+    )
+    frames = np.full((1, 2, 30, 30, 3), 0.5, np.float32)
+    frames[0, 0, 22:27, 3:8] = frames[0, 1, 2:7, 3:8] = (0.9, 0.1, 0.1)
+    frames[0, :, 12:16, 15:27] = (0.1, 0.1, 0.9)
+    found = model.adapt_fn({"image": frames, "gripper_pose": tf.zeros([1, 2, 14])})["embedding"]
+    moved = model.network["tower"].moments(frames[:, 1, :10])[0, :16]
+    assert abs(np.corrcoef(found, moved)[0, 1]) > 0.999
+    assert not any("embedding_tower" in path for path in model.named_variables)
