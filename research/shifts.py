@@ -44,4 +44,4 @@ class Late(_Shifted):
 
 def dimmed(image: np.ndarray) -> np.ndarray:
     """A uint8 picture in that light."""
-    return np.uint8(DIM * image + 0.5)
+    return (DIM * image + 0.5).astype(np.uint8)

@@ -69,11 +69,11 @@ def run_imitation(
             env, policy, seed, subset, num_trials, controls, rivals, demonstrator
         )
 
-    shifted = {name: shift(policy) for name, shift in (shifts or {}).items()}
+    shifted = {key: shift(policy) for key, shift in (shifts or {}).items()}
     results, filmed = test(env_cls(subset), True, {**(rules or {}), **shifted})
-    for name, create in (variants or {}).items():
+    for variant, create in (variants or {}).items():
         found = test(create(subset), False, rules)[0]
-        results |= {key.replace("success", f"success_{name}", 1): v for key, v in found.items()}
+        results |= {key.replace("success", f"success_{variant}", 1): v for key, v in found.items()}
     if filmed:
         trials.save_gif(out / f"{name}.gif", filmed)
     return experiment.summarized(results)

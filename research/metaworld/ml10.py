@@ -82,7 +82,7 @@ def run_metaworld_ml10(
     kinds["validation"] = list(_VALIDATION_KINDS)
     records = _collect(out / "demonstrations", kinds["train"], seed, episodes_per_kind, noise)
     grid = list(itertools.product(learning_rates, fine_tuning_steps))
-    candidates = {
+    candidates: dict[str, Mapping[str, Adapt]] = {
         "success": {
             f"{name}, {steps} steps": adapt
             for name, counts in learners.items()

@@ -59,7 +59,9 @@ class ClearanceRule(_Rule):
 
     def _plan(self, occupied: tf.Tensor, height: float) -> np.ndarray:
         moves, points, weights = _candidates()
-        seen = glimpses(occupied, np.float32([[height]]), moves[None], points)[0].numpy()
+        seen = glimpses(occupied, np.full((1, 1), height, np.float32), moves[None], points)[
+            0
+        ].numpy()
         return moves[np.argmax(seen @ weights - 0.5 * np.hypot(*moves[:, 1:].T))]
 
 
@@ -72,4 +74,4 @@ def _candidates() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     reaches = OPEN + np.array([-0.004, 0.004, 0.012])
     under = [(x, y) for x in (-0.012, 0, 0.012) for y in (*reaches, *-reaches)]
     weights = np.r_[np.full(len(between), 1 / len(between)), np.full(len(under), -4 / len(under))]
-    return np.float32(moves.reshape(-1, 3)), np.float32(between + under), weights
+    return moves.reshape(-1, 3).astype(np.float32), np.array(between + under, np.float32), weights

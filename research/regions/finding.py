@@ -126,7 +126,7 @@ def _shapes(labels: tf.Tensor, wanted: tf.Tensor, centres: tf.Tensor) -> list[tf
     x, y = tf.unstack((nearest - centres)[..., None] + np.float32(offsets.T - _REACH), axis=2)
     distances = tf.sqrt(x * x + y * y + 0.25)  # The centre itself points no way.
     radii = tf.sqrt(tf.reduce_sum(weights * distances**2, -1, keepdims=True) + 1e-6)
-    off_ring = (distances / radii)[:, :, None] - np.float32(_RINGS)[:, None]
+    off_ring = (distances / radii)[:, :, None] - np.array(_RINGS, np.float32)[:, None]
     rings = weights[:, :, None] * tf.exp(-tf.square(off_ring / _RING_WIDTH) / 2)
     x, y = x / distances, y / distances
     cosines, sines = [tf.ones_like(x)], [tf.zeros_like(x)]

@@ -33,6 +33,7 @@ class BeltPushEnv(PushEnv):
 
     view = RayCamera(pitch=80, distance=1.5, field_of_view=35, size=192, target=(0, 0.05, 0))
     horizon = 14
+    _verdict: bool | None
 
     def __init__(self, subset: str = "train", image_size: int = 88) -> None:
         super().__init__(subset, 3, image_size)
@@ -73,7 +74,7 @@ class BeltPushEnv(PushEnv):
             return verdict
         [across] = np.nonzero(self.scene.positions[:, 1] > LINE)
         ends = np.clip(self.scene.positions[across, 0] + self._carry, -_END, _END)
-        for thing, end in zip(across, ends, strict=True):
+        for thing, end in zip(across.tolist(), ends, strict=True):
             self.scene.carry(thing, end, _BEYOND)
         self._verdict = verdict and bool(np.abs(ends).max() < BIN)
         return None

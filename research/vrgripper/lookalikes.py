@@ -85,7 +85,7 @@ class HandPushEnv(LookalikePushEnv):
         way *= min(1, (0.055 + 0.025 * np.sin(beat)) / (np.abs(way).max() + 1e-9))
         is_pushing = place[1] > self.scene.positions[self._choice(), 1] - 0.07
         way += [self._slant * way[1], 0] if is_pushing else [0, 0.02 * np.cos(beat)]
-        return np.float32((place + way) / REACH)
+        return ((place + way) / REACH).astype(np.float32)
 
     def observe(self) -> dict[str, np.ndarray]:
         return super().observe() | {"gripper_pose": np.zeros(2, np.float32)}
