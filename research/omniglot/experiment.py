@@ -32,7 +32,7 @@ def run_omniglot(
     out: Path,
     seed: int,
     source: str | Sequence[str] | None = None,
-    learners: Sequence[str] = ("maml", "paper", "ridge"),
+    learners: Sequence[str] = ("maml", "ridge"),
     num_test_tasks: int = 2000,
     subset: str = "test",
 ) -> experiment.Metrics:

@@ -74,14 +74,17 @@ class GlimpseNetwork(keras.layers.Layer):
         self.head = keras.Sequential([*hidden, keras.layers.Dense(1)])
 
     def encode(self, images: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """Returns the [B, 2, H, W] occupancy of `images`, blurred a little and a lot."""
+        """Returns the [B, 2, H, W] occupancy of `images`, blurred twice, in `training` or not."""
         maps, pixels = occupancy(images), np.arange(images.shape[1], dtype=np.float32)
         blurs = [np.exp(-np.square((pixels[:, None] - pixels) / width) / 2) for width in (0.7, 2.5)]
         blurs = [tf.constant(blur / blur.sum(1, keepdims=True)) for blur in blurs]
         return tf.stack([tf.einsum("ah,bhw,cw->bac", blur, maps, blur) for blur in blurs], 1)
 
     def score(self, maps: tf.Tensor, vectors: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """Returns [B, A] logits for `maps` and `vectors`: height, time, close, turn, x, y, z."""
+        """Returns [B, A] logits for `maps` and `vectors`, in `training` or not.
+
+        A vector is (height, time, close, turn, x, y, z).
+        """
         height, moves = vectors[..., 0], vectors[..., 3:6] * [TURN, STRIDE, STRIDE]
         parts = zip(tf.unstack(maps, axis=1), (_FINE, _COARSE), strict=True)
         seen = [glimpses(part, STRIDE * height, moves, points) for part, points in parts]

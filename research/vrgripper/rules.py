@@ -36,7 +36,7 @@ class MatchingRule:
         self.reset()
 
     def adapt(self, episodes: Sequence[Sequence[Any]]) -> None:
-        """Takes a demonstration's steps and, on a belt, an attempt's."""
+        """Takes `episodes`: a demonstration's steps and, on a belt, an attempt's."""
         first, last = (self._see(episodes[0][n].obs) for n in (0, -1))
         things = _behind(first, _NEAREST)
         moves = [_gaps(last, thing).min() for thing in things]
@@ -46,10 +46,12 @@ class MatchingRule:
             self._carry = x[y.argmax()] - REACH * step.obs["gripper_pose"][0]
 
     def reset(self) -> None:
+        """Starts an episode."""
         self._target: Any = None
         self._offset = np.zeros(2)  # Of where the paddle is seen, from where it is.
 
     def sample_action(self, observation: Any, explore_prob: Any = None) -> tuple[Any, Any]:
+        """Returns the action for `observation`, and None. `explore_prob` plays no part."""
         seen, pose = self._see(observation), REACH * observation["gripper_pose"]
         if self._target is None:
             self._target = self._choose(_behind(seen, _NEAREST))
