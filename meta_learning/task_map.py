@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 
 from tensor2robot import _keras, randomness
-from tensor2robot._mapping import map_side_by_side
+from tensor2robot._mapping import call_as_traced, map_side_by_side
 from tensor2robot.models.compilation import has_accelerator
 
 Tensors = Mapping[str, tf.Tensor]
@@ -145,7 +145,10 @@ def _sum_side_by_side(traced: Any, count: Any, chunk: int | None) -> dict[str, t
         return sum_of_turns(traced, count)
 
     def lane_total(lane: tf.Tensor) -> dict[str, tf.Tensor]:
-        return _sum(lambda turn: traced(turn * lanes + lane), -((lane - count) // lanes), zeros())
+        def term(turn: tf.Tensor) -> dict[str, tf.Tensor]:
+            return call_as_traced(traced, turn * lanes + lane, cores // lanes)
+
+        return _sum(term, -((lane - count) // lanes), zeros())
 
     totals = map_side_by_side(lane_total, tf.range(lanes), cores // lanes)
     return {key: tf.reduce_sum(total, 0) for key, total in totals.items()}

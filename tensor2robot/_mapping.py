@@ -16,6 +16,21 @@ def map_side_by_side(
     """
     element = tf.TensorSpec(elements.shape[1:], elements.dtype)
     traced = tf.function(function, autograph=False).get_concrete_function(element)
+    return _map(traced, elements, threads_per_op)
+
+
+def call_as_traced(traced: Any, argument: tf.Tensor, threads_per_op: int) -> Any:
+    """Calls a concrete function without TensorFlow's rewriting of its graph, where that can be.
+
+    The rewriting swaps in oneDNN's convolutions, which take over twice as long on a few small
+    pictures, and ignore `threads_per_op`. But on a CPU they alone can take channels first.
+    """
+    if any(op.node_def.attr["data_format"].s[:2] == b"NC" for op in traced.graph.get_operations()):
+        return traced(argument)
+    return tf.nest.map_structure(lambda x: x[0], _map(traced, argument[None], threads_per_op))
+
+
+def _map(traced: Any, elements: tf.Tensor, threads_per_op: int) -> Any:
     traced.add_to_graph()
     stacked = tf.raw_ops.MapDefun(
         arguments=[elements],
