@@ -22,10 +22,12 @@ def run(quick: bool = False) -> dict[str, dict[str, float]]:
         if method in _STEPPING:
             cases[method]["10× inner steps"] = dataclasses.replace(base, inner_steps=10)
     deep = dataclasses.replace(WORKLOADS["omniglot"], tasks=4, inner_steps=2 if quick else 50)
-    cases["omniglot_50_steps"] = {
-        "kept": deep,
-        "recomputed": dataclasses.replace(deep, recomputes=True),
-    }
+    for samples in (5, 50):
+        kept = dataclasses.replace(deep, samples=samples)
+        cases[f"omniglot_50_steps_of_{samples}"] = {
+            "kept": kept,
+            "recomputed": dataclasses.replace(kept, recomputes=True),
+        }
     return {
         f"{name}_scaling": {
             f"{size}: {key}": value
