@@ -23,7 +23,7 @@ def call_as_traced(traced: Any, argument: tf.Tensor, threads_per_op: int) -> Any
     """Calls a concrete function without TensorFlow's rewriting of its graph, where that can be.
 
     The rewriting swaps in oneDNN's convolutions, which take over twice as long on a few small
-    pictures, and ignore `threads_per_op`. But on a CPU they alone can take channels first.
+    pictures. But on a CPU they alone can take channels first.
     """
     if any(op.node_def.attr["data_format"].s[:2] == b"NC" for op in traced.graph.get_operations()):
         return traced(argument)

@@ -31,7 +31,14 @@ _DENSE = {
     "flow": ("t2r", "jax_vmap", "jax_unscanned", "torch_func", "torch_compile"),
 }
 # Vectorised convolutions take JAX about ten times as long as mapped ones on a CPU.
-_CONVOLUTIONAL = ("t2r", "tf_map_fn", "jax_map", "torch_func", "torch_loop_fused_norm")
+_CONVOLUTIONAL = (
+    "t2r",
+    "tf_map_fn",
+    "jax_map",
+    "torch_func",
+    "torch_compile",
+    "torch_loop_fused_norm",
+)
 
 
 def measure(
