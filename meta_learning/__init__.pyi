@@ -40,7 +40,6 @@ from .tasks import (
     make_meta_example,
     merge_first_n_dims,
     multi_batch_apply,
-    unflatten_batch_examples,
 )
 
 __all__ = [
@@ -83,5 +82,4 @@ __all__ = [
     "merge_first_n_dims",
     "multi_batch_apply",
     "squared_distances",
-    "unflatten_batch_examples",
 ]

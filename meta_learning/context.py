@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
-from tensor2robot._inputs import NOISE, ORIGIN, is_text
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.export.manifest import SYSTEM
 from tensor2robot.meta_learning import chunks
@@ -20,6 +20,7 @@ from tensor2robot.models.adaptive_model import thinned
 from tensor2robot.models.batch_norm import moving_average_of
 from tensor2robot.models.forward import Forward
 from tensor2robot.specs import flatten_spec_structure, is_encoded_image_spec
+from tensor2robot.specs.keys import NOISE, ORIGIN, is_text
 from tensor2robot.specs.structure import flat_specs
 
 STATISTICS = "statistics"  # In a task's state: what batch norm found on the demonstrations.
@@ -79,7 +80,7 @@ class TaskContext:
           The variable.
         """
         initializer = start if callable(start) else keras.initializers.Constant(start)
-        return _keras.create_variable(initializer, shape, self.survey.dtype)
+        return compat.create_variable(initializer, shape, self.survey.dtype)
 
     def embed(self, features: Batch) -> tf.Tensor:
         """Returns the base model's output `embedding`, or else its last Dense layer's input.

@@ -5,14 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot._settings import Recorded
+from tensor2robot._internal.settings import Recorded
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.context import STATISTICS, TaskContext
 from tensor2robot.meta_learning.samples import Samples, choose
 from tensor2robot.meta_learning.survey import OUTER_LOSS, Survey
 from tensor2robot.meta_learning.task_pass import TRAINING_STATISTICS, InferenceSide, prefixed
 from tensor2robot.models import Batch, Outputs, TaskState
-from tensor2robot.specs.task_keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
+from tensor2robot.specs.keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
 
 _IS_SHOWN = "is_shown"
 

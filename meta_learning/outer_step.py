@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.meta_learning import task_pass
 from tensor2robot.meta_learning.pure_task_model import PureTaskModel
 from tensor2robot.meta_learning.survey import OUTER_LOSS
@@ -21,7 +21,7 @@ from tensor2robot.models import AbstractT2RModel, Gradients, Mean
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import add_losses, as_mean, dense_gradients
 from tensor2robot.specs import TensorSpecStruct
-from tensor2robot.specs.task_keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
+from tensor2robot.specs.keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
 
 
 def gradients(pure: PureTaskModel, tasks: Tensors, vectorize: bool, chunk: int | None) -> Gradients:
@@ -31,7 +31,7 @@ def gradients(pure: PureTaskModel, tasks: Tensors, vectorize: bool, chunk: int |
     slower, and keeps every task's activations alive at once. Vectorised tasks are differentiated
     together where they can be, so that a shared weight's gradient is one matrix product.
     """
-    variables = {p: _keras.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()}
+    variables = {p: compat.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()}
     sources = list(variables.values())
 
     def of_task(task: Tensors) -> dict[str, tf.Tensor]:

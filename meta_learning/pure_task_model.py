@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import chunks, novelty
 from tensor2robot.meta_learning.context import STATISTICS, TaskContext
@@ -22,7 +23,7 @@ from tensor2robot.models.adaptive_model import REPORT_PREFIX, thinned
 from tensor2robot.models.forward import Forward, checked_loss
 from tensor2robot.models.losses import recorded_means
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
-from tensor2robot.specs.task_keys import (
+from tensor2robot.specs.keys import (
     CONDITION_FEATURES,
     CONDITION_LABELS,
     CONDITION_MASK,
@@ -157,7 +158,7 @@ class PureTaskModel(PureModel):
         )
 
     def _context(self, mode: str) -> TaskContext:
-        values = {p: tf.convert_to_tensor(_keras.tf_variable(v)) for p, v in self.learned.items()}
+        values = {p: tf.convert_to_tensor(compat.tf_variable(v)) for p, v in self.learned.items()}
         head = self._learner._head(self.survey)
         return TaskContext(self.base, self.survey, self._targets, head, values, mode)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.models import Weights
 
@@ -24,7 +25,7 @@ def recomputed(
     `tf.recompute_grad` will not do: it stops every tape, and a step has one of its own.
     """
     again, same_draws = condition.fork(), randomness.saved_scope()
-    variables = [_keras.tf_variable(variable) for variable in others.values()]
+    variables = [compat.tf_variable(variable) for variable in others.values()]
     stepped = tf.nest.map_structure(tf.stop_gradient, step(condition, weights, learned))
     given = [dict(weights), dict(learned)]
 

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError, T2RError, did_you_mean
 from tensor2robot.layers import PretrainedEncoder
 from tensor2robot.models import Outputs, PureModel, compilation
@@ -64,7 +65,7 @@ class Survey:
     @property
     def dtype(self) -> tf.DType:
         """The float type to compute in."""
-        is_double = any(_keras.tf_variable(v).dtype == tf.float64 for v in self.weights.values())
+        is_double = any(compat.tf_variable(v).dtype == tf.float64 for v in self.weights.values())
         return tf.float64 if is_double else tf.float32
 
     @property
@@ -154,7 +155,7 @@ def survey(model: PureModel, with_labels: bool) -> Survey:
 
         traced = tf.function(run, autograph=False).get_concrete_function()
         read = {variable.ref() for variable in traced.graph.variables}
-        paths = {p for p, v in model.variables.items() if _keras.references(v) & read}
+        paths = {p for p, v in model.variables.items() if compat.references(v) & read}
         return paths, traced.structured_outputs, shapes
 
     read, found, small_inputs = trace("train", 2, {})

@@ -10,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 
-from tensor2robot import _keras, randomness
-from tensor2robot._mapping import call_as_traced, map_side_by_side
+from tensor2robot import randomness
+from tensor2robot._internal import compat
+from tensor2robot._internal.compat import call_as_traced, map_side_by_side
 from tensor2robot.models.compilation import has_accelerator
 
 Tensors = Mapping[str, tf.Tensor]
@@ -74,7 +75,7 @@ def differentiated_together(
     # at every step. This function prunes its scaffolding just as well.
     with (
         contextlib.suppress(_Opaque),
-        _keras.swapped([(parallel_for, "_is_under_xla_context", bool)]),
+        compat.swapped([(parallel_for, "_is_under_xla_context", bool)]),
     ):
         return tf.function(lambda: differentiate(mean, tasks), autograph=False)()
     return None

@@ -35,7 +35,7 @@ from tensor2robot.models.results import scalars_of
 from tensor2robot.models.types import Params
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
-from tensor2robot.specs.task_keys import ADAPTED_OUTPUT, CONDITION_MASK, INFERENCE_MASK
+from tensor2robot.specs.keys import ADAPTED_OUTPUT, CONDITION_MASK, INFERENCE_MASK
 
 _log = logging.getLogger("tensor2robot")
 

@@ -11,7 +11,7 @@ from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import Outputs, PureModel
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import add_losses
-from tensor2robot.specs.task_keys import INFERENCE_FEATURES, INFERENCE_MASK
+from tensor2robot.specs.keys import INFERENCE_FEATURES, INFERENCE_MASK
 
 LABELS = "labels"
 # Outputs outside mode "infer", for the loss, the moving averages and the summaries.

@@ -9,8 +9,6 @@ import pkgutil
 
 import lazy_loader
 
-from tensor2robot import _tf1_paths  # noqa: F401  It lets the TF1 library's module paths import.
-
 __version__ = "0.1.0"
 
 # TensorFlow reads this once, as it loads. Its failures still reach Python as exceptions.

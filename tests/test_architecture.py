@@ -1,4 +1,4 @@
-"""The layout's rules, and the promise that a public name stays."""
+"""The layout's rules, and the list of public names."""
 
 import ast
 import collections
@@ -15,6 +15,7 @@ from tests import sources
 from tests.sources import ROOT
 
 LAYERS = [
+    "_internal",
     "specs",
     "checkpoints",
     "data",
@@ -37,8 +38,7 @@ LAYERS = [
 SYSTEMS = sorted(path.parent.name for path in (ROOT / "research").glob("*/__init__.py"))
 PUBLIC = [
     "",
-    *(f".{name}" for name in LAYERS if name not in ("sweeps", "bin", "utils")),
-    *(f".utils.{name}" for name in ("image", "tensorspec_utils", "tfdata", "train_eval")),
+    *(f".{name}" for name in LAYERS if name not in ("_internal", "sweeps", "bin", "utils")),
     *(f".research.{name}" for name in SYSTEMS),
     ".data.importers",
     ".errors",
@@ -96,7 +96,7 @@ def attributes(tree):
 
 
 def test_no_package_uses_anothers_underscore_names():
-    """Modules at the top, such as `_files`, are for all. Their own underscore names are not."""
+    """`_internal` is for all. Its own underscore names are not."""
     owners, found = collections.defaultdict(set), set()
     for module, tree in sources.modules().items():
         for name, is_defined in attributes(tree):
@@ -137,7 +137,7 @@ def surface():
 
 
 def test_the_public_surface_changes_only_on_purpose():
-    """After adding a name or a last parameter, run this with T2R_UPDATE_API=1. Remove nothing."""
+    """After adding a name or a last parameter, run this with T2R_UPDATE_API=1."""
     path = Path(__file__).with_name("public_api.txt")
     if os.environ.get("T2R_UPDATE_API"):
         path.write_text("".join(f"{line}\n" for line in surface()))
@@ -163,3 +163,11 @@ def test_the_docstrings_examples_run():
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 0
     assert not any(result.failed for result in results)
+
+
+def test_public_functions_and_classes_say_what_they_are_for():
+    modules = [importlib.import_module(f"tensor2robot{suffix}") for suffix in PUBLIC]
+    values = [getattr(module, name) for module in modules for name in module.__all__]
+    defined = [value for value in values if inspect.isclass(value) or inspect.isfunction(value)]
+    assert len(defined) > 100
+    assert not [value.__name__ for value in defined if not value.__doc__]

@@ -7,7 +7,7 @@ from typing import Any
 
 import gin
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.bin import rollout_stage
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.meta_learning.evaluation import FineTuningControl, evaluate_recorded_tasks
@@ -42,9 +42,9 @@ def score_recorded(args: argparse.Namespace) -> None:
         _log.info("For the fine-tuning control, add --fine_tune DIR and the run's --gin_configs.")
     if args.out:
         name = f"recorded_gs{predictor.global_step}"
-        stem = os.path.join(_files.normalize(args.out), "reports", name)
+        stem = os.path.join(fs.normalize(args.out), "reports", name)
         write_report(f"{stem}.json", report)
-        _files.write_bytes(f"{stem}.png", plot_report(report))
+        fs.write_bytes(f"{stem}.png", plot_report(report))
         print(f"Wrote {stem}.json\nWrote {stem}.png")
 
 
@@ -64,10 +64,10 @@ def _trained_task_key() -> str | None:
 
 def _split(args: argparse.Namespace) -> dict[str, list[str]] | None:
     # An exporter's version is <model_dir>/export/<name>/<version>.
-    path = _files.normalize(args.export)
-    path = path if _files.is_remote(path) else os.path.abspath(path)
+    path = fs.normalize(args.export)
+    path = path if fs.is_remote(path) else os.path.abspath(path)
     folders = [path := os.path.dirname(path) for _ in range(3)]
-    around = next((f for f in folders if _files.exists(os.path.join(f, "task_split.json"))), None)
+    around = next((f for f in folders if fs.exists(os.path.join(f, "task_split.json"))), None)
     return load_task_split(folder) if (folder := args.model_dir or around) else None
 
 

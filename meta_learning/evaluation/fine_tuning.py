@@ -10,7 +10,7 @@ from typing import Any
 import gin
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import restore_model
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.evaluation.fine_tuner import FineTuner

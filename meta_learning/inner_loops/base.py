@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot._settings import Recorded
+from tensor2robot._internal.settings import Recorded
 from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.survey import Survey
 from tensor2robot.models import Weights

@@ -9,7 +9,7 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
@@ -76,9 +76,9 @@ class MAMLInnerLoopGradientDescent(InnerLoop):
         start = keras.initializers.Constant(self.learning_rate)
         rates = {}
         for path in self.select(survey) if self.learn_inner_lr else ():
-            weight = _keras.tf_variable(survey.weights[path])
+            weight = compat.tf_variable(survey.weights[path])
             shape = self._rate_shape(weight, num_steps)
-            rates[_rate_path(path)] = _keras.create_variable(start, shape, weight.dtype)
+            rates[_rate_path(path)] = compat.create_variable(start, shape, weight.dtype)
         return rates
 
     def step(self, condition: Condition, weights: Weights, learned: Weights, index: int) -> Weights:

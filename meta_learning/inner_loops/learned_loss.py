@@ -9,7 +9,7 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.inner_loops.gradient_descent import MAMLInnerLoopGradientDescent
@@ -51,8 +51,8 @@ class LearnedLossInnerLoop(MAMLInnerLoopGradientDescent):
         variables = super().create_variables(survey, num_steps)
         sizes = (sum(widths.values()), *self.hidden_sizes)
         for number, shape in enumerate(itertools.pairwise(sizes)):
-            kernel = _keras.create_variable(keras.initializers.GlorotUniform(), shape, dtype)
-            bias = _keras.create_variable(keras.initializers.Zeros(), shape[1:], dtype)
+            kernel = compat.create_variable(keras.initializers.GlorotUniform(), shape, dtype)
+            bias = compat.create_variable(keras.initializers.Zeros(), shape[1:], dtype)
             variables |= {f"inner_loss/{number}/kernel": kernel, f"inner_loss/{number}/bias": bias}
         return variables
 

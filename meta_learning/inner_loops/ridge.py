@@ -7,7 +7,7 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.condition import Condition
 from tensor2robot.meta_learning.inner_loops.base import InnerLoop
@@ -70,9 +70,9 @@ class RidgeInnerLoop(InnerLoop):
         return in_scope(survey.weights, self.head(survey), "The head")
 
     def create_variables(self, survey: Survey, num_steps: int) -> dict[str, Any]:
-        dtype = _keras.tf_variable(survey.weights[self.select(survey)[0]]).dtype
+        dtype = compat.tf_variable(survey.weights[self.select(survey)[0]]).dtype
         return {
-            path: _keras.create_variable(keras.initializers.Constant(start), (), dtype)
+            path: compat.create_variable(keras.initializers.Constant(start), (), dtype)
             for path, start in self._start.items()
         }
 

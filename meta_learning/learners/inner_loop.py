@@ -22,7 +22,7 @@ from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import Batch, Outputs, TaskState, Weights
 from tensor2robot.models.adaptive_model import REPORT_PREFIX
 from tensor2robot.models.forward import Forward
-from tensor2robot.specs.task_keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
+from tensor2robot.specs.keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
 
 CONDITION_OUTPUT = "full_condition_output"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.meta_learning.policies.maml_policies import MAMLRegressionPolicy
 from tensor2robot.meta_learning.policies.meta_policy import Episode, Specs

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import SpecError
 from tensor2robot.meta_learning.policies.meta_policy import Episode, MetaLearningPolicy
 from tensor2robot.policies.cem import CEMPolicy
@@ -14,7 +14,7 @@ from tensor2robot.policies.policy import predictor_of
 from tensor2robot.policies.regression import RegressionPolicy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import flatten
-from tensor2robot.specs.task_keys import CONDITION_FEATURES, CONDITION_LABELS, INFERENCE_FEATURES
+from tensor2robot.specs.keys import CONDITION_FEATURES, CONDITION_LABELS, INFERENCE_FEATURES
 
 
 @configurable

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import DataError
 from tensor2robot.export.array_spec import ArraySpec, input_specs
 from tensor2robot.policies.observations import step_specs

@@ -12,7 +12,6 @@ from tensor2robot.meta_learning.tasks.meta_tfdata import (
     flatten_batch_examples,
     merge_first_n_dims,
     multi_batch_apply,
-    unflatten_batch_examples,
 )
 from tensor2robot.meta_learning.tasks.preprocessors import (
     FixedLenMetaExamplePreprocessor,
@@ -21,7 +20,7 @@ from tensor2robot.meta_learning.tasks.preprocessors import (
 from tensor2robot.meta_learning.tasks.split import TaskSplit, load_task_split
 from tensor2robot.meta_learning.tasks.task_dataset import TaskDataset
 from tensor2robot.meta_learning.tasks.task_generator import TaskInputGenerator
-from tensor2robot.specs.task_keys import CONDITION_MASK, INFERENCE_MASK
+from tensor2robot.specs.keys import CONDITION_MASK, INFERENCE_MASK
 
 __all__ = [
     "CONDITION_MASK",
@@ -41,5 +40,4 @@ __all__ = [
     "make_meta_example",
     "merge_first_n_dims",
     "multi_batch_apply",
-    "unflatten_batch_examples",
 ]

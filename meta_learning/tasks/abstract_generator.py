@@ -21,8 +21,8 @@ from tensor2robot.meta_learning.tasks.preprocessors import (
     MAMLPreprocessorV2,
 )
 from tensor2robot.specs import TensorSpecStruct
+from tensor2robot.specs.keys import CONDITION_MASK, INFERENCE_MASK
 from tensor2robot.specs.structure import flat_specs
-from tensor2robot.specs.task_keys import CONDITION_MASK, INFERENCE_MASK
 
 # Makes the condition and inference sides of the batch with a given number: [tasks, samples, ...].
 DrawFn = Callable[[tf.Tensor], tuple[Samples, Samples]]

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tensor2robot.data.schema import name_of
-from tensor2robot.errors import DataError, did_you_mean
+from tensor2robot.errors import DataError, SpecError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
 from tensor2robot.meta_learning.tasks.pools import Layout, MemoryPool, Pool
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct, add_sequence_length_specs
-from tensor2robot.specs.tensor_spec import ExtendedTensorSpec, describe
+from tensor2robot.specs.array_spec import ArraySpec
 
 Arrays = dict[str, np.ndarray]
 
@@ -82,7 +81,7 @@ def _flat_pair(pair: Any, where: str) -> Arrays:
             f"labels; found {pair!r:.100}"
         )
     flat = join_samples(*(TensorSpecStruct(part or {}) for part in parts))
-    arrays = {key: np.asarray(value) for key, value in flat.items()}
+    arrays = {key: np.asanyarray(value) for key, value in flat.items()}
     sizes = {key: len(array) if array.ndim else 0 for key, array in arrays.items()}
     if len(set(sizes.values())) != 1 or not all(sizes.values()):
         raise DataError(
@@ -98,13 +97,10 @@ def _fit_to_specs(arrays: Arrays, specs: TensorSpecStruct, where: str) -> Arrays
             if key in specs and not spec.is_optional:
                 problems.append(f"{key}: missing.{did_you_mean(key, set(arrays) - set(specs))}")
             continue
-        array = _cast(arrays[key], spec.dtype)
-        shape = tf.TensorShape([None] * (1 + spec.is_sequence)).concatenate(spec.shape)
-        if array is None or not shape.is_compatible_with(array.shape):
-            found = describe(ExtendedTensorSpec.to_spec(arrays[key]))
-            problems.append(f"{key}: expected {describe(spec.replace(shape=shape))}, found {found}")
-        else:
-            fitted[key] = array
+        try:
+            fitted[key] = ArraySpec.of(spec).convert(arrays[key], leading_axes=(1,))
+        except SpecError as error:
+            problems.append(f"{key}: {error}")
     if problems:
         raise DataError("\n  ".join([f"{where} does not match the model's specs:", *problems]))
     return fitted
@@ -114,14 +110,3 @@ def _with_lengths(specs: TensorSpecStruct) -> TensorSpecStruct:
     # Without names, since a feature and a label may share one.
     plain = {k: s.replace(name=None, varlen_default_value=None) for k, s in specs.items()}
     return add_sequence_length_specs(plain)
-
-
-def _cast(array: np.ndarray, dtype: tf.DType) -> np.ndarray | None:
-    """Returns None where the cast would change more than a float's precision."""
-    is_text = array.dtype.kind in "OSU"
-    if is_text or dtype == tf.string:
-        return array.astype(object) if is_text and dtype == tf.string else None
-    if array.dtype.kind == "f" and not dtype.is_floating:
-        return None
-    cast = array.astype(dtype.as_numpy_dtype, copy=False)
-    return cast if dtype.is_floating or np.array_equal(cast, array) else None

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot.specs import TensorSpecStruct, add_sequence_length_specs
+from tensor2robot.specs.keys import CONDITION_FEATURES, CONDITION_LABELS, INFERENCE_FEATURES
 from tensor2robot.specs.structure import flat_specs
-from tensor2robot.specs.task_keys import CONDITION_FEATURES, CONDITION_LABELS, INFERENCE_FEATURES
 
 
 def create_maml_feature_spec(feature_spec: Any, label_spec: Any) -> TensorSpecStruct:

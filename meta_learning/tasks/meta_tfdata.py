@@ -64,16 +64,6 @@ def flatten_batch_examples(tensor_collection: Any) -> Any:
     return merge_first_n_dims(tensor_collection, 2)
 
 
-def unflatten_batch_examples(tensor_collection: Any, num_samples_per_task: Any) -> Any:
-    """Returns [tasks * samples, ...] as [tasks, samples, ...].
-
-    Args:
-      tensor_collection: A nest of tensors.
-      num_samples_per_task: The size of the second axis.
-    """
-    return expand_batch_dims(tensor_collection, [-1, num_samples_per_task])
-
-
 def multi_batch_apply(f: Callable[..., Any], num_batch_dims: int, *args: Any, **kwargs: Any) -> Any:
     """Returns what `f`, which takes one batch axis, gives for tensors that share several.
 

@@ -22,8 +22,7 @@ from tensor2robot.meta_learning.tasks.meta_tfdata import (
 )
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
-from tensor2robot.specs.structure import flat_specs
-from tensor2robot.specs.task_keys import (
+from tensor2robot.specs.keys import (
     ADAPTED_OUTPUT,
     CONDITION_FEATURES,
     CONDITION_LABELS,
@@ -31,6 +30,7 @@ from tensor2robot.specs.task_keys import (
     INFERENCE_FEATURES,
     INFERENCE_MASK,
 )
+from tensor2robot.specs.structure import flat_specs
 
 
 @gin.configurable

@@ -9,7 +9,7 @@ from typing import Any
 
 import gin
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data.schema import name_of
 from tensor2robot.data.strays import some
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
@@ -97,10 +97,10 @@ class TaskSplit:
         """
         path = os.path.join(model_dir, _FILE_NAME)
         settings = {**self._choices, "seed": self._seed}
-        if not _files.exists(path):
+        if not fs.exists(path):
             subsets = self.divide(names)
             if is_chief:
-                _files.write_json(path, {**subsets, "settings": settings}, _FORMAT_VERSION)
+                fs.write_json(path, {**subsets, "settings": settings}, _FORMAT_VERSION)
             return subsets
         subsets, saved = _read(path)
         if changed := [key for key in settings if saved.get(key) != settings[key]]:
@@ -116,7 +116,7 @@ class TaskSplit:
         return subsets
 
 
-def load_task_split(model_dir: _files.PathLike) -> Subsets:
+def load_task_split(model_dir: fs.PathLike) -> Subsets:
     """Returns the task names of a run's "train", "validation" and "test" subsets.
 
     Args:
@@ -126,7 +126,7 @@ def load_task_split(model_dir: _files.PathLike) -> Subsets:
       DataError: If the run saved no split.
     """
     path = os.path.join(model_dir, _FILE_NAME)
-    if not _files.exists(path):
+    if not fs.exists(path):
         raise DataError(
             f"{os.fspath(model_dir)}: expected a {_FILE_NAME}, found none. A run saves one when "
             "its input generator has a split, such as @TaskSplit() with TaskSplit.test = 5."
@@ -137,7 +137,7 @@ def load_task_split(model_dir: _files.PathLike) -> Subsets:
 def check_needs_no_split(names: Sequence[str], model_dir: str, where: str) -> None:
     """Raises if drawing from all of `names` would mix tasks that the run has kept apart."""
     path = os.path.join(model_dir, _FILE_NAME)
-    subsets = _read(path)[0] if _files.exists(path) else {}
+    subsets = _read(path)[0] if fs.exists(path) else {}
     mixed = [subset for subset, members in subsets.items() if set(members) & set(names)]
     if len(mixed) > 1:
         raise ConfigError(
@@ -147,7 +147,7 @@ def check_needs_no_split(names: Sequence[str], model_dir: str, where: str) -> No
 
 
 def _read(path: str) -> tuple[Subsets, dict[str, Any]]:
-    data = _files.read_json(path, DataError, _FORMAT_VERSION)
+    data = fs.read_json(path, DataError, _FORMAT_VERSION)
     for key, kind in {**dict.fromkeys(SUBSETS, list), "settings": dict}.items():
         if not isinstance(data.get(key), kind):
             raise DataError(f"{path}: expected a {kind.__name__} under {key!r}. It may be damaged.")

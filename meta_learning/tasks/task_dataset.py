@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data import rlds
 from tensor2robot.data.duplicates import Duplicates
 from tensor2robot.data.framing import RecordFile
@@ -162,9 +162,7 @@ class TaskDataset:
 
 
 def _file_names(files: Sequence[RecordFile]) -> dict[RecordFile, str]:
-    paths = [
-        file.path if _files.is_remote(file.path) else os.path.abspath(file.path) for file in files
-    ]
+    paths = [file.path if fs.is_remote(file.path) else os.path.abspath(file.path) for file in files]
     folder = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071  commonpath mangles URLs.
     names = (_EXTENSION.sub("", path[len(folder) :].lstrip("/\\")) for path in paths)
     return dict(zip(files, names, strict=True))

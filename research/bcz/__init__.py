@@ -2,7 +2,6 @@
 
 from tensor2robot.research.bcz.environment import InstructionEnv
 from tensor2robot.research.bcz.experiment import run_bcz
-from tensor2robot.research.bcz.language import SentenceEncoder
 from tensor2robot.research.bcz.model import BCZModel, ConditionMode
 from tensor2robot.research.bcz.network import FilmResNetTorso, MultiHeadMLP
 from tensor2robot.research.bcz.preprocessor import BCZPreprocessor
@@ -14,6 +13,5 @@ __all__ = [
     "FilmResNetTorso",
     "InstructionEnv",
     "MultiHeadMLP",
-    "SentenceEncoder",
     "run_bcz",
 ]

@@ -9,10 +9,10 @@ import gin
 import numpy as np
 
 from tensor2robot.data import DefaultRecordInputGenerator
+from tensor2robot.layers import SentenceEncoder
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.bcz.environment import SKILLS, InstructionEnv, Task, tasks_of
-from tensor2robot.research.bcz.language import SentenceEncoder
 from tensor2robot.research.bcz.model import BCZModel, ConditionMode
 from tensor2robot.research.bcz.reading import Encoder, Reader, bag_of_words, word_likeness
 from tensor2robot.research.bcz.wordings import draw_wording

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data.importers import read_video
 from tensor2robot.errors import DataError
 
@@ -54,7 +54,7 @@ def read_tasks(folder: Path) -> dict[str, list[Episode]]:
     tasks: dict[str, list[Episode]] = {}
     for file in sorted(folder.glob("*/annotation/*/*.json")):
         task = file.parents[2]
-        states = np.array(_files.read_json(file, DataError).get("states", []), np.float32)
+        states = np.array(fs.read_json(file, DataError).get("states", []), np.float32)
         if states.shape[1:] != (7,) or len(states) <= HORIZON:
             raise DataError(
                 f"{file}: expected over {HORIZON} 'states' of 7 numbers, found {list(states.shape)}"

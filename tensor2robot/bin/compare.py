@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
             )
     metrics = [name for text in args.metrics for name in text.split(",") if name]
     rows = comparison.compare([result for result in found if result.metrics], metrics, args.against)
-    out = _files.normalize(args.out or (args.folders[0] if len(args.folders) == 1 else "."))
+    out = fs.normalize(args.out or (args.folders[0] if len(args.folders) == 1 else "."))
     try:
         plot = display.save(rows, args.against, out)
     finally:  # A folder that cannot be written does not cost the table.

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensor2robot
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError, T2RError, did_you_mean
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(tensor2robot.__file__))
-_NOT_CONFIGURABLE = ("bin", "research", "sweeps", "testing", "utils")
+_NOT_CONFIGURABLE = ("_internal", "bin", "research", "sweeps", "testing", "utils")
 
 
 def add_gin_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_gin_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_gin_config(
-    files: _files.PathLike | Iterable[_files.PathLike] = (), bindings: str | Sequence[str] = ()
+    files: fs.PathLike | Iterable[fs.PathLike] = (), bindings: str | Sequence[str] = ()
 ) -> None:
     """Registers every name of this package with gin, then reads the files and the bindings.
 
@@ -94,7 +94,7 @@ def _check_parameters(target: Any, bound: Iterable[str]) -> None:
 
 
 def _split(name: str) -> list[str]:
-    return [name] if _files.exists(name) else [p.strip() for p in name.split(",") if p.strip()]
+    return [name] if fs.exists(name) else [p.strip() for p in name.split(",") if p.strip()]
 
 
 class _Reader:
@@ -102,12 +102,12 @@ class _Reader:
         self._folders = ["", _PACKAGE_PARENT]
 
     def open(self, name: str) -> io.StringIO:
-        name = _files.normalize(name)
-        folders = [""] if _files.is_remote(name) else self._folders
+        name = fs.normalize(name)
+        folders = [""] if fs.is_remote(name) else self._folders
         candidates = (os.path.join(folder, name) for folder in folders)
-        path = next((p for p in candidates if _files.exists(p) and not _files.is_dir(p)), name)
+        path = next((p for p in candidates if fs.exists(p) and not fs.is_dir(p)), name)
         self._folders.insert(1, os.path.dirname(path))
-        text = io.StringIO(_files.read_text(path))
+        text = io.StringIO(fs.read_text(path))
         text.name = path  # Gin's messages name the file by this.
         return text
 

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from tensor2robot import _run_folder
+from tensor2robot._internal import run_folder
 from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError
 
@@ -136,7 +136,7 @@ def _export(args: argparse.Namespace) -> str:
 
 def _operative_config(checkpoint: "Checkpoint") -> list[str]:
     """The config that trained a checkpoint, if the trainer saved it."""
-    if not (path := _run_folder.find_config(os.path.dirname(checkpoint.path), checkpoint.step)):
+    if not (path := run_folder.find_config(os.path.dirname(checkpoint.path), checkpoint.step)):
         return []
     logging.getLogger("tensor2robot").info("Reading %s", path)
     return [path]

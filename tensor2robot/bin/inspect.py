@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.bin import inspect_text
 from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError, DataError
@@ -48,7 +48,7 @@ def _positive(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    path = _files.normalize(args.path[0])
+    path = fs.normalize(args.path[0])
     found = None if args.format or args.path[1:] else _training_run(path) or _result(path)
     if found is None:
         return _inspect_data(args)
@@ -59,9 +59,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _training_run(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
     """The report and the lines that describe a training folder, if this is one."""
-    from tensor2robot import _run_folder
+    from tensor2robot._internal import run_folder
 
-    if not _run_folder.is_training_folder(path):
+    if not run_folder.is_training_folder(path):
         return None
     from tensor2robot.training.record import describe_run, format_run
 
@@ -79,8 +79,8 @@ def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
     from tensor2robot.predictors import describe_export
 
     report_path = os.path.join(path, "report.json")
-    if _files.exists(report_path) and _files.exists(os.path.join(path, "settings.json")):
-        report = _files.read_json(report_path, DataError, format_version=1)
+    if fs.exists(report_path) and fs.exists(os.path.join(path, "settings.json")):
+        report = fs.read_json(report_path, DataError, format_version=1)
     elif report := describe_export(path):
         adapts = "adapt" in report["signatures"]
         words = ["adapt", path, "DEMOS", "--out", "task.tflite"] if adapts else ["serve", path]
@@ -139,7 +139,7 @@ def _inspect_data(args: argparse.Namespace) -> None:
 
 def _next(args: argparse.Namespace, importer: str | None, model: Any = None) -> str:
     """The command that takes this data one step nearer to a policy."""
-    name = re.split(r"[.:]", os.path.basename(os.path.abspath(_files.normalize(args.path[0]))))[0]
+    name = re.split(r"[.:]", os.path.basename(os.path.abspath(fs.normalize(args.path[0]))))[0]
     if importer:
         words = ["import", importer, *args.path, "--out", f"records/{name}"]
     elif model is None:

@@ -154,7 +154,7 @@ def _policy_class(predictor: Any) -> Callable[..., Any]:
     from tensor2robot.policies.actions import is_action
     from tensor2robot.policies.cem import HIDDEN_STATE
     from tensor2robot.policies.policy import needs_task
-    from tensor2robot.specs.task_keys import INFERENCE_FEATURES
+    from tensor2robot.specs.keys import INFERENCE_FEATURES
 
     keys = [key.removeprefix(f"{INFERENCE_FEATURES}/") for key in predictor.feature_specs]
     is_critic = any(map(is_action, keys))

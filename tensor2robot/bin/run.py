@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensor2robot
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.bin import config
 from tensor2robot.errors import ConfigError, did_you_mean
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         "versions": _versions(),
         "metrics": metrics,
     }
-    _files.write_json(out / "report.json", report, _FORMAT_VERSION)
+    fs.write_json(out / "report.json", report, _FORMAT_VERSION)
     print(_table(metrics))
     print(f"\nDone in {report['seconds']:.0f} s. The report is in {out}")
 
@@ -68,9 +68,9 @@ class Experiment(NamedTuple):
 
 def find_experiment(typed: str) -> Experiment:
     """Imports a packaged experiment by its name, or the one that a user's gin file configures."""
-    if _files.has_suffix(typed, ".gin"):
+    if fs.has_suffix(typed, ".gin"):
         package = importlib.import_module("tensor2robot.research.imitation")
-        name = Path(path := _files.normalize(typed)).stem
+        name = Path(path := fs.normalize(typed)).stem
         return Experiment(name, path, functools.partial(package.run_imitation, name=name))
     if (name := typed.lower().replace("-", "_")) not in _experiments():
         raise ConfigError(
@@ -84,9 +84,9 @@ def find_experiment(typed: str) -> Experiment:
 
 def local_folder(typed: str) -> str:
     """The folder that `--out` names."""
-    if _files.is_remote(typed):
+    if fs.is_remote(typed):
         raise ConfigError(f"--out: expected a local folder, found {typed}")
-    if _files.exists(folder := _files.normalize(typed)) and not _files.is_dir(folder):
+    if fs.exists(folder := fs.normalize(typed)) and not fs.is_dir(folder):
         raise ConfigError(f"--out: expected a folder, found the file {folder}")
     return folder
 
@@ -95,7 +95,7 @@ def _claim(out: Path, name: str, seed: int) -> None:
     """A run resumes from what `out` holds, which is right only if its settings are the same."""
     import gin
 
-    from tensor2robot import _gin_text
+    from tensor2robot._internal import gin_text
     from tensor2robot.sweeps.results import claimed_settings, parse_claim
 
     bindings = [line for line in gin.config_str(10**6).splitlines() if line[:1] not in ("", "#")]
@@ -103,13 +103,13 @@ def _claim(out: Path, name: str, seed: int) -> None:
     path = out / "settings.json"
     has_begun = path.exists() and any(child != path for child in out.iterdir())
     if has_begun and (
-        changed := _gin_text.changes(parse_claim(settings), claimed_settings(str(out)))
+        changed := gin_text.changes(parse_claim(settings), claimed_settings(str(out)))
     ):
         raise ConfigError(
             f"{out} holds a run with other settings:\n{changed}\nChoose another --out, or delete "
             "that folder."
         )
-    _files.write_json(path, {"settings": settings}, _FORMAT_VERSION)
+    fs.write_json(path, {"settings": settings}, _FORMAT_VERSION)
 
 
 def _versions() -> dict[str, str]:

@@ -7,7 +7,7 @@ import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.bin import config
 from tensor2robot.bin.run import find_experiment, local_folder
 from tensor2robot.errors import ConfigError, T2RError
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     command, files = [args.command], args.gin_configs
     if args.name:
         found = find_experiment(args.name)
-        command.append(found.gin_file if _files.has_suffix(args.name, ".gin") else found.name)
+        command.append(found.gin_file if fs.has_suffix(args.name, ".gin") else found.name)
         files = [found.gin_file, *files]
 
     # Reading each job's settings here finds a typo once, and not in every job's log.
@@ -82,11 +82,11 @@ def run(args: argparse.Namespace) -> None:
 def _bindings(files: list[str], bindings: list[str]) -> dict[str, Any]:
     import gin
 
-    from tensor2robot import _gin_text
+    from tensor2robot._internal import gin_text
 
     try:
         config.parse_gin_config(files, bindings)
-        return _gin_text.bindings(gin.config_str())
+        return gin_text.bindings(gin.config_str())
     finally:
         gin.clear_config()
 
@@ -107,7 +107,7 @@ def _arguments(command: list[str], args: argparse.Namespace, out: str, job: "Job
         bindings.append(f"train_eval_model.seed = {job.seed}")
     else:
         place = [f"--out={folder}", f"--seed={job.seed}"]
-    files = [f"--gin_configs={_files.normalize(path)}" for path in args.gin_configs]
+    files = [f"--gin_configs={fs.normalize(path)}" for path in args.gin_configs]
     return [*command, *place, *files, *(f"--gin_bindings={binding}" for binding in bindings)]
 
 

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tensor2robot._run_folder import describe_metrics
+    from tensor2robot._internal.run_folder import describe_metrics
     from tensor2robot.training import train_eval_model
 
     # As a binding, so that the operative config records it.

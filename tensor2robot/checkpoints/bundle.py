@@ -23,8 +23,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import files
 from tensor2robot.checkpoints.files import Checkpoint
 from tensor2robot.errors import CheckpointError
@@ -70,9 +70,9 @@ def write_checkpoint(model_dir: PathLike, contents: Contents) -> Checkpoint:
         STEP_KEY: np.int64(contents.step),
         METADATA_KEY: encode_metadata(contents.metadata),
     }
-    partial = os.path.join(_files.normalize(model_dir), files.PARTIAL + uuid.uuid4().hex)
+    partial = os.path.join(fs.normalize(model_dir), files.PARTIAL + uuid.uuid4().hex)
     try:
-        _files.make_dirs(model_dir)
+        fs.make_dirs(model_dir)
         with tf.init_scope(), tf.device("CPU:0"):
             tf.raw_ops.SaveV2(
                 prefix=os.fsencode(partial),
@@ -82,10 +82,10 @@ def write_checkpoint(model_dir: PathLike, contents: Contents) -> Checkpoint:
             )
         written = files.files_of(partial)
         for path in written:
-            _files.flush(path)
+            fs.flush(path)
         files.remove_files(checkpoint.path)
         for path in reversed(written):
-            _files.rename(path, checkpoint.path + path.removeprefix(partial))
+            fs.rename(path, checkpoint.path + path.removeprefix(partial))
     except (tf.errors.OpError, OSError) as error:
         with contextlib.suppress(OSError, CheckpointError):
             files.remove_leftovers(model_dir)
@@ -106,7 +106,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> Contents:
     suspect = f"{checkpoint.path}.index"
     folder, name = os.path.split(checkpoint.path)
     try:
-        with _files.without_wildcards(folder) as folder:
+        with fs.without_wildcards(folder) as folder:
             reader = tf.compat.v1.train.NewCheckpointReader(os.path.join(folder, name))
             keys = sorted(reader.get_variable_to_shape_map())
             data = [path for path in files.files_of(checkpoint.path) if ".data-" in path]
@@ -132,7 +132,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> Contents:
 
 def _unreadable(checkpoint: Checkpoint, suspect: str, error: Exception) -> CheckpointError:
     reason = _reason(error) if isinstance(error, tf.errors.OpError) else str(error)
-    if not _files.exists(f"{checkpoint.path}.index"):
+    if not fs.exists(f"{checkpoint.path}.index"):
         return CheckpointError(f"The checkpoint {checkpoint.path} is no longer there")
     if "Permission denied" in reason:
         return CheckpointError(f"Cannot read {suspect}: {reason}")

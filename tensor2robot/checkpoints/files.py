@@ -4,8 +4,8 @@ import dataclasses
 import os
 import re
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import CheckpointError, did_you_mean
 
 PARTIAL = ".partial-"
@@ -30,12 +30,12 @@ class Checkpoint:
 
 def checkpoint_at(model_dir: PathLike, step: int) -> Checkpoint:
     """Where a step's checkpoint is, or would be."""
-    return Checkpoint(os.path.join(_files.normalize(model_dir), f"model.ckpt-{step}"), step)
+    return Checkpoint(os.path.join(fs.normalize(model_dir), f"model.ckpt-{step}"), step)
 
 
 def _names(folder: PathLike) -> list[str]:
     try:
-        return _files.list_dir(folder)
+        return fs.list_dir(folder)
     except OSError as error:
         raise CheckpointError(f"Cannot list {os.fspath(folder)}: {error.strerror}") from error
 
@@ -76,8 +76,8 @@ def find_checkpoint(path_or_model_dir: PathLike) -> Checkpoint:
     """
     if isinstance(path_or_model_dir, Checkpoint):
         return path_or_model_dir
-    path = _files.normalize(path_or_model_dir)
-    if _files.is_dir(path):
+    path = fs.normalize(path_or_model_dir)
+    if fs.is_dir(path):
         if checkpoint := latest_checkpoint(path):
             return checkpoint
         raise CheckpointError(
@@ -85,7 +85,7 @@ def find_checkpoint(path_or_model_dir: PathLike) -> Checkpoint:
             "Give the model_dir of a run that has trained."
         )
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
-    if _files.exists(f"{prefix}.index"):
+    if fs.exists(f"{prefix}.index"):
         step = re.search(r"-(\d+)$", prefix)
         return Checkpoint(prefix, int(step[1]) if step else 0)
     folder, name = os.path.split(path)
@@ -108,13 +108,13 @@ def files_of(prefix: str) -> list[str]:
 def remove_files(prefix: str) -> None:
     """Deletes a checkpoint. Readers stop seeing it before its data goes."""
     for path in files_of(prefix):
-        _files.remove(path)
+        fs.remove(path)
 
 
 def set_aside(checkpoint: Checkpoint) -> None:
     """Renames a damaged checkpoint's files, so that readers pass over it."""
     for path in files_of(checkpoint.path):
-        _files.rename(path, f"{path}.damaged")
+        fs.rename(path, f"{path}.damaged")
 
 
 def remove_leftovers(model_dir: PathLike) -> None:
@@ -123,7 +123,7 @@ def remove_leftovers(model_dir: PathLike) -> None:
     for name in names:
         data = re.fullmatch(r"(model\.ckpt-\d+)\.data-\d+-of-\d+", name)
         if name.startswith(PARTIAL) or (data and f"{data[1]}.index" not in names):
-            _files.remove(os.path.join(model_dir, name))
+            fs.remove(os.path.join(model_dir, name))
 
 
 def prune_checkpoints(model_dir: PathLike, keep: int | None) -> None:
@@ -134,6 +134,6 @@ def prune_checkpoints(model_dir: PathLike, keep: int | None) -> None:
         names = [os.path.basename(checkpoint.path) for checkpoint in kept]
         lines = [f'model_checkpoint_path: "{names[-1]}"\n']
         lines += [f'all_model_checkpoint_paths: "{name}"\n' for name in names]
-        _files.write_text(os.path.join(model_dir, "checkpoint"), "".join(lines))
+        fs.write_text(os.path.join(model_dir, "checkpoint"), "".join(lines))
     for checkpoint in checkpoints[: len(checkpoints) - len(kept)]:
         remove_files(checkpoint.path)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _keras
-from tensor2robot._files import PathLike
+from tensor2robot._internal import compat
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import settings
 from tensor2robot.checkpoints.bundle import Contents, read_checkpoint, write_checkpoint
 from tensor2robot.checkpoints.files import Checkpoint, find_checkpoint, prune_checkpoints
@@ -93,14 +93,14 @@ def restore_preprocessor(model: Any, contents: Contents) -> bool:
 
 def read_values(variables: Mapping[str, Any]) -> dict[str, tf.Tensor]:
     """The variables' present values."""
-    return {name: tf.identity(_keras.tf_variable(v)) for name, v in variables.items()}
+    return {name: tf.identity(compat.tf_variable(v)) for name, v in variables.items()}
 
 
 def assign_values(variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     """Sets those of the variables that `values` names."""
     for name, variable in variables.items():
         if name in values:
-            _keras.tf_variable(variable).assign(values[name])
+            compat.tf_variable(variable).assign(values[name])
 
 
 def mismatches(variables: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, str]:
@@ -111,7 +111,7 @@ def mismatches(variables: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
 
     found = {}
     for path, variable in variables.items():
-        expected = describe(_keras.tf_variable(variable))
+        expected = describe(compat.tf_variable(variable))
         if path not in values:
             found[path] = f"expected {expected}, missing from the checkpoint"
         elif (actual := describe(np.asarray(values[path]))) != expected:

@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tensor2robot import _run_folder, _settings
-from tensor2robot._gin_text import Reference
-from tensor2robot._settings import KIND, UNKNOWN
+from tensor2robot._internal import run_folder, settings
+from tensor2robot._internal.gin_text import Reference
+from tensor2robot._internal.settings import KIND, UNKNOWN
 from tensor2robot.checkpoints.files import Checkpoint
 from tensor2robot.specs.structure import flat_specs
 
@@ -15,13 +15,13 @@ _log = logging.getLogger("tensor2robot")
 _BASE = "base_model"
 
 
-def describe_model(model: Any, which: _settings.Which = "all") -> dict[str, Any]:
+def describe_model(model: Any, which: settings.Which = "all") -> dict[str, Any]:
     """A model's arguments, and the preprocessor, specs and layers that it made of them."""
-    layers = {path: _settings.describe_layer(v, which) for path, v in model.named_layers.items()}
+    layers = {path: settings.describe_layer(v, which) for path, v in model.named_layers.items()}
     model = _bare(model)
     base = _base_of(model)
-    description = _settings.describe(base or model, which) | {
-        "preprocessor": _settings.describe((base or model).preprocessor, which),
+    description = settings.describe(base or model, which) | {
+        "preprocessor": settings.describe((base or model).preprocessor, which),
         "feature_spec": _specs((base or model).get_feature_specification("train")),
         "label_spec": _specs((base or model).get_label_specification("train")),
         "named_layers": {KIND: None, **layers},
@@ -29,7 +29,7 @@ def describe_model(model: Any, which: _settings.Which = "all") -> dict[str, Any]
     if base is None:
         return description
     # A wrapper's own preprocessor only says how tasks are laid out in records.
-    return _settings.describe(model, which) | {_BASE: description, "preprocessor": UNKNOWN}
+    return settings.describe(model, which) | {_BASE: description, "preprocessor": UNKNOWN}
 
 
 def _bare(model: Any) -> Any:
@@ -55,9 +55,9 @@ def conflicts(model: Any, metadata: Mapping[str, Any], checkpoint: Checkpoint) -
     if "settings" not in metadata:
         return _conflicts_of_first_release(model, metadata, checkpoint)
     ours, theirs = _aligned(model, "fixed", metadata["settings"])
-    if problems := _settings.changes(ours, theirs):
+    if problems := settings.changes(ours, theirs):
         return problems
-    given, known = _settings.flatten(_aligned(model, "given", theirs)[0]), _settings.flatten(theirs)
+    given, known = settings.flatten(_aligned(model, "given", theirs)[0]), settings.flatten(theirs)
     for path, value in given.items():
         is_plain = isinstance(value, bool | int | float | str)
         if is_plain and path not in known and "named_layers." not in path:
@@ -67,10 +67,10 @@ def conflicts(model: Any, metadata: Mapping[str, Any], checkpoint: Checkpoint) -
 
 def adjustments(model: Any, metadata: Mapping[str, Any]) -> dict[str, str]:
     """Every setting that differs from a checkpoint's, those that may included."""
-    return _settings.changes(*_aligned(model, "all", metadata.get("settings", UNKNOWN)))
+    return settings.changes(*_aligned(model, "all", metadata.get("settings", UNKNOWN)))
 
 
-def _aligned(model: Any, which: _settings.Which, theirs: Any) -> tuple[Any, Any]:
+def _aligned(model: Any, which: settings.Which, theirs: Any) -> tuple[Any, Any]:
     """Weights may move between a base model and its wrapper, and from a class to its subclass."""
     ours, model = describe_model(model, which), _bare(model)
     is_wrapper = theirs.get("preprocessor") == UNKNOWN
@@ -99,14 +99,14 @@ def _conflicts_of_first_release(
             stored.get("class"),
         )
         return problems
-    problems |= _settings.changes(identity(model), stored)
-    bindings = _run_folder.read_config(os.path.dirname(checkpoint.path), checkpoint.step)
+    problems |= settings.changes(identity(model), stored)
+    bindings = run_folder.read_config(os.path.dirname(checkpoint.path), checkpoint.step)
     theirs = _from_gin(bindings, bindings.get("train_eval_model.t2r_model"), "")
-    if _settings.is_object(theirs) and theirs[KIND] == stored["class"]:
-        for path, new, old in _settings.differences(describe_model(model, "fixed"), theirs):
+    if settings.is_object(theirs) and theirs[KIND] == stored["class"]:
+        for path, new, old in settings.differences(describe_model(model, "fixed"), theirs):
             # Gin has an argument as it was given, before any None or name was resolved.
             if type(new) is type(old) or {type(new), type(old)} == {int, float}:
-                problems[path] = _settings.change(new, old)
+                problems[path] = settings.change(new, old)
     return problems
 
 

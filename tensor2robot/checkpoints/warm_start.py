@@ -6,7 +6,7 @@ from typing import Any
 
 import gin
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import settings
 from tensor2robot.checkpoints.bundle import read_checkpoint
 from tensor2robot.checkpoints.files import find_checkpoint

@@ -12,7 +12,7 @@ from tensor2robot import randomness
 from tensor2robot.data.datasets import check_batch_size
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import ConfigError, T2RError
-from tensor2robot.specs import EpisodeWindow
+from tensor2robot.specs import Description, EpisodeWindow
 
 Params = Mapping[str, Any] | None
 
@@ -143,6 +143,10 @@ class AbstractInputGenerator(abc.ABC):
             return dataset.prefetch(2)
 
         return input_fn
+
+    def describe(self) -> Description:
+        """Returns what the data's streams mean, by record key. Checkpoints keep it."""
+        return Description()
 
     def fit_batches(self) -> Iterable[tuple[Any, Any]]:
         """Returns one finite pass over the training data in the in-specs, to fit statistics to."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data.importers import frames
 from tensor2robot.data.importers.episode import Episode, Stream, own, peek, value_of
 from tensor2robot.data.pictures import peek_image
@@ -43,10 +43,10 @@ def write_contact_sheet(episodes: Iterable[Episode], out: PathLike) -> None:
 def save_picture(image: Image.Image, out: PathLike) -> None:
     """Writes an image in the format that its name ends in."""
     buffer = io.BytesIO()
-    buffer.name = _files.normalize(out)
+    buffer.name = fs.normalize(out)
     try:
         image.save(buffer)
-        _files.write_bytes(out, buffer.getvalue())
+        fs.write_bytes(out, buffer.getvalue())
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot write {out} as a picture, such as sheet.png: {error}") from error
 

@@ -17,7 +17,6 @@ from tensor2robot.data.storage import (
     STRINGS,
     Specs,
     describe,
-    fits,
     format_of,
     is_floating,
     is_image,
@@ -27,9 +26,8 @@ from tensor2robot.data.storage import (
     named_specs,
     user_key,
 )
-from tensor2robot.errors import ConfigError, DataError, did_you_mean
-from tensor2robot.specs import array_spec
-from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.errors import ConfigError, DataError, SpecError, did_you_mean
+from tensor2robot.specs.array_spec import ArraySpec, to_array
 
 # A tenth of a millimetre, milliradian or millisecond. float32 is this exact below 2,048.
 MAX_ROUNDING = 1e-4
@@ -83,32 +81,12 @@ def flatten_values(values: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def as_array(value: Any) -> np.ndarray:
-    """Returns numbers as an array, and text as an array of `bytes` objects."""
-    first = value
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    try:  # NumPy's own strings drop final zeros.
-        array = np.asarray(value, object if isinstance(first, str | bytes) else None)
-    except ValueError:
-        raise ValueError("expected an array, found rows of different lengths") from None
-    if array.dtype.kind not in "SUO":
-        return array
-    if all(isinstance(entry, str | bytes) for entry in array.flat):
-        strings = [v.encode() if isinstance(v, str) else bytes(v) for v in array.flat]
-        return np.array(strings, object).reshape(array.shape)
-    if (plain := np.array(array.tolist())).dtype.kind in "biuf":
-        return plain
-    kinds = sorted({type(entry).__name__ for entry in array.flat})
-    raise ValueError(f"expected an array of 64-bit numbers or of text, found {' and '.join(kinds)}")
-
-
 def infer_spec(key: str, value: Any, image_format: str = "jpeg") -> ArraySpec:
     """The spec for a value that has none. Pictures are images, and floats are float32."""
     if isinstance(value, bytes) and (image := pictures.peek_image(value)):
         return ArraySpec(image.shape, image.dtype, key, data_format=image.data_format)
     try:
-        array = as_array(value)
+        array = to_array(value)
     except (ValueError, TypeError) as error:
         raise DataError(f"{key}: {error}") from error
     spec = ArraySpec(array.shape, array.dtype, key)
@@ -166,43 +144,20 @@ def to_arrays(
 
 
 def _to_array(spec: ArraySpec, value: Any, has_steps: bool) -> np.ndarray:
-    array = as_array(value)
-    is_text = array.dtype == STRINGS
-    shape = list_shape(spec) if is_text and is_image(spec) else spec.shape
-    if spec.varlen_default_value is not None:
-        shape = (None, *shape[1:])
-    shape = (None,) * has_steps + shape
-    if shape[-1:] == (1,) and array.ndim == len(shape) - 1:
+    array = to_array(value)
+    is_encoded = array.dtype == STRINGS and is_image(spec)
+    one = spec.replace(shape=list_shape(spec), dtype=STRINGS) if is_encoded else spec
+    shape = one.shape if spec.varlen_default_value is None else (None, *one.shape[1:])
+    one = one.replace(shape=shape, is_sequence=has_steps)
+    if shape[-1:] == (1,) and array.ndim == len(one.sample_shape) - 1:
         array = array[..., None]
-    if array.shape == (0,) and shape[:1] == (None,):
-        return np.zeros([size or 0 for size in shape], spec.dtype)
-    found = array_spec.describe(array.dtype, array.shape)
-    expected = f"expected {describe(spec)}{' after the time axis' * has_steps}"
-    is_kind = is_text == (spec.dtype == STRINGS) or is_image(spec) or not array.size
-    is_foreign = array.dtype.kind in "cmM" and array.dtype.kind != spec.dtype.kind
-    if not fits(shape, array.shape) or not is_kind or is_foreign:
-        raise ValueError(f"{expected}, found {found}")
-    if is_text:
-        for string in array.flat if is_image(spec) else []:
-            if problem := pictures.image_mismatch(string, spec):
-                raise ValueError(problem)
-        return array
-    if is_image(spec) and is_floating(spec):
-        if array.dtype == np.uint8:
-            return (array / 255).astype(np.float32)
-        if array.size and not 0 <= array.min() <= array.max() <= 1:
-            raise ValueError(f"{expected} in [0, 1], found {array.min()} to {array.max()}")
-    elif is_image(spec) and array.dtype.kind == "f":
-        raise ValueError(f"{expected}, found {found}")
-    if is_floating(spec) or array.dtype == spec.dtype:
-        return array.copy()
-    with np.errstate(invalid="ignore"):
-        cast = array.astype(spec.dtype)
-    if not np.array_equal(cast, array):
-        raise ValueError(
-            f"{expected}, found {found} with values that {spec.dtype.name} cannot hold"
-        )
-    return cast
+    if array.shape == (0,) and one.sample_shape[:1] == (None,):
+        return np.zeros([size or 0 for size in one.sample_shape], spec.dtype)
+    converted = one.convert(array)
+    for string in converted.flat if is_encoded else ():
+        if problem := pictures.image_mismatch(string, spec):
+            raise SpecError(problem)
+    return np.array(array if is_floating(spec) and not is_image(spec) else converted)
 
 
 def to_entries(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> list[Any]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data import encoding, sidecars
 from tensor2robot.data.episode_buffer import EpisodeBuffer
 from tensor2robot.data.schema import TASK
@@ -68,10 +68,10 @@ class EpisodeWriter:
         self._image_format = check_choice("image_format", image_format, ("jpeg", "png"))
         self._jpeg_quality = encoding.check_quality(jpeg_quality)
         self._exact_floats = exact_floats
-        self.folder = _files.normalize(folder)
+        self.folder = fs.normalize(folder)
         with writing(self.folder):
-            _files.make_dirs(self.folder)
-            names = _files.list_dir(self.folder)
+            fs.make_dirs(self.folder)
+            names = fs.list_dir(self.folder)
         numbers = [re.fullmatch(rf"{PREFIX}(\d+)\.tfrecord", name) for name in names]
         self._next_number = max((int(match[1]) + 1 for match in numbers if match), default=0)
         self.num_episodes = sum(map(bool, numbers))
@@ -259,7 +259,7 @@ class EpisodeWriter:
         draft = os.path.join(self.folder, f".{uuid.uuid4().hex[:8]}.tmp")
         sidecars.write_sidecar(draft, PREFIX, {TASK: ArraySpec((), STRINGS), **steps})
         claim(*(os.path.join(folder, sidecars.SIDECAR) for folder in (draft, self.folder)))
-        _files.remove(draft)
+        fs.remove(draft)
         self._stored = self._read_specs()
         try:
             if self._checked(self._specs) != self._specs:

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 
 import google_crc32c
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.errors import DataError
 
@@ -50,7 +50,7 @@ class RecordFile(NamedTuple):
     @property
     def is_streamed(self) -> bool:
         """Whether passing over a record means reading it. A local plain file can seek."""
-        return bool(self.compression) or _files.is_remote(self.path)
+        return bool(self.compression) or fs.is_remote(self.path)
 
 
 def checksum(data: bytes) -> bytes:
@@ -72,7 +72,7 @@ def _is_header(header: bytes) -> bool:
 def open_binary(path: str) -> IO[bytes]:
     """Opens a file to read, or raises a `DataError`."""
     try:
-        return _files.open_file(path)
+        return fs.open_file(path)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}") from error
 

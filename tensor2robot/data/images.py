@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot._mapping import map_side_by_side
+from tensor2robot._internal.compat import map_side_by_side
 from tensor2robot.data.image_headers import all_usual_jpegs, read_headers
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.pictures import LUMA

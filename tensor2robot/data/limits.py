@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 
 
 @configurable

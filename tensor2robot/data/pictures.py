@@ -14,9 +14,9 @@ import png
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from tensor2robot.data.limits import DataLimits
-from tensor2robot.data.storage import describe, fits, format_of
+from tensor2robot.data.storage import describe, format_of
 from tensor2robot.errors import DataError
-from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.array_spec import ArraySpec, fits
 
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
@@ -159,21 +159,3 @@ def jpeg_string(image: Image.Image, jpeg_quality: int = 90) -> bytes:
         image.save(file, "JPEG", quality=jpeg_quality, subsampling="4:4:4")
         file.seek(0)
         return file.read()
-
-
-def numpy_to_image_string(
-    image_array: Any, image_format: str = "jpeg", data_type: Any = np.uint8
-) -> bytes:
-    """Returns an array encoded as an image.
-
-    Args:
-      image_array: [height, width] or [height, width, channels].
-      image_format: "jpeg" or "png".
-      data_type: What the array is cast to first: uint8, or uint16 for PNG.
-
-    Raises:
-      DataError: If the format is another, or cannot hold `data_type`.
-    """
-    if image_format.lower() not in ("jpeg", "jpg", "png"):
-        raise DataError(f"image_format: expected 'jpeg' or 'png', found {image_format!r}")
-    return encode_image(np.asarray(image_array).astype(data_type), image_format)

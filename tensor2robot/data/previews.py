@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data import rlds, sidecars
 from tensor2robot.data.contact_sheet import save_picture
 from tensor2robot.data.framing import verified_records

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data.framing import RecordFile
 from tensor2robot.data.storage import FLOAT_PNG, INTEGERS, STRINGS, Specs
 from tensor2robot.data.strays import is_litter, some, warn_of_missing_shards
@@ -39,14 +39,14 @@ _log = logging.getLogger("tensor2robot")
 
 def folder_and_split(pattern: str) -> tuple[str, str]:
     """Reads `folder:split`, or `folder` alone."""
-    if ":" in os.path.basename(pattern) and not _files.exists(pattern):
+    if ":" in os.path.basename(pattern) and not fs.exists(pattern):
         return pattern.rpartition(":")[::2]
     return pattern, ""
 
 
 def _find_version(folder: str) -> str | None:
     """The folder that holds `features.json`: this one, or its newest version such as `1.0.0`."""
-    names = _files.list_dir(folder)
+    names = fs.list_dir(folder)
     if FEATURES_FILE in names:
         return folder
     versions = [name for name in names if re.fullmatch(r"\d+\.\d+\.\d+", name)]
@@ -57,7 +57,7 @@ def _find_version(folder: str) -> str | None:
 def _read_info(version: str) -> tuple[str, dict[str, tuple[str, list[int]]]]:
     """The data set's name, and each listed split's template and the lengths of its shards."""
     path = os.path.join(version, INFO_FILE)
-    info = _files.read_json(path, DataError) if _files.exists(path) else {}
+    info = fs.read_json(path, DataError) if fs.exists(path) else {}
     try:
         if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
             raise DataError(f"{path}: expected the fileFormat 'tfrecord', found {file_format!r}")
@@ -77,7 +77,7 @@ def find_splits(folder: str) -> dict[str, list[str]]:
     if (version := _find_version(folder)) is None:
         return {}
     name, listed = _read_info(version)
-    names = [entry for entry in _files.list_dir(version) if not is_litter(entry)]
+    names = [entry for entry in fs.list_dir(version) if not is_litter(entry)]
     stems = {entry: match[1] for entry in names if (match := _SHARD.fullmatch(entry))}
     # A name and a split may both have hyphens, so a file's name alone does not divide them.
     start = f"{name}-"
@@ -98,7 +98,7 @@ def _matches(version: str, template: str, **fields: str) -> list[str]:
     parts = {key: re.escape(value) for key, value in fields.items()} | numbers
     pattern = re.escape(template.replace("{FILEFORMAT}", "tfrecord"))
     pattern = re.sub(r"\\{(\w+)\\}", lambda field: parts.get(field[1], ".*"), pattern)
-    names = [name for name in _files.list_files(version) if re.fullmatch(pattern, name)]
+    names = [name for name in fs.list_files(version) if re.fullmatch(pattern, name)]
     return [os.path.join(version, name) for name in names if not is_litter(os.path.basename(name))]
 
 
@@ -122,7 +122,7 @@ def find_shards(pattern: str) -> tuple[str, dict[str, int | None]]:
     shards = [s for s in shards if s.endswith(f"-of-{len(lengths):05d}")] or shards
     warn_of_missing_shards(f"{folder}: split {split!r}", shards, len(lengths))
     known = {*shards, *(path for other in splits if other != split for path in splits[other])}
-    names = [name for name in _files.list_dir(version) if not is_litter(name)]
+    names = [name for name in fs.list_dir(version) if not is_litter(name)]
     if strays := [n for n in names if ".tfrecord" in n and os.path.join(version, n) not in known]:
         _log.warning(f"{folder}: passing over what is no shard of its splits: {some(strays)}")
     is_whole = len(lengths) == len(shards)
@@ -156,7 +156,7 @@ def read_specs(path: str) -> tuple[Specs, list[str]]:
     The specs of steps are sequences, keyed without `steps/`. A spec's name is its record key.
     """
     specs, unreadable, name = {}, [], ""
-    description = _files.read_json(path, DataError)
+    description = fs.read_json(path, DataError)
     try:
         for name, node, in_steps in _leaves(description, "", False):
             if spec := _to_spec(node, name, in_steps):

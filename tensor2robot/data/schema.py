@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data import rlds, sidecars
 from tensor2robot.data.framing import RecordFile, verified_records
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
@@ -70,7 +70,7 @@ class Schema:
             is_described = [name.startswith(sidecar[0]) for name in names]
             self._is_all_declared &= all(is_described)
             return sidecar[1] if any(is_described) else {}
-        if not (_files.exists(features_file) and rlds.find_splits(folder)):
+        if not (fs.exists(features_file) and rlds.find_splits(folder)):
             self._is_all_declared = False
             return {}
         specs, unreadable = rlds.read_specs(features_file)

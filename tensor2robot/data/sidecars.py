@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.data.storage import Specs, describe, format_of, is_image, is_raw, list_dtype
-from tensor2robot.errors import DataError, SpecError
+from tensor2robot.errors import ConfigError, DataError, SpecError
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import Description
 
 SIDECAR = "t2r_dataset.json"
 _FORMAT_VERSION = 1
@@ -21,13 +22,13 @@ def write_sidecar(folder: str, shard_prefix: str, specs: Mapping[str, Any], **de
     """Declares the shapes and dtypes of the folder's files whose names start with the prefix."""
     fields = {key: ArraySpec.of(spec).to_json() for key, spec in specs.items()}
     content = {"shard_prefix": shard_prefix, "specs": fields, **details}
-    _files.write_json(os.path.join(folder, SIDECAR), content, _FORMAT_VERSION)
+    fs.write_json(os.path.join(folder, SIDECAR), content, _FORMAT_VERSION)
 
 
 def read_details(folder: str) -> dict[str, Any]:
     """All that a folder's sidecar says. Nothing if it has none."""
     path = os.path.join(folder, SIDECAR)
-    return _files.read_json(path, DataError, _FORMAT_VERSION) if _files.exists(path) else {}
+    return fs.read_json(path, DataError, _FORMAT_VERSION) if fs.exists(path) else {}
 
 
 def read_splits(folder: str) -> dict[str, list[str]] | None:
@@ -101,3 +102,11 @@ def _is_regrouping(first: Sequence[int | None], second: Sequence[int | None]) ->
     )
     is_loose = None in first or None in second
     return a <= b or b <= a or (max(a) != max(b) and not is_loose)
+
+
+def read_description(folder: str) -> Description:
+    """What a folder's sidecar says that its streams mean."""
+    try:
+        return Description.from_json(read_details(folder))
+    except ConfigError as error:
+        raise DataError(f"{os.path.join(folder, SIDECAR)}: {error}") from error

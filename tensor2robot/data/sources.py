@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterable
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data import rlds, sidecars
 from tensor2robot.data.framing import NOT_A_RECORD_FILE, RecordFile, find_compression
 from tensor2robot.data.strays import is_litter, note, some, warn_of_missing_shards, without_copies
@@ -38,19 +38,17 @@ def split_patterns(patterns: Patterns) -> list[str]:
             text = ",".join(parts[start:end])
             if end == start + 1 or _names_something(text.strip()):
                 break
-        is_exact = len(parts) == 1 and _files.exists(text)
+        is_exact = len(parts) == 1 and fs.exists(text)
         singles.append(text if is_exact else text.strip())
         start = end
-    return [
-        _files.normalize(single.removeprefix("tfrecord:")) for single in singles if single.strip()
-    ]
+    return [fs.normalize(single.removeprefix("tfrecord:")) for single in singles if single.strip()]
 
 
 def _names_something(pattern: str) -> bool:
     folder, name = os.path.split(pattern)
-    if "," not in name and _files.is_dir(folder):  # Even if misspelt, it is one path.
+    if "," not in name and fs.is_dir(folder):  # Even if misspelt, it is one path.
         return True
-    return bool(_glob(pattern)) or _files.is_dir(rlds.folder_and_split(pattern)[0])
+    return bool(_glob(pattern)) or fs.is_dir(rlds.folder_and_split(pattern)[0])
 
 
 def find_record_files(patterns: Patterns) -> list[RecordFile]:
@@ -76,24 +74,24 @@ def find_record_files(patterns: Patterns) -> list[RecordFile]:
 
 def identity(path: str) -> str:
     """One spelling for all the paths of a file."""
-    return path if _files.is_remote(path) else os.path.realpath(path)
+    return path if fs.is_remote(path) else os.path.realpath(path)
 
 
 def _find(pattern: str) -> list[RecordFile]:
     if shards := _find_shards(pattern):
         return shards
-    if _files.exists(pattern) and not _files.is_dir(pattern):
+    if fs.exists(pattern) and not fs.is_dir(pattern):
         return [_named_file(pattern)]
     matches = [m for m in _glob(pattern) if m == pattern or not is_litter(os.path.basename(m))]
     if not matches:
         raise DataError(f"No file matches {pattern}.{_near_path(pattern)}")
     files, others = [], []
     for match in matches:
-        is_folder = _files.is_dir(match)
+        is_folder = fs.is_dir(match)
         if is_folder and match != pattern and (shards := _find_shards(match)):
             files += shards
             continue
-        names = [name for name in _files.list_dir(match) if not is_litter(name)]
+        names = [name for name in fs.list_dir(match) if not is_litter(name)]
         paths = [os.path.join(match, name) for name in names] if is_folder else [match]
         found = {path: _record_file(path) for path in paths}
         files += filter(None, found.values())
@@ -113,11 +111,11 @@ def _find(pattern: str) -> list[RecordFile]:
 
 
 def _glob(pattern: str) -> list[str]:
-    """Like `_files.glob`, but `*.tfrecord` matches `A.TFRECORD` too."""
+    """Like `fs.glob`, but `*.tfrecord` matches `A.TFRECORD` too."""
     start, extension = os.path.splitext(pattern)
     if "*" in pattern and extension[1:].isalpha():
         pattern = f"{start}." + "".join(f"[{c.lower()}{c.upper()}]" for c in extension[1:])
-    return _files.glob(pattern)
+    return fs.glob(pattern)
 
 
 def _find_shards(pattern: str) -> list[RecordFile]:
@@ -129,11 +127,11 @@ def _find_shards(pattern: str) -> list[RecordFile]:
 
 
 def _record_file(path: str) -> RecordFile | None:
-    if _NEVER_DATA.search(os.path.basename(path)) or _files.is_dir(path):
+    if _NEVER_DATA.search(os.path.basename(path)) or fs.is_dir(path):
         return None
     if _SHARD_NAME.search(path):
         return _named_file(path)
-    return _named_file(path) if _files.size(path) and find_compression(path) is not None else None
+    return _named_file(path) if fs.size(path) and find_compression(path) is not None else None
 
 
 def _named_file(path: str) -> RecordFile:
@@ -141,7 +139,7 @@ def _named_file(path: str) -> RecordFile:
     if compression is None and not _SHARD_NAME.search(path):
         raise DataError(f"{path}: {NOT_A_RECORD_FILE}")
     # A damaged shard fails, or is skipped, when it is read.
-    return RecordFile(path, compression or "", _files.size(path), os.path.dirname(path) or ".")
+    return RecordFile(path, compression or "", fs.size(path), os.path.dirname(path) or ".")
 
 
 def _listed(names: list[str]) -> str:
@@ -150,20 +148,20 @@ def _listed(names: list[str]) -> str:
 
 def _near_path(pattern: str) -> str:
     folder, name = os.path.split(pattern)
-    if not _files.is_dir(folder or "."):
+    if not fs.is_dir(folder or "."):
         return "" if re.search(r"[*?[]", folder) else f" There is no folder {folder}."
-    names = _files.list_dir(folder or ".")
+    names = fs.list_dir(folder or ".")
     return did_you_mean(name, [n for n in names if n.lower() == name.lower()] or names)
 
 
 def _advice(pattern: str, paths: list[str]) -> str:
-    if _files.exists(os.path.join(pattern, "meta", "info.json")):
+    if fs.exists(os.path.join(pattern, "meta", "info.json")):
         return " Convert a LeRobot data set first, with `t2r import lerobot`."
     for kind, suffixes in (("hdf5", (".hdf5", ".h5")), ("rosbag", (".bag", ".mcap", ".db3"))):
-        if any(_files.has_suffix(path, *suffixes) for path in paths):
+        if any(fs.has_suffix(path, *suffixes) for path in paths):
             return f" Convert them first, with `t2r import {kind}`."
     other = " `t2r import --help` lists the other formats, and takes an importer of your own."
-    if any(_files.is_dir(path) for path in paths):
+    if any(fs.is_dir(path) for path in paths):
         every = os.path.join(pattern, "*")
         return f"{other} To read the folders inside, name one, or all with {every}"
     return other

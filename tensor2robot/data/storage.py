@@ -28,7 +28,7 @@ def format_of(spec: ArraySpec) -> str:
 
 def is_image(spec: ArraySpec) -> bool:
     """Whether the tensor is stored as JPEG or PNG pictures."""
-    return format_of(spec) in ("jpeg", "jpg", "png")
+    return spec.is_image
 
 
 def is_raw(spec: ArraySpec) -> bool:
@@ -38,7 +38,7 @@ def is_raw(spec: ArraySpec) -> bool:
 
 def is_floating(spec: ArraySpec) -> bool:
     """Whether the dtype is a float, which to NumPy bfloat16 is not."""
-    return "float" in spec.dtype.name
+    return spec.is_floating
 
 
 def list_dtype(spec: ArraySpec) -> np.dtype:
@@ -66,13 +66,6 @@ def list_size(spec: ArraySpec) -> int:
 def raw_size(spec: ArraySpec) -> int:
     """The number of bytes in the tensor."""
     return known_size(spec.shape) * spec.dtype.itemsize
-
-
-def fits(shape: Sequence[int | None], found: Sequence[int | None]) -> bool:
-    """Whether `found` has the rank of `shape`, and each of its known sizes."""
-    return len(shape) == len(found) and all(
-        n in (None, m) for n, m in zip(shape, found, strict=True)
-    )
 
 
 def describe(spec: ArraySpec) -> str:

@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
-from tensor2robot._gin import configurable
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.optional import configurable
 from tensor2robot.data.encoding import check_quality, flatten_values, to_arrays, to_record
 from tensor2robot.data.framing import WINDOW_BITS, framed
 from tensor2robot.data.limits import DataLimits
@@ -32,9 +32,9 @@ def claim(source: str, target: str) -> bool:
     try:
         os.link(source, target)  # Unlike a rename, this never replaces.
     except OSError:  # The name is taken, or the folder is remote, or its disk has no links.
-        if _files.exists(target):
+        if fs.exists(target):
             return False
-        _files.rename(source, target)
+        fs.rename(source, target)
     else:
         os.remove(source)
     return True
@@ -46,13 +46,13 @@ class Shard:
     def __init__(self, path: PathLike, compression: str | None = None) -> None:
         if compression and str(compression).upper() not in WINDOW_BITS:
             raise ConfigError(f"compression: expected None, GZIP or ZLIB, found {compression!r}")
-        self.path, self.count, self.size = _files.normalize(path), 0, 0
+        self.path, self.count, self.size = fs.normalize(path), 0, 0
         self.partial_path = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
         self._limit = DataLimits().max_record_bytes
         self._deflater = compression and zlib.compressobj(wbits=WINDOW_BITS[compression.upper()])
         with writing(self.path):
-            _files.make_dirs(os.path.dirname(self.path) or ".")
-            self._file = _files.open_file(self.partial_path, "wb")
+            fs.make_dirs(os.path.dirname(self.path) or ".")
+            self._file = fs.open_file(self.partial_path, "wb")
 
     def write(self, example: Any) -> None:
         """Adds a proto, or one that is serialised already."""
@@ -74,13 +74,13 @@ class Shard:
             with writing(self.path):
                 with self._file:
                     self._file.write(self._deflater.flush() if self._deflater else b"")
-                _files.flush(self.partial_path)
+                fs.flush(self.partial_path)
 
     def publish(self) -> None:
         """Closes the file and gives it its name, in place of any file that had it."""
         self.close()
         with writing(self.path):
-            _files.rename(self.partial_path, self.path)
+            fs.rename(self.partial_path, self.path)
 
 
 class RecordWriter:
@@ -146,7 +146,7 @@ class RecordWriter:
         self._is_open = False
         self._shard.close()
         if not self._shard.count:
-            return _files.remove(self._shard.partial_path)
+            return fs.remove(self._shard.partial_path)
         logging.getLogger("tensor2robot").warning(
             f"The {self._shard.count} records written so far are in {self._shard.partial_path}"
         )

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 
-from tensor2robot import _files
-from tensor2robot._files import read_text, write_text
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import read_text, write_text
 from tensor2robot.errors import ExportError, SpecError
 from tensor2robot.export.array_spec import Arrays, made_up_batch
 from tensor2robot.export.bundle import read_arrays, write_arrays
@@ -47,11 +47,11 @@ def write_assets(
 ) -> None:
     """Fills `folder`/assets.extra. Call it last, since it takes the other files' checksums."""
     extra = os.path.join(folder, EXTRA_ASSETS_DIRECTORY)
-    _files.make_dirs(extra)
+    fs.make_dirs(extra)
     if arrays:
         with zipfile.ZipFile(os.path.join(folder, _TASK_FILE), "w") as archive:
             write_arrays(archive, arrays)
-    checksums = {name: _checksum(folder, name) for name in _files.list_files(folder)}
+    checksums = {name: _checksum(folder, name) for name in fs.list_files(folder)}
     described = {**json.loads(manifest.to_json()), _CHECKSUMS: checksums}
     write_text(os.path.join(extra, FILENAME), json.dumps(described, indent=2) + "\n")
     write_text(os.path.join(extra, T2R_ASSETS_FILENAME), _HEADER + _to_pbtxt(manifest))
@@ -68,8 +68,8 @@ def read_assets(folder: str) -> tuple[Manifest, Arrays]:
     """Checks the files, and reads the manifest and a task's arrays, or the TF1 library's specs."""
     path = os.path.join(folder, EXTRA_ASSETS_DIRECTORY, FILENAME)
     old_path = os.path.join(folder, EXTRA_ASSETS_DIRECTORY, T2R_ASSETS_FILENAME)
-    if not _files.exists(path):
-        if not _files.exists(old_path):
+    if not fs.exists(path):
+        if not fs.exists(old_path):
             raise ExportError(
                 f"{folder} has no {EXTRA_ASSETS_DIRECTORY}/{T2R_ASSETS_FILENAME}, so its specs are "
                 "unknown. It is incomplete, or export_model did not write it."

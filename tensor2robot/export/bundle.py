@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ExportError
 from tensor2robot.export.array_spec import Arrays
 from tensor2robot.export.manifest import FILENAME, Manifest
@@ -62,7 +62,7 @@ class Bundle:
         Raises:
           ExportError: If it is missing, cut short or damaged, or of a newer format version.
         """
-        data = _files.read_bytes(path, ExportError)
+        data = fs.read_bytes(path, ExportError)
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 manifest = Manifest.from_json(archive.read(FILENAME), path)

@@ -6,8 +6,8 @@ from typing import Any
 import gin
 import numpy as np
 
-from tensor2robot import _keras
-from tensor2robot._files import PathLike
+from tensor2robot._internal import compat
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import restore_model
 from tensor2robot.errors import ConfigError, NonFiniteError
 from tensor2robot.export import formats
@@ -61,7 +61,7 @@ def export_model(
 def check_weights(model: Any) -> None:
     """Raises `NonFiniteError` if a variable is NaN or infinite."""
     for path, variable in model.named_variables.items():
-        value = np.asarray(_keras.tf_variable(variable).numpy())
+        value = np.asarray(compat.tf_variable(variable).numpy())
         if value.dtype.kind == "f" and not np.isfinite(value).all():
             raise NonFiniteError(
                 f"Variable {path!r} is NaN or infinite, so nothing was exported. "

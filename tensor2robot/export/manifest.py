@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensor2robot._inputs import NOISE
 from tensor2robot.errors import ExportError
 from tensor2robot.export.array_spec import ArraySpec, JsonSpecs, input_specs
+from tensor2robot.specs.keys import NOISE
 from tensor2robot.specs.window import EpisodeWindow
 
 FORMAT_VERSION = 2

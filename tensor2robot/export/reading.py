@@ -4,7 +4,7 @@ import os
 import tempfile
 import weakref
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ExportError
 from tensor2robot.export import formats
 from tensor2robot.export.runtime import Runtime
@@ -15,10 +15,10 @@ def read_export(path: str) -> tuple[formats.Format, Runtime]:
     try:
         if (format := formats.find(path)) is None:
             raise ExportError(f"{path}: expected an export, found none")
-        if not _files.is_remote(path):
+        if not fs.is_remote(path):
             return format, _load(format, path)
         copy = tempfile.TemporaryDirectory()
-        _files.copy(path, local := os.path.join(copy.name, os.path.basename(path)))
+        fs.copy(path, local := os.path.join(copy.name, os.path.basename(path)))
     except OSError as error:
         raise ExportError(f"Cannot read {path}: {error}") from error
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ExportError
 from tensor2robot.export.names import key_of
 from tensor2robot.export.signatures import Signature, Tensors
@@ -62,7 +62,7 @@ def save_signatures(folder: str, signatures: Mapping[str, Signature]) -> None:
     check_portable(functions)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     try:
-        with quiet(), _files.without_wildcards(folder) as plain:
+        with quiet(), fs.without_wildcards(folder) as plain:
             tf.saved_model.save(_owner_of(functions), plain, functions, options)
     except tf.errors.OpError as error:
         raise ExportError(f"Cannot write a SavedModel: {error.message}") from error
@@ -71,7 +71,7 @@ def save_signatures(folder: str, signatures: Mapping[str, Signature]) -> None:
 def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
     """Returns the signatures, and the step if it is a TF1 graph that holds one."""
     try:
-        with quiet(), _files.without_wildcards(folder) as plain:
+        with quiet(), fs.without_wildcards(folder) as plain:
             loaded = tf.saved_model.load(plain, tags=[tf.saved_model.SERVING])
             step = _graph_step(loaded, plain)
         lease = _Lease(loaded)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot._inputs import NOISE, is_text
 from tensor2robot.data import create_parse_tf_example_fn
 from tensor2robot.errors import ExportError, T2RError
 from tensor2robot.export.array_spec import Arrays, ArraySpec, JsonSpecs
@@ -36,6 +35,7 @@ from tensor2robot.specs import (
     flatten_spec_structure,
     specs_to_json,
 )
+from tensor2robot.specs.keys import NOISE, is_text
 from tensor2robot.specs.structure import flat_specs
 
 Tensors = dict[str, tf.Tensor]

@@ -7,8 +7,8 @@ import time
 import uuid
 from collections.abc import Callable
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, ExportError
 from tensor2robot.export import formats
 
@@ -20,7 +20,7 @@ def version_number(path: str) -> int | None:
 
 
 def _numbered(export_dir: str) -> list[tuple[int, str]]:
-    paths = [os.path.join(export_dir, name) for name in _files.list_dir(export_dir)]
+    paths = [os.path.join(export_dir, name) for name in fs.list_dir(export_dir)]
     return sorted((n, path) for path in paths if (n := version_number(path)) is not None)
 
 
@@ -30,7 +30,7 @@ def list_versions(export_dir: PathLike) -> list[str]:
     Args:
       export_dir: A folder of versions. One that does not exist has none.
     """
-    numbered = _numbered(_files.normalize(export_dir))
+    numbered = _numbered(fs.normalize(export_dir))
     return [path for _, path in numbered if _marker(path)]
 
 
@@ -50,19 +50,19 @@ def prune_versions(export_dir: PathLike, keep: int | None) -> None:
         raise ConfigError(f"Versions to keep: expected None, or 1 or more, found {keep}")
     for path in list_versions(export_dir)[:-keep]:
         if marker := _marker(path):  # It goes first, so that no reader lists half a version.
-            _files.remove(os.path.join(path, marker))
-        _files.remove(path)
+            fs.remove(os.path.join(path, marker))
+        fs.remove(path)
 
 
 def write_version(export_dir: PathLike, write: Callable[[str], None]) -> str:
     """Has `write` fill a local folder, then makes that the newest version and returns it."""
-    export_dir = _files.normalize(export_dir)
+    export_dir = fs.normalize(export_dir)
     try:
         if _marker(export_dir):
             raise ExportError(
                 f"{export_dir} is itself an export. Name the folder of versions, or a new one."
             )
-        return (_upload if _files.is_remote(export_dir) else _rename)(export_dir, write)
+        return (_upload if fs.is_remote(export_dir) else _rename)(export_dir, write)
     except OSError as error:
         raise ExportError(f"Cannot write an export in {export_dir}: {error}") from error
 
@@ -84,20 +84,20 @@ def _next_version(export_dir: str) -> str:
 def _rename(export_dir: str, write: Callable[[str], None]) -> str:
     partial = os.path.join(export_dir, f".tmp-{uuid.uuid4().hex[:8]}")
     try:
-        _files.make_dirs(partial)
+        fs.make_dirs(partial)
         write(partial)
-        for name in _files.list_files(partial):
-            _files.flush(os.path.join(partial, name))
+        for name in fs.list_files(partial):
+            fs.flush(os.path.join(partial, name))
         while True:
             try:
-                _files.rename(partial, path := _next_version(export_dir))
+                fs.rename(partial, path := _next_version(export_dir))
                 return path
             except OSError:
-                if not _files.exists(path):  # Otherwise another writer took the number first.
+                if not fs.exists(path):  # Otherwise another writer took the number first.
                     raise
     finally:
         with contextlib.suppress(OSError):
-            _files.remove(partial)
+            fs.remove(partial)
 
 
 def _upload(export_dir: str, write: Callable[[str], None]) -> str:
@@ -105,7 +105,7 @@ def _upload(export_dir: str, write: Callable[[str], None]) -> str:
     with tempfile.TemporaryDirectory() as partial:
         write(partial)
         path, marker = _next_version(export_dir), _marker(partial)
-        for name in sorted(_files.list_files(partial), key=lambda name: name == marker):
-            _files.make_dirs(os.path.dirname(target := os.path.join(path, name)))
-            _files.copy(os.path.join(partial, name), target)
+        for name in sorted(fs.list_files(partial), key=lambda name: name == marker):
+            fs.make_dirs(os.path.dirname(target := os.path.join(path, name)))
+            fs.copy(os.path.join(partial, name), target)
     return path

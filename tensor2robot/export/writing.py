@@ -4,8 +4,8 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ExportError
 from tensor2robot.export import versions
 from tensor2robot.export.formats import SAVED_MODEL, Format
@@ -37,13 +37,13 @@ def write_export(path: PathLike, format: Format, export: Export) -> str:
 
 def publish(path: PathLike, format: Format, write: Callable[[str], None]) -> str:
     """Has `write` make a local file, then replaces the file `path` or adds a version to it."""
-    path, name = _files.normalize(path), format.module.FILENAME
+    path, name = fs.normalize(path), format.module.FILENAME
     if not format.names_a_file(path):
         return versions.write_version(path, lambda folder: write(os.path.join(folder, name)))
     try:
         with tempfile.TemporaryDirectory() as folder:
             write(file := os.path.join(folder, name))
-            _files.write_bytes(path, _files.read_bytes(file, ExportError))
+            fs.write_bytes(path, fs.read_bytes(file, ExportError))
     except OSError as error:
         raise ExportError(f"Cannot write {path}: {error.strerror or error}") from error
     return path

@@ -1,6 +1,5 @@
 """Keras layers for robot policies, and the losses that go with them. None remembers a call."""
 
-from tensor2robot._text import SentenceEncoder
 from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.contrastive import (
     compute_embedding_contrastive_loss,
@@ -23,6 +22,7 @@ from tensor2robot.layers.spatial_softmax import SpatialSoftmax
 from tensor2robot.layers.temporal import TemporalEmbedding
 from tensor2robot.layers.transformer import TransformerTrunk
 from tensor2robot.layers.vision_tower import VisionTower
+from tensor2robot.preprocessors.sentences import SentenceEncoder
 
 __all__ = [
     "ActionDecoder",

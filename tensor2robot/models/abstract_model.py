@@ -8,13 +8,13 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot._settings import Recorded
+from tensor2robot._internal.settings import Recorded
 from tensor2robot.models import compilation, optimizers, steps
 from tensor2robot.models.pure_model import PureModel
 from tensor2robot.models.results import Gradients, GradientsFn
 from tensor2robot.models.types import Batch, Outputs, Params
 from tensor2robot.preprocessors import AbstractPreprocessor, NoOpPreprocessor
-from tensor2robot.specs import EpisodeWindow
+from tensor2robot.specs import Description, EpisodeWindow
 
 _DROPPED_METHODS = (
     "create_optimizer",
@@ -62,6 +62,9 @@ class AbstractT2RModel(Recorded, abc.ABC):
         self.init_from_checkpoint_fn = init_from_checkpoint_fn
         self.episode_window, self.gradients_fn = episode_window, gradients_fn
         self.preprocessor_cls = preprocessor_cls
+        self.description = (
+            Description()
+        )  # Training takes it from the data, and checkpoints keep it.
         self._preprocessor: AbstractPreprocessor | None = None
         self._pure_by_graph: dict[tf.Graph | None, PureModel] = {}
         if ignored := [name for name in _DROPPED_METHODS if hasattr(type(self), name)]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot._inputs import ORIGIN
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.layers.configurable import check_sizes
 from tensor2robot.models.losses import mean_squared_error, weighted_mean
@@ -18,6 +17,7 @@ from tensor2robot.preprocessors.action_part import KINDS, QUATERNIONS, ActionPar
 from tensor2robot.preprocessors.action_preprocessor import ActionPreprocessor
 from tensor2robot.preprocessors.statistics import METHODS
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, convert_to_tensorspecstruct
+from tensor2robot.specs.keys import ORIGIN
 from tensor2robot.specs.tensor_spec import describe
 from tensor2robot.specs.window import CHUNK_MASK, EpisodeWindow
 

@@ -10,7 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import layer_norm
 from tensor2robot.models.batch_norm import BatchStatistics
@@ -54,8 +55,8 @@ def pure_layers(
     for path, layer in weights.layers.items():
         if not isinstance(layer, keras.layers.Layer) or not layer.built:
             continue
-        swaps += _keras.without_rebuilding(layer)
-        swaps += _keras.keras2_random(layer, randomness.next_seed)
+        swaps += compat.without_rebuilding(layer)
+        swaps += compat.keras2_random(layer, randomness.next_seed)
         swaps.append((layer, "add_loss", lambda loss, **_: losses.extend(tf.nest.flatten(loss))))
         call = layer.call
         if isinstance(layer, keras.layers.BatchNormalization):
@@ -68,8 +69,8 @@ def pure_layers(
         if isinstance(call, functools.partial):
             swaps.append((layer, "call", tf.autograph.experimental.do_not_convert(call)))
     with (
-        _keras.swapped(swaps),
-        _keras.keras3_random(randomness.next_seed),
+        compat.swapped(swaps),
+        compat.keras3_random(randomness.next_seed),
         weights.substituted(values),
         weights.tf1.scope(values, statistics),
     ):

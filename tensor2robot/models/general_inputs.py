@@ -6,10 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot._inputs import NOISE
-from tensor2robot._text import SentenceEncoder
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.layers import PretrainedEncoder
+from tensor2robot.preprocessors.sentences import SentenceEncoder
 from tensor2robot.preprocessors.text import is_text_spec
 from tensor2robot.specs import (
     ExtendedTensorSpec,
@@ -18,6 +17,7 @@ from tensor2robot.specs import (
     is_encoded_image_spec,
 )
 from tensor2robot.specs.images import check_image_spec, scale_image
+from tensor2robot.specs.keys import NOISE
 from tensor2robot.specs.tensor_spec import describe
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
 

@@ -8,7 +8,6 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot._inputs import NOISE
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.layers import ActionDecoder, MSEDecoder, PretrainedEncoder
 from tensor2robot.layers.configurable import check_rates
@@ -20,6 +19,7 @@ from tensor2robot.models.losses import mean_squared_error, weighted_mean
 from tensor2robot.models.regression_model import RegressionModel
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct
+from tensor2robot.specs.keys import NOISE
 from tensor2robot.specs.window import CHUNK_MASK
 
 _NORMALIZATIONS = {

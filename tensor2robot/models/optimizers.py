@@ -16,7 +16,7 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 
 __all__ = [
@@ -144,7 +144,7 @@ def _create(kind: str, rate: Any, global_clipnorm: float | None, **options: Any)
         if global_clipnorm <= 0:
             raise ConfigError(f"global_clipnorm: expected above 0, found {global_clipnorm}")
         options["global_clipnorm"] = global_clipnorm
-    in_graph = not _keras.KERAS_3 and not tf.compat.v1.executing_eagerly_outside_functions()
+    in_graph = not compat.KERAS_3 and not tf.compat.v1.executing_eagerly_outside_functions()
     family = keras.optimizers.legacy if in_graph else keras.optimizers
     return getattr(family, kind)(learning_rate=rate, **options)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.models import compilation, portable
 from tensor2robot.models.batch_norm import BatchStatistics, layer_of, moving_average_updates
 from tensor2robot.models.forward import (
@@ -88,7 +89,7 @@ class PureModel:
         """
         variables = self.variables
         chosen = self.trainable_variables if paths is None else paths
-        return {path: tf.convert_to_tensor(_keras.tf_variable(variables[path])) for path in chosen}
+        return {path: tf.convert_to_tensor(compat.tf_variable(variables[path])) for path in chosen}
 
     def create_variables(self, params: Params = None) -> None:
         """Runs the model on made-up data, so that its layers build. `model.build` calls it.
@@ -232,7 +233,7 @@ class PureModel:
             infer, train = convert(model.inference_network_fn), convert(model.model_train_fn)
             statistics = BatchStatistics(*batch_norm)
             pure = pure_layers(self._weights, weights or {}, statistics, hooks or {}, trains_on_cpu)
-            with _keras.swapped(swaps), pure as layer_losses:
+            with compat.swapped(swaps), pure as layer_losses:
                 done = Forward(outputs or {}, statistics.recorded, layer_losses)
                 if outputs is None:
                     result = infer(*own_copies(features, labels), mode, None, dict(params or {}))

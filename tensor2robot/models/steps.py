@@ -4,7 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.models.losses import recorded_means
 from tensor2robot.models.pure_model import PureModel
 from tensor2robot.models.results import (
@@ -20,7 +21,7 @@ from tensor2robot.models.types import Batch
 
 def gradients(pure: PureModel, features: Batch, labels: Batch) -> Gradients:
     """The training loss, its gradients and the new moving averages."""
-    variables = {p: _keras.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()}
+    variables = {p: compat.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()}
     batch, choose = pure.check(features, labels, "train"), pure.model.gradients_fn
     tape = tf.GradientTape(persistent=choose is not None)
     with tape, randomness.fold_scope(randomness.replica_index()):

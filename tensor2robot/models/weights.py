@@ -17,7 +17,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.models.tf1_variables import VariableStore
 from tensor2robot.specs.structure import map_with_paths
@@ -29,7 +29,7 @@ def _is_module(value: Any) -> bool:
 
 def parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The layers and variables in `value`, which may be a nest of lists and dicts."""
-    if _is_module(value) or _keras.is_variable(value):
+    if _is_module(value) or compat.is_variable(value):
         yield path, value
     elif isinstance(value, dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
@@ -96,17 +96,17 @@ class ModelWeights:
             self._owners[path] = owners
             return
         owners = (*owners, part)
-        if _keras.is_graph_network(part):
+        if compat.is_graph_network(part):
             for name, layer in _named_layers(part):
                 self._visit(layer, _join(path, name), owners)
         else:
             self._visit_attributes(part, path, owners)
-        for index, variable in enumerate(_keras.own_variables(part)):
+        for index, variable in enumerate(compat.own_variables(part)):
             self._visit(variable, _join(path, f"weight_{index}"), owners)
 
     def _visit_attributes(self, owner: Any, path: str, owners: tuple[Any, ...]) -> None:
         for name, value in list(vars(owner).items()):
-            found = [] if name in _keras.BOOKKEEPING else list(parts(value, name.lstrip("_")))
+            found = [] if name in compat.BOOKKEEPING else list(parts(value, name.lstrip("_")))
             if any(isinstance(part, tf.Variable) for _, part in found):
                 self._attributes.append((owner, name))
             for child, part in found:
@@ -119,8 +119,8 @@ class ModelWeights:
 
     def warn_of_strays(self, read: Iterable[tf.Variable], also_known: Iterable[Any] = ()) -> None:
         """Warns of trainable variables that a pass read but that have no path."""
-        known = set().union(*map(_keras.references, [*self.variables.values(), *also_known]))
-        if strays := [v.name for v in read if not _keras.references(v) & known]:
+        known = set().union(*map(compat.references, [*self.variables.values(), *also_known]))
+        if strays := [v.name for v in read if not compat.references(v) & known]:
             warnings.warn(
                 f"{type(self._model).__name__} reads {strays}, which will be neither trained nor "
                 "checkpointed. If they should be, return their layers from create_network, "
@@ -132,7 +132,7 @@ class ModelWeights:
         """The losses that weight regularisers give."""
         layers = self.layers.values()
         return [
-            p for layer in layers for p in _keras.weight_penalties(layer)
+            p for layer in layers for p in compat.weight_penalties(layer)
         ] + self.tf1.penalties()
 
     @contextlib.contextmanager
@@ -144,12 +144,12 @@ class ModelWeights:
         def stand_in(owner: Any, name: str) -> tuple[Any, str, Any]:
             def leaf(_: str, held: Any) -> Any:
                 replace = isinstance(held, tf.Variable) and id(held) in by_id
-                return _keras.as_read_by(owner, held, by_id[id(held)]) if replace else held
+                return compat.as_read_by(owner, held, by_id[id(held)]) if replace else held
 
             return owner, name, map_with_paths(leaf, _untracked(vars(owner)[name]))
 
         swaps = [stand_in(*attribute) for attribute in self._attributes] if values else []
-        with _keras.swapped(swaps), _keras.keras_values(pairs):
+        with compat.swapped(swaps), compat.keras_values(pairs):
             yield
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensor2robot.errors import ConfigError, NoActionError, SpecError
 from tensor2robot.policies.limits import Action
-from tensor2robot.specs.task_keys import NOVELTY
+from tensor2robot.specs.keys import NOVELTY
 
 Hold = Literal["zero", "last"] | Callable[[Any, Action | None], Action] | None
 OnUnsure = Callable[[Any, float], Action | None] | None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.policies.actions import ActionLayout, is_action
 from tensor2robot.policies.observations import ObservationReader, step_specs

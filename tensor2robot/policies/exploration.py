@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.policies.policy import Policy
 from tensor2robot.policies.regression import RegressionPolicy

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies.limits import ActionLimits
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor

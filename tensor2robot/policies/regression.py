@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._gin import configurable
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies.background import BackgroundPlayer
 from tensor2robot.policies.caution import Caution, Hold, OnUnsure, Status
@@ -19,7 +19,7 @@ from tensor2robot.policies.outputs import DEFAULT_OUTPUT, ActionOutputs, OutputK
 from tensor2robot.policies.policy import Policy
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
-from tensor2robot.specs.task_keys import CONDITION_FEATURES
+from tensor2robot.specs.keys import CONDITION_FEATURES
 from tensor2robot.specs.window import EpisodeWindow
 
 _JOIN_STEPS = 4

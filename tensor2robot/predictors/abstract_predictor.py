@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import DataError, ExportError
 from tensor2robot.export.array_spec import ArraySpec, JsonSpecs, array_specs
 from tensor2robot.export.manifest import Manifest

@@ -4,8 +4,8 @@ import os
 import tempfile
 from typing import Any
 
-from tensor2robot._files import PathLike
-from tensor2robot._gin import configurable
+from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import CheckpointError
 from tensor2robot.predictors.snapshot import Snapshot
 from tensor2robot.predictors.sources import Source

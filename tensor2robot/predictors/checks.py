@@ -7,12 +7,8 @@ import numpy as np
 
 from tensor2robot.errors import NonFiniteError, SpecError, did_you_mean
 from tensor2robot.export.array_spec import Arrays, full_lengths, length_keys
-from tensor2robot.specs.array_spec import ArraySpec, describe
-from tensor2robot.specs.task_keys import CONDITION_MASK
-
-
-class _MismatchError(Exception):
-    """One value does not suit its spec."""
+from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.keys import CONDITION_MASK
 
 
 def is_finite(array: np.ndarray) -> bool:
@@ -89,8 +85,8 @@ class InputChecker:
         for key, spec in self.specs.items():
             if key in values:
                 try:
-                    arrays[key] = _convert(values[key], spec)
-                except _MismatchError as mismatch:
+                    arrays[key] = spec.convert(values[key], leading_axes=(0, 1))
+                except SpecError as mismatch:
                     problems.append(f"{key}: {mismatch}")
             elif key not in self._lengths:
                 problems.append(f"{key}: missing; expected {spec}.{_hint(key, spec, extras)}")
@@ -142,59 +138,3 @@ def _hint(key: str, spec: ArraySpec, extras: list[str]) -> str:
     if spec.name and any(extra.endswith(spec.name) for extra in extras):
         return f" {spec.name!r} is its key in records; here it is {key!r}."
     return did_you_mean(key, extras)
-
-
-def _convert(value: Any, spec: ArraySpec) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise _MismatchError(f"expected {spec}, found an array with masked entries")
-    try:
-        array = np.asarray(value, object if spec.dtype.kind == "O" else None)
-    except ValueError:
-        raise _MismatchError(f"expected {spec}, found rows of unequal lengths") from None
-    shape = spec.sample_shape
-    if array.shape == (0,) and shape and None not in shape:  # An empty list is a batch of none.
-        return np.zeros([size or 0 for size in (0, *shape)], spec.dtype)
-    sizes = array.shape[array.ndim - len(shape) :]
-    if array.ndim - len(shape) not in (0, 1) or any(
-        want not in (None, have) for want, have in zip(shape, sizes, strict=True)
-    ):
-        found = describe(array.dtype, array.shape)
-        raise _MismatchError(f"expected {spec}, with or without a batch axis, found {found}")
-    if spec.dtype.kind == "O":
-        return _as_bytes(array, spec)
-    return array if array.dtype == spec.dtype else _cast(array, spec)
-
-
-def _as_bytes(array: np.ndarray, spec: ArraySpec) -> np.ndarray:
-    items = [item.encode() if isinstance(item, str) else item for item in array.flat]
-    for item in items:
-        if not isinstance(item, bytes):
-            raise _MismatchError(f"expected {spec}, found {type(item).__name__}")
-    return np.array(items, object).reshape(array.shape)
-
-
-def _cast(array: np.ndarray, spec: ArraySpec) -> np.ndarray:
-    """Changes the dtype if that loses nothing but precision."""
-
-    def mismatch(advice: str = "") -> _MismatchError:
-        return _MismatchError(
-            f"expected {spec}, found {describe(array.dtype, array.shape)}{advice}"
-        )
-
-    kind, pixels = array.dtype.kind, (np.uint8, np.uint16)
-    if kind not in "biuf":
-        raise mismatch()
-    if array.size and len(spec.shape) >= 3:
-        # Between these the values would survive, and mean another brightness.
-        if spec.dtype in pixels and (kind in "bf" or array.dtype in pixels):
-            raise mismatch(f". Pass the camera's {spec.dtype.name} pixels; the export scales them.")
-        if spec.dtype.kind == "f" and array.dtype in pixels:
-            raise mismatch(". Scale the pixels as the training data's were.")
-    with np.errstate(all="ignore"):
-        cast = array.astype(spec.dtype)
-    if spec.dtype.kind == "f":
-        if not is_finite(cast) and is_finite(array):
-            raise mismatch(f" with values too large for {spec.dtype.name}")
-    elif not np.array_equal(cast, array):
-        raise mismatch(f" with values that {spec.dtype.name} cannot hold")
-    return cast

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.export.reading import read_export
 from tensor2robot.predictors.demonstrations import unpack
 from tensor2robot.predictors.sources import ExportSource

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._files import PathLike
-from tensor2robot._gin import configurable
+from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, ExportError
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor

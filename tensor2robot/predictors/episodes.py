@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.export.array_spec import ArraySpec, length_keys
 from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, under

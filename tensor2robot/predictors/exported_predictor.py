@@ -1,7 +1,7 @@
 """The predictor of an export folder."""
 
-from tensor2robot._files import PathLike
-from tensor2robot._gin import configurable
+from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.optional import configurable
 from tensor2robot.predictors.sources import ExportSource
 from tensor2robot.predictors.versioned_predictor import VersionedPredictor
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
-from tensor2robot._gin import configurable
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ExportError, T2RError
 from tensor2robot.export import versions
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
@@ -53,7 +53,7 @@ def load_predictor(
         "swap_between_episodes": swap_between_episodes,
         "timeout": timeout,
     }
-    if isinstance(path, str) and "," in path and (_is_server(path) or not _files.exists(path)):
+    if isinstance(path, str) and "," in path and (_is_server(path) or not fs.exists(path)):
         path = [part.strip() for part in path.split(",") if part.strip()]
     if isinstance(path, Iterable) and not isinstance(path, str):
         members = [_load(member, t2r_model, options) for member in path]
@@ -74,7 +74,7 @@ def _load(path: PathLike, model: Any, options: dict[str, Any]) -> AbstractPredic
         from tensor2robot.predictors import remote
 
         return remote.load(str(path), options)
-    path = _files.normalize(path)
+    path = fs.normalize(path)
     predictor: VersionedPredictor
     if model is None or ExportSource(path).candidates():
         predictor = ExportedSavedModelPredictor(path, **options)
@@ -100,7 +100,7 @@ def _nothing_at(path: str, model: Any) -> T2RError:
     if "ckpt" in os.path.basename(path) or any("ckpt" in child for child in children):
         found = "checkpoints, which need their model. Pass t2r_model, or run t2r export"
     else:
-        found = "none" if _files.exists(path) else "no such path"
+        found = "none" if fs.exists(path) else "no such path"
     return ExportError(f"{path}: expected an export, found {found}.{advice}")
 
 
@@ -108,5 +108,5 @@ def _inside(folders: list[str]) -> list[str]:
     paths = []
     for folder in folders:
         with contextlib.suppress(OSError):  # A folder that is not ours to read.
-            paths += [os.path.join(folder, name) for name in _files.list_dir(folder)]
+            paths += [os.path.join(folder, name) for name in fs.list_dir(folder)]
     return paths

@@ -9,8 +9,8 @@ import time
 
 import numpy as np
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, DataError, ExportError, SpecError, check_choice
 from tensor2robot.export import formats
 from tensor2robot.export.array_spec import Arrays, rows_of
@@ -23,7 +23,7 @@ from tensor2robot.predictors.episodes import Episodes, read
 from tensor2robot.predictors.saving import as_export
 from tensor2robot.predictors.snapshot import Snapshot
 from tensor2robot.predictors.versioned_predictor import VersionedPredictor
-from tensor2robot.specs.task_keys import NOVELTY
+from tensor2robot.specs.keys import NOVELTY
 
 _MAX_EPISODES, _MAX_SAMPLES = 50, 500
 
@@ -125,13 +125,13 @@ def quantize(
                 precision,
                 bool(calibration),
                 len(rows),
-                (_files.size(before.path), _files.size(file)),
+                (fs.size(before.path), fs.size(file)),
                 (time_before, time_after),
                 {key: float(gap.max()) for key, gap in gaps.items()},
                 {k: float((gap / _ranges(k, expected[k])).max()) for k, gap in gaps.items()},
             )
             if all(change <= tolerance for change in report.relative_change.values()):
-                saved = publish(path, litert, functools.partial(_files.copy, file))
+                saved = publish(path, litert, functools.partial(fs.copy, file))
                 return dataclasses.replace(report, path=saved)
     advice = 'Try precision="float16", or raise' if precision == "int8" else "Raise"
     raise ExportError(

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
-from tensor2robot._gin import configurable
-from tensor2robot._inputs import NOISE
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, ExportError, RemoteError, check_choice
 from tensor2robot.export import formats
 from tensor2robot.export.array_spec import batch_size
@@ -31,6 +30,7 @@ from tensor2robot.predictors.demonstrations import (
 )
 from tensor2robot.predictors.remote_line import Line, Settings
 from tensor2robot.predictors.versioned_predictor import seeded
+from tensor2robot.specs.keys import NOISE
 
 
 @configurable
@@ -111,7 +111,7 @@ class RemotePredictor(AbstractPredictor):
             for name, data in saved["files"].items():
                 if (relative := pathlib.PurePath(name)).anchor or ".." in relative.parts:
                     raise RemoteError(f"{self.model_path} sent a file outside the export: {name!r}")
-                _files.write_bytes(os.path.join(os.path.dirname(file), name), data)
+                fs.write_bytes(os.path.join(os.path.dirname(file), name), data)
 
         name = check_choice("The server's format", saved["format"], formats.available())
         return publish(path, formats.get(name), write)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._inputs import NOISE
 from tensor2robot.errors import ExportError, RemoteError
 from tensor2robot.export.array_spec import Arrays, ArraySpec
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.predictors.checks import InputChecker, TaskChecker
 from tensor2robot.predictors.remote_link import Link, LostError
 from tensor2robot.predictors.remote_protocol import Message, encode
+from tensor2robot.specs.keys import NOISE
 
 _ENVELOPE_BYTES = 64
 _RETRY_SECS = 0.1

@@ -3,8 +3,8 @@
 import dataclasses
 import logging
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ExportError
 from tensor2robot.export import formats
 from tensor2robot.export.array_spec import Arrays
@@ -28,7 +28,7 @@ def save(snapshot: Snapshot, path: PathLike, name: str | None, keep_demonstratio
             f"{snapshot.path} was saved without its demonstrations, so has none to keep"
         )
     manifest = dataclasses.replace(snapshot.manifest, teachable=teachable)
-    if not kept and _files.normalize(path) == snapshot.path and unpack(runtime.arrays):
+    if not kept and fs.normalize(path) == snapshot.path and unpack(runtime.arrays):
         _log.warning("%s loses its demonstrations, without keep_demonstrations=True.", path)
 
     if runtime.signatures is None:

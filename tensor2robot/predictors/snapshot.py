@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tensor2robot._inputs import NOISE
 from tensor2robot.errors import ExportError, T2RError
 from tensor2robot.export.array_spec import Arrays, batch_size, made_up_batch
 from tensor2robot.export.formats import Format
@@ -23,6 +22,7 @@ from tensor2robot.predictors.demonstrations import (
     to_samples,
     unpack,
 )
+from tensor2robot.specs.keys import NOISE
 
 
 @dataclasses.dataclass(eq=False)
@@ -143,7 +143,7 @@ class Snapshot:
         """No graph can encode a sentence, so signatures take its vector."""
         for key, fields in self.manifest.sentences.items():
             if (key := prefix + key) in batch:
-                from tensor2robot._text import encode
+                from tensor2robot.preprocessors.sentences import encode
 
                 batch = batch | {key: encode(fields["data_format"], batch[key])}
         return batch

@@ -8,8 +8,8 @@ import os
 import threading
 from collections.abc import Hashable
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ExportError, T2RError
 from tensor2robot.export import formats, versions
 from tensor2robot.predictors.snapshot import Snapshot
@@ -25,7 +25,7 @@ class Source(abc.ABC):
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = _files.normalize(path)
+        self.path = fs.normalize(path)
         self.error: T2RError | None = None
         self._newest: Snapshot | None = None
         self._loaded: tuple[str, Hashable] | None = None
@@ -96,7 +96,7 @@ class ExportSource(Source):
 
     def fingerprint(self, path: str) -> Hashable:
         with contextlib.suppress(OSError):  # Its files are coming or going.
-            names = _files.list_files(path)
+            names = fs.list_files(path)
             files = [os.path.join(path, name) for name in names] or [path]
-            return tuple((file, _files.stamp(file)) for file in files)
+            return tuple((file, fs.stamp(file)) for file in files)
         return None

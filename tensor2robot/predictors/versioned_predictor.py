@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, ExportError, T2RError
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor

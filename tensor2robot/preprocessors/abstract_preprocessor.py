@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot._settings import Recorded
+from tensor2robot._internal.settings import Recorded
 from tensor2robot.preprocessors import text
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
 from tensor2robot.specs.images import is_encoded_image_spec, scale_image

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot._inputs import ORIGIN
 from tensor2robot.errors import CheckpointError, ConfigError, DataError
 from tensor2robot.preprocessors.abstract_preprocessor import AbstractPreprocessor, SpecFn
 from tensor2robot.preprocessors.action_part import ActionPart
 from tensor2robot.preprocessors.statistics import Affine, RunningStatistics, real_rows
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
+from tensor2robot.specs.keys import ORIGIN
 from tensor2robot.specs.structure import flat_specs
 from tensor2robot.specs.window import CHUNK_MASK
 

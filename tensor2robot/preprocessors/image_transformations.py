@@ -6,8 +6,6 @@ all the entries of the list share. Pixel noise alone is drawn afresh for each fr
 `randomness.next_seed`.
 """
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import gin
@@ -117,41 +115,6 @@ def ApplyPhotometricImageDistortions(
     if random_contrast or random_noise_level:
         images = [tf.clip_by_value(x, 0, 1) for x in images]
     return as_given(given, images)
-
-
-@gin.configurable
-def ApplyPhotometricImageDistortionsParallel(
-    images: Images,
-    *,
-    custom_distortion_fn: Callable[[tf.Tensor], tf.Tensor] | None = None,
-    **distortions: Any,
-) -> Images:
-    """The TF1 library's name for a draw for each image, with gin bindings of its own.
-
-    Args:
-      images: Floats in [0, 1].
-      custom_distortion_fn: Changes one image, after the other distortions.
-      **distortions: As for `ApplyPhotometricImageDistortions`.
-
-    Returns:
-      The distorted images, in the form given.
-    """
-    distort = inspect.unwrap(ApplyPhotometricImageDistortions)
-    batches = distort(as_batches(images), **distortions)
-    if custom_distortion_fn:
-        batches = [tf.clip_by_value(tf.map_fn(custom_distortion_fn, x), 0, 1) for x in batches]
-    return as_given(images, batches)
-
-
-@gin.configurable
-def ApplyPhotometricImageDistortionsCheap(images: Images) -> Images:
-    """Returns float `images` in [0, 1] with each channel raised to a power from 0.5 to 1.5."""
-    batches = _float_batches(images, "ApplyPhotometricImageDistortionsCheap")
-    powers = [draw_uniform(batches[0], 0.5, 1.5) for _ in range(batches[0].shape[-1])]
-    raised = [
-        x ** tf.concat([per_example(p, x) for p in powers[: x.shape[-1]]], -1) for x in batches
-    ]
-    return as_given(images, raised)
 
 
 def _recolor(image: tf.Tensor, factor: tf.Tensor, turn: tf.Tensor) -> tf.Tensor:

@@ -5,9 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _text
-from tensor2robot._inputs import is_text
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, flatten_spec_structure
+from tensor2robot.specs.keys import is_text
 from tensor2robot.specs.structure import flat_specs, map_with_paths
 
 
@@ -36,10 +35,10 @@ def as_given(in_specs: Any, out_specs: Any, features: Any) -> Any:
     return map_with_paths(done.get, in_specs)
 
 
-def encoded(sentences: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
+def encoded(strings: tf.Tensor, spec: ExtendedTensorSpec) -> tf.Tensor:
     """Encodes strings in Python, which an input pipeline can run and an export cannot."""
-    encode = functools.partial(_text.encode, str(spec.data_format))
+    encode = functools.partial(sentences.encode, str(spec.data_format))
     if tf.executing_eagerly():  # An error then keeps its class.
-        return tf.constant(encode(sentences.numpy()), spec.dtype)
-    vectors = tf.numpy_function(encode, [sentences], tf.float32, stateful=False)
-    return tf.cast(tf.ensure_shape(vectors, [*sentences.shape, spec.shape[-1]]), spec.dtype)
+        return tf.constant(encode(strings.numpy()), spec.dtype)
+    vectors = tf.numpy_function(encode, [strings], tf.float32, stateful=False)
+    return tf.cast(tf.ensure_shape(vectors, [*strings.shape, spec.shape[-1]]), spec.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 import gin
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, ExportError
 from tensor2robot.rollouts.reports import describe_metrics
 from tensor2robot.rollouts.running import run_env, run_meta_env

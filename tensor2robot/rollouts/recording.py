@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
 from tensor2robot import specs as t2r_specs
+from tensor2robot._internal import fs
 from tensor2robot.data import EpisodeWriter, TFRecordReplayWriter
 from tensor2robot.policies import Policy, Transition
 from tensor2robot.policies.actions import ActionLayout, is_action
@@ -138,7 +138,7 @@ class TransitionRecorder:
         if not self._is_open:
             # The time alone would let two files of one second replace each other.
             name = f"{time.strftime('%Y-%m-%d-%H-%M-%S')}_{uuid.uuid4().hex[:8]}"
-            _files.make_dirs(os.path.dirname(self._prefix))
+            fs.make_dirs(os.path.dirname(self._prefix))
             self._writer.open(f"{self._prefix}_{name}")
             self._is_open = True
         self._writer.write(protos)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensor2robot._files import write_json
+from tensor2robot._internal.fs import write_json
 from tensor2robot.rollouts.statistics import describe_mean, describe_rate
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 import gin
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies import RandomPolicy, Transition
 from tensor2robot.rollouts.environments import DemonstrationPolicy, method_of

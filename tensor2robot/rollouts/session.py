@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies import Policy, Transition
 from tensor2robot.rollouts import reports
@@ -56,7 +56,7 @@ class Session:
             )
         check_counts(0, task=task, seed=seed or 0, num_videos=num_videos)
         self._env, self._policy, self._task, self._tag = env, policy, task, tag
-        self._root = _files.normalize(root_dir) if root_dir else ""
+        self._root = fs.normalize(root_dir) if root_dir else ""
         self._step = max(
             getattr(policy, "global_step", 0) if global_step is None else global_step, 0
         )
@@ -171,7 +171,7 @@ class Session:
         reports.write_report(f"{stem}.json", report)
         files = [f"{stem}.json"]
         if gif := self._video.encode():
-            _files.write_bytes(f"{stem}.gif", gif)
+            fs.write_bytes(f"{stem}.gif", gif)
             files.append(f"{stem}.gif")
         elif self._wants_video:
             _log.info("No GIF: it needs an rgb_array renderer, or a picture in the observation.")

@@ -20,7 +20,7 @@ from tensor2robot.policies.regression import takes_tasks
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, flatten
 from tensor2robot.predictors.remote_protocol import Message
-from tensor2robot.specs.task_keys import NOVELTY
+from tensor2robot.specs.keys import NOVELTY
 from tensor2robot.specs.window import HISTORY_MASK, EpisodeWindow
 
 _MAX_VALUES = 1000  # Suggesting a name for a missing key takes time for each key that there is.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError, DataError, RemoteError, T2RError, check_choice
 from tensor2robot.export import formats
 from tensor2robot.predictors import demonstrations
@@ -146,8 +146,8 @@ class Session:
         with tempfile.TemporaryDirectory() as folder:
             keep = keep_demonstrations is True
             path = self._predictor.save(folder, format, keep_demonstrations=keep)
-            names, written = _files.list_files(path), formats.in_folder(path)
-            files = {name: _files.read_bytes(os.path.join(path, name)) for name in names}
+            names, written = fs.list_files(path), formats.in_folder(path)
+            files = {name: fs.read_bytes(os.path.join(path, name)) for name in names}
         return {"format": written and written.name, "files": files}
 
 

@@ -1,5 +1,7 @@
+from .array_spec import ArraySpec
+from .description import Camera, Description, Part
 from .images import is_encoded_image_spec
-from .sampling import make_constant_numpy, make_placeholders, make_random_numpy, make_random_tensors
+from .sampling import make_constant_numpy, make_placeholders, make_random_numpy
 from .serialization import convert_to_tensorspecstruct, specs_from_json, specs_to_json
 from .struct import TensorSpecStruct
 from .structure import (
@@ -11,19 +13,13 @@ from .structure import (
 from .tensor_spec import ExtendedTensorSpec
 from .transforms import (
     add_sequence_length_specs,
-    cast_bfloat16_to_float32,
     cast_float32_to_bfloat16,
     copy_tensorspec,
     filter_required_flat_tensor_spec,
-    filter_spec_structure_by_dataset,
-    maybe_ignore_batch,
-    pad_or_clip_tensor_to_spec_shape,
     replace_dtype,
-    tensorspec_from_tensors,
 )
 from .validation import (
     assert_equal,
-    assert_equal_spec_or_tensor,
     assert_required,
     validate_and_flatten,
     validate_and_pack,
@@ -31,34 +27,31 @@ from .validation import (
 from .window import EpisodeWindow
 
 __all__ = [
+    "ArraySpec",
+    "Camera",
+    "Description",
     "EpisodeWindow",
     "ExtendedTensorSpec",
+    "Part",
     "TensorSpecStruct",
     "add_sequence_length_specs",
     "assert_equal",
-    "assert_equal_spec_or_tensor",
     "assert_required",
     "assert_valid_spec_structure",
-    "cast_bfloat16_to_float32",
     "cast_float32_to_bfloat16",
     "convert_to_tensorspecstruct",
     "copy_tensorspec",
     "filter_required_flat_tensor_spec",
-    "filter_spec_structure_by_dataset",
     "flatten_spec_structure",
     "is_encoded_image_spec",
     "is_flat_spec_or_tensors_structure",
     "make_constant_numpy",
     "make_placeholders",
     "make_random_numpy",
-    "make_random_tensors",
-    "maybe_ignore_batch",
     "pack_flat_sequence_to_spec_structure",
-    "pad_or_clip_tensor_to_spec_shape",
     "replace_dtype",
     "specs_from_json",
     "specs_to_json",
-    "tensorspec_from_tensors",
     "validate_and_flatten",
     "validate_and_pack",
 ]

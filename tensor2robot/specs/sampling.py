@@ -110,28 +110,3 @@ def make_random_numpy(
         return np.array(generator.integers(limit, size=shape), dtype.as_numpy_dtype)
 
     return _make(draw, spec_structure, _batch_axis(batch_size), sequence_length)
-
-
-def make_random_tensors(
-    spec_structure: Structure, batch_size: int | None = 2, sequence_length: int = 3
-) -> Structure:
-    """Makes a random op for each spec, with the ranges of `make_random_numpy`.
-
-    Args:
-      spec_structure: Any structure of specs.
-      batch_size: The size of axis 0. None or 0: no batch axis.
-      sequence_length: The size of time and of unknown axes.
-
-    Returns:
-      The tensors, in the specs' structure.
-    """
-
-    def draw(shape: list[int], spec: ExtendedTensorSpec) -> tf.Tensor:
-        dtype = spec.dtype
-        if dtype.is_floating:
-            return tf.random.uniform(shape, dtype=dtype)
-        limit = 2 if dtype.is_bool else 255 if dtype == tf.string else min(255, dtype.max)
-        values = tf.random.uniform(shape, maxval=int(limit), dtype=tf.int32)
-        return tf.as_string(values) if dtype == tf.string else tf.cast(values, dtype)
-
-    return _make(draw, spec_structure, _batch_axis(batch_size), sequence_length)

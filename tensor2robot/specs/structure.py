@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import SpecError
 from tensor2robot.specs.struct import TensorSpecStruct
 from tensor2robot.specs.tensor_spec import ExtendedTensorSpec, describe
@@ -15,7 +15,7 @@ from tensor2robot.specs.tensor_spec import ExtendedTensorSpec, describe
 Structure = Any
 
 # Not beside the struct, which a robot imports without Keras.
-_keras.register_mapping(TensorSpecStruct)
+compat.register_mapping(TensorSpecStruct)
 
 
 def _is_leaf(value: Any) -> bool:

@@ -27,11 +27,6 @@ def _map_specs(function: Any, structure: Structure) -> Any:
     )
 
 
-def tensorspec_from_tensors(tensors: Structure) -> Structure:
-    """Returns the specs of `tensors`, a structure of tensors or arrays, in that structure."""
-    return _map_specs(lambda _, spec: spec, tensors)
-
-
 def copy_tensorspec(
     spec_structure: Structure, prefix: str = "", batch_size: int | None = None
 ) -> Structure:
@@ -54,13 +49,6 @@ def copy_tensorspec(
     return _map_specs(copy, spec_structure)
 
 
-def maybe_ignore_batch(spec_or_tensors: Structure, ignore_batch: bool = False) -> Structure:
-    """Returns `spec_or_tensors` itself or, with `ignore_batch`, its specs without axis 0."""
-    if not ignore_batch:
-        return spec_or_tensors
-    return _map_specs(lambda _, spec: spec.replace(shape=spec.shape[1:]), spec_or_tensors)
-
-
 def filter_required_flat_tensor_spec(flat_tensor_spec: Structure) -> TensorSpecStruct:
     """Returns the flat dict `flat_tensor_spec` without its optional specs.
 
@@ -71,25 +59,6 @@ def filter_required_flat_tensor_spec(flat_tensor_spec: Structure) -> TensorSpecS
         raise SpecError("Expected a flat dict of specs; pass it through flatten_spec_structure")
     specs = flatten_spec_structure(flat_tensor_spec).items()
     return TensorSpecStruct((k, s) for k, s in specs if not getattr(s, "is_optional", False))
-
-
-def filter_spec_structure_by_dataset(
-    spec_structure: Structure, dataset_key: str | None, filter_none: bool = True
-) -> TensorSpecStruct:
-    """Picks the specs that one of several zipped data sets holds.
-
-    Args:
-      spec_structure: Any structure of specs.
-      dataset_key: That data set's key. None or empty: all.
-      filter_none: Whether to drop leaves that are None.
-
-    Returns:
-      A flat struct.
-    """
-    specs = flatten_spec_structure(spec_structure, filter_none).items()
-    return TensorSpecStruct(
-        (k, s) for k, s in specs if not dataset_key or getattr(s, "dataset_key", "") == dataset_key
-    )
 
 
 def add_sequence_length_specs(spec_structure: Structure) -> TensorSpecStruct:
@@ -130,31 +99,3 @@ def cast_float32_to_bfloat16(tensor_spec_struct: Any, output_spec: Structure) ->
         if tensor is not None and (tensor.dtype, spec.dtype) == (tf.float32, tf.bfloat16):
             tensor_spec_struct[key] = tf.cast(tensor, tf.bfloat16)
     return tensor_spec_struct
-
-
-def cast_bfloat16_to_float32(tensor_spec_struct: Any) -> Structure:
-    """Returns the flat `tensor_spec_struct`, with every bfloat16 tensor cast in place."""
-    for key, tensor in list(tensor_spec_struct.items()):
-        if tensor is not None and tensor.dtype == tf.bfloat16:
-            tensor_spec_struct[key] = tf.cast(tensor, tf.float32)
-    return tensor_spec_struct
-
-
-def pad_or_clip_tensor_to_spec_shape(tensor: tf.Tensor, tensor_spec: tf.TensorSpec) -> tf.Tensor:
-    """Brings a batch of lists to one length.
-
-    Args:
-      tensor: Of shape [batch, any length, ...].
-      tensor_spec: Its first axis is the length, and its `varlen_default_value` the padding.
-
-    Returns:
-      The tensor, cut or padded at the end of axis 1.
-    """
-    length = tensor_spec.shape[0]
-    tensor = tf.convert_to_tensor(tensor)[:, :length]
-    paddings = [[0, 0]] * tensor.shape.rank
-    paddings[1] = [0, length - tf.shape(tensor)[1]]
-    value = getattr(tensor_spec, "varlen_default_value", None)
-    fill = (value or "") if tensor.dtype == tf.string else tf.cast(value or 0, tensor.dtype)
-    padded = tf.pad(tensor, paddings, constant_values=fill)
-    return tf.ensure_shape(padded, [tensor.shape[0], length, *tensor.shape[2:]])

@@ -25,20 +25,6 @@ def _mismatch(expected: Any, actual: Any, ignore_batch: bool) -> str | None:
     return f"expected {describe(want)}{after}, found {describe(have)}"
 
 
-def assert_equal_spec_or_tensor(expected: Any, actual: Any) -> None:
-    """Checks one tensor's dtype and shape.
-
-    Args:
-      expected: A spec. Its unknown sizes pass, and a sequence skips a tensor's time axis.
-      actual: A tensor, an array or a spec.
-
-    Raises:
-      SpecError: If they differ.
-    """
-    if problem := _mismatch(expected, actual, ignore_batch=False):
-        raise SpecError(problem.capitalize())
-
-
 def _check(expected: Any, actual: Any, ignore_batch: bool, exact: bool, what: str) -> None:
     specs, found = flat_specs(expected), flatten_spec_structure(actual)
     extras = [key for key in found if key not in specs]

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.rollouts.statistics import describe_mean
 from tensor2robot.sweeps.comparison import ABSENT, Row, Summary, family
 
@@ -58,8 +58,8 @@ def save(rows: Sequence[Row], against: str | None, folder: str) -> str:
         for row in rows
     ]
     content = {"against": against, "rows": listed}
-    _files.write_json(os.path.join(folder, "comparison.json"), content, _FORMAT_VERSION)
-    _files.write_bytes(path := os.path.join(folder, "comparison.png"), _plot(rows))
+    fs.write_json(os.path.join(folder, "comparison.json"), content, _FORMAT_VERSION)
+    fs.write_bytes(path := os.path.join(folder, "comparison.png"), _plot(rows))
     return path
 
 

@@ -9,7 +9,7 @@ import tokenize
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensor2robot import _files, _gin_text, _run_folder
+from tensor2robot._internal import fs, gin_text, run_folder
 from tensor2robot.errors import ConfigError
 
 STEPS = "train_eval_model.max_train_steps"
@@ -63,7 +63,7 @@ def plan(variations: Sequence[str], seeds: Sequence[int]) -> list[Job]:
 def _axis(text: str) -> tuple[str, list[str]]:
     name, _, listed = (part.strip() for part in text.partition("="))
     try:
-        [(name, values)] = _gin_text.bindings(f"{name} = [{listed}]").items()
+        [(name, values)] = gin_text.bindings(f"{name} = [{listed}]").items()
     except (SyntaxError, ValueError, tokenize.TokenError):
         values = []
     if not values:
@@ -104,8 +104,8 @@ def consequential(bindings: Mapping[str, Any]) -> dict[str, str]:
 def has_finished(folder: str, max_train_steps: float | None) -> bool:
     """Whether a job's folder has a report, or a training run that ended and was asked no less."""
     if max_train_steps is None:
-        return _files.exists(os.path.join(folder, "report.json"))
-    record = _run_folder.read_record(folder)
+        return fs.exists(os.path.join(folder, "report.json"))
+    record = run_folder.read_record(folder)
     return record.get("finished_at") is not None and max_train_steps <= max(
         record["finished_at"], record.get("max_train_steps", 0)
     )
@@ -118,13 +118,13 @@ def planned(folder: str) -> list[str]:
 
 def _read_plan(folder: str) -> dict[str, Any]:
     path = os.path.join(folder, _PLAN)
-    return _files.read_json(path, ConfigError, _FORMAT_VERSION) if _files.exists(path) else {}
+    return fs.read_json(path, ConfigError, _FORMAT_VERSION) if fs.exists(path) else {}
 
 
 def claim(folder: str, command: str, shared: Mapping[str, Any], jobs: Sequence[Job]) -> None:
     """Adds jobs to a sweep's folder, unless it has results of other `shared` bindings."""
     before = _read_plan(folder)
-    if not before and (_run_folder.is_training_folder(folder) or has_finished(folder, None)):
+    if not before and (run_folder.is_training_folder(folder) or has_finished(folder, None)):
         raise ConfigError(f"{folder} holds a single run. Choose another --out for the sweep.")
     # More steps are harmless, since each job then goes on from where it ended.
     free = [STEPS] if command == "train" else []
@@ -132,7 +132,7 @@ def claim(folder: str, command: str, shared: Mapping[str, Any], jobs: Sequence[J
         {k: v for k, v in {"command": command, **shared}.items() if k not in free}
     )
     names, steps = before.get("jobs", []), 0 if before.get("command") == "train" else None
-    changed = _gin_text.changes(settings, before.get("settings", {}))
+    changed = gin_text.changes(settings, before.get("settings", {}))
     if changed and any(has_finished(os.path.join(folder, name), steps) for name in names):
         raise ConfigError(
             f"{folder} holds results of other settings:\n{changed}\nChoose another --out. "
@@ -140,4 +140,4 @@ def claim(folder: str, command: str, shared: Mapping[str, Any], jobs: Sequence[J
         )
     names = [*([] if changed else names), *(job.name for job in jobs)]
     content = {"command": command, "settings": settings, "jobs": list(dict.fromkeys(names))}
-    _files.write_json(os.path.join(folder, _PLAN), content, _FORMAT_VERSION)
+    fs.write_json(os.path.join(folder, _PLAN), content, _FORMAT_VERSION)

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 
 _POLL_SECS = 0.1
 
@@ -34,7 +34,7 @@ def run_all(commands: Mapping[str, Sequence[str]], at_once: int) -> Iterator[tup
         cleanup.callback(_stop, running)
         while waiting or running:
             while waiting and len(running) < at_once:
-                _files.make_dirs(os.path.dirname(log := waiting.popleft()))
+                fs.make_dirs(os.path.dirname(log := waiting.popleft()))
                 with open(log, "ab") as file:
                     running[log] = subprocess.Popen(
                         commands[log],
@@ -68,6 +68,6 @@ def why_it_failed(log: str, code: int) -> str:
     """A failed command's message, or the last line of its traceback."""
     if code < 0:
         return f"killed by signal {-code} ({signal.strsignal(-code)})"
-    lines = _files.read_bytes(log).decode(errors="replace").strip().splitlines()[-12:]
+    lines = fs.read_bytes(log).decode(errors="replace").strip().splitlines()[-12:]
     starts = [index for index, line in enumerate(lines) if line.startswith("t2r: error: ")]
     return "\n  ".join(lines[starts[-1] if starts else -1 :]) or f"exit code {code}"

@@ -6,7 +6,8 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
-from tensor2robot import _files, _gin_text, _run_folder, _settings
+from tensor2robot._internal import fs, gin_text, run_folder
+from tensor2robot._internal.settings import flatten, show
 from tensor2robot.errors import ConfigError, did_you_mean
 from tensor2robot.sweeps import jobs
 
@@ -32,20 +33,20 @@ class Result:
     settings: dict[str, str] | None = None
 
 
-def find_results(folders: Sequence[_files.PathLike]) -> list[Result]:
+def find_results(folders: Sequence[fs.PathLike]) -> list[Result]:
     """Every run in or under the folders, once each, in order."""
     found: dict[str, str] = {}
-    for folder in map(_files.normalize, folders):
+    for folder in map(fs.normalize, folders):
         if not (runs := list(_runs_in(folder, _MAX_DEPTH))):
             parent, name = os.path.split(folder)
-            hint = "" if _files.exists(folder) else did_you_mean(name, _files.list_dir(parent))
+            hint = "" if fs.exists(folder) else did_you_mean(name, fs.list_dir(parent))
             raise ConfigError(
                 f"{folder}: expected a folder of `t2r sweep`, `t2r run` or training, found "
-                f"{'none in it' if _files.is_dir(folder) else 'no folder'}.{hint}"
+                f"{'none in it' if fs.is_dir(folder) else 'no folder'}.{hint}"
             )
         for run in runs:
-            found.setdefault(run if _files.is_remote(run) else os.path.realpath(run), run)
-    trained = {run: _Training(run) for run in found.values() if _run_folder.is_training_folder(run)}
+            found.setdefault(run if fs.is_remote(run) else os.path.realpath(run), run)
+    trained = {run: _Training(run) for run in found.values() if run_folder.is_training_folder(run)}
     # Gin's names are those that the user typed, but they say all only of a model that gin made.
     by_gin = all(run.is_from_gin for run in trained.values() if run.metrics)
     results = [
@@ -56,8 +57,8 @@ def find_results(folders: Sequence[_files.PathLike]) -> list[Result]:
 
 
 def _runs_in(folder: str, depth: int) -> Iterator[str]:
-    names = _files.list_dir(folder)
-    if _is_experiment(folder) or _run_folder.is_training_folder(folder):
+    names = fs.list_dir(folder)
+    if _is_experiment(folder) or run_folder.is_training_folder(folder):
         yield folder
     elif planned := jobs.planned(folder):
         yield from (os.path.join(folder, name) for name in planned)
@@ -69,27 +70,27 @@ def _runs_in(folder: str, depth: int) -> Iterator[str]:
 def _is_experiment(folder: str) -> bool:
     """Other programs write files of those names too."""
     paths = (os.path.join(folder, name) for name in ("settings.json", "report.json"))
-    return any(_files.exists(path) and b'"experiment' in _files.read_bytes(path) for path in paths)
+    return any(fs.exists(path) and b'"experiment' in fs.read_bytes(path) for path in paths)
 
 
 def claimed_settings(folder: str) -> dict[str, str]:
     """What `t2r run` was asked for in a folder: `experiment`, `seed` and each gin binding."""
     path = os.path.join(folder, "settings.json")
-    return parse_claim(_files.read_json(path, ConfigError, _FORMAT_VERSION).get("settings", []))
+    return parse_claim(fs.read_json(path, ConfigError, _FORMAT_VERSION).get("settings", []))
 
 
 def parse_claim(lines: Sequence[str]) -> dict[str, str]:
     """The lines of `settings.json`, by name."""
-    bindings = _gin_text.bindings("\n".join(lines[2:]) + "\n")
+    bindings = gin_text.bindings("\n".join(lines[2:]) + "\n")
     named = {name: value for name, _, value in (line.partition(" ") for line in lines[:2])}
     return named | jobs.consequential(bindings)
 
 
 def _experiment(folder: str) -> Result:
     path = os.path.join(folder, "report.json")
-    if not _files.exists(path):
+    if not fs.exists(path):
         return Result(folder)
-    report = _files.read_json(path, ConfigError, _FORMAT_VERSION)
+    report = fs.read_json(path, ConfigError, _FORMAT_VERSION)
     try:
         means = {name: metric["mean"] for name, metric in report["metrics"].items()}
         metrics = {name: math.nan if mean is None else float(mean) for name, mean in means.items()}
@@ -97,7 +98,7 @@ def _experiment(folder: str) -> Result:
         raise ConfigError(
             f"{path}: expected metrics that each have a mean, as `t2r run` writes them ({error!r})"
         ) from error
-    if _files.exists(os.path.join(folder, "settings.json")):
+    if fs.exists(os.path.join(folder, "settings.json")):
         settings = {name: text for name, text in claimed_settings(folder).items() if name != "seed"}
     else:  # Only the report was copied, so nothing but its place says which runs are alike.
         settings = {"experiment": str(report["experiment"]), "folder": os.path.dirname(folder)}
@@ -115,29 +116,27 @@ def _fill_defaults(experiments: list[dict[str, str]]) -> None:
 
 class _Training:
     def __init__(self, folder: str) -> None:
-        self._folder, self._record = folder, _run_folder.read_record(folder)
-        evaluated = _run_folder.evaluated_steps(folder)
+        self._folder, self._record = folder, run_folder.read_record(folder)
+        evaluated = run_folder.evaluated_steps(folder)
         self._step = max((steps[-1] for steps in evaluated.values()), default=0)
         self.metrics = {
-            key if name == _run_folder.DEFAULT_EVAL_NAME else f"{name}/{key}": value
+            key if name == run_folder.DEFAULT_EVAL_NAME else f"{name}/{key}": value
             for name in evaluated
-            for key, value in (_run_folder.read_metrics(folder, name, self._step) or {}).items()
+            for key, value in (run_folder.read_metrics(folder, name, self._step) or {}).items()
         }
-        self._bindings = _run_folder.read_config(folder, self._step)
+        self._bindings = run_folder.read_config(folder, self._step)
         self.is_from_gin = self._bindings.get("train_eval_model.t2r_model") is not None
 
     def result(self, by_gin: bool) -> Result:
         record = self._record
-        described = _settings.flatten(record["settings"]) if "settings" in record else {}
+        described = flatten(record["settings"]) if "settings" in record else {}
         seed = described.pop("seed", self._bindings.get("train_eval_model.seed"))
         if by_gin or (self.is_from_gin and not described):
             settings = jobs.consequential(
                 {k: v for k, v in self._bindings.items() if k not in _SHOWN_APART}
             )
         elif described:
-            settings = {
-                k: _settings.show(v) for k, v in described.items() if ".named_layers." not in k
-            }
+            settings = {k: show(v) for k, v in described.items() if ".named_layers." not in k}
         else:
             return Result(self._folder, seed, self.metrics)
         # Seeds that a hook stopped early belong together. A run that is still going does not.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import list_checkpoints, restore_model
 from tensor2robot.checkpoints.bundle import read_checkpoint
 from tensor2robot.checkpoints.model_state import read_values

@@ -10,7 +10,7 @@ from typing import Any
 import gin
 import numpy as np
 
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data import DefaultRecordInputGenerator
 from tensor2robot.errors import DataError
 from tensor2robot.models import AbstractT2RModel, TPUT2RModelWrapper

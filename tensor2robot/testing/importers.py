@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot._files import PathLike
-from tensor2robot.data import encoding, load_episodes
+from tensor2robot._internal.fs import PathLike
+from tensor2robot.data import load_episodes
 from tensor2robot.data.arrays import load_samples
 from tensor2robot.data.importers import Episode, frames, import_episodes, registry
 from tensor2robot.data.importers.episode import Importer, checked, value_of
@@ -18,6 +18,7 @@ from tensor2robot.data.importers.notes import Notes
 from tensor2robot.data.pictures import peek_image
 from tensor2robot.data.sidecars import read_sidecar
 from tensor2robot.errors import T2RError
+from tensor2robot.specs.array_spec import to_array
 
 _Contents = list[tuple[str, dict[str, np.ndarray]]]
 
@@ -95,7 +96,7 @@ def _contents(episode: Episode) -> tuple[str, dict[str, np.ndarray]]:
     }
     length = max(map(len, steps.values()), default=1)
     steps |= {key: [_pixels(value_of(value))] * length for key, value in episode.context.items()}
-    return episode.task, {key: encoding.as_array(values) for key, values in steps.items()}
+    return episode.task, {key: to_array(values) for key, values in steps.items()}
 
 
 def _pixels(value: Any) -> Any:

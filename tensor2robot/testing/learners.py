@@ -11,7 +11,7 @@ from tensor2robot.export import export_model
 from tensor2robot.meta_learning import InnerLoop, Learner, MAMLModel, TaskModel
 from tensor2robot.models import GeneralRegressionModel
 from tensor2robot.predictors import load_predictor
-from tensor2robot.specs import task_keys
+from tensor2robot.specs import keys
 from tensor2robot.testing.conformance import check_model
 
 _TOLERANCE = 1e-4
@@ -83,12 +83,12 @@ def _check_tasks(model: TaskModel) -> None:
         return np.concatenate([rows, np.nan * rows[:2]])[None]
 
     task = {
-        f"{task_keys.CONDITION_FEATURES}/x": padded(shown[0]["x"]),
-        f"{task_keys.CONDITION_LABELS}/y": padded(shown[1]["y"]),
-        task_keys.CONDITION_MASK: np.arange(8)[None] < 6,
-        f"{task_keys.INFERENCE_FEATURES}/x": asked["x"][None],
+        f"{keys.CONDITION_FEATURES}/x": padded(shown[0]["x"]),
+        f"{keys.CONDITION_LABELS}/y": padded(shown[1]["y"]),
+        keys.CONDITION_MASK: np.arange(8)[None] < 6,
+        f"{keys.INFERENCE_FEATURES}/x": asked["x"][None],
     }
-    whole = model.predict_fn(task)[f"{task_keys.ADAPTED_OUTPUT}/y"][0]
+    whole = model.predict_fn(task)[f"{keys.ADAPTED_OUTPUT}/y"][0]
     _same({"y": whole}, answer, "A padded task gives another answer than adapting and acting")
 
     for rows in ([], [0], [0] * 5):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from tensor2robot import _run_folder
+from tensor2robot._internal import run_folder
 from tensor2robot.training.job import Metrics
 from tensor2robot.training.model_dir import writing
 
@@ -13,15 +13,15 @@ _log = logging.getLogger("tensor2robot")
 def write_evaluation(model_dir: str, step: int, metrics: Metrics, is_new_step: bool) -> None:
     """Saves and logs a step's metrics. Only a step that was just trained replaces other figures."""
     for name, values in metrics.items():
-        _log.info("Step %d, %s: %s", step, name, _run_folder.describe_metrics(values))
-        before = None if is_new_step else _run_folder.read_metrics(model_dir, name, step)
-        agrees = before is None or _run_folder.same_metrics(before, values)
-        with writing(_run_folder.eval_dir(model_dir, name)):
+        _log.info("Step %d, %s: %s", step, name, run_folder.describe_metrics(values))
+        before = None if is_new_step else run_folder.read_metrics(model_dir, name, step)
+        agrees = before is None or run_folder.same_metrics(before, values)
+        with writing(run_folder.eval_dir(model_dir, name)):
             stem = "metrics" if agrees else "rescored"
-            path = _run_folder.write_metrics(model_dir, name, step, values, stem)
+            path = run_folder.write_metrics(model_dir, name, step, values, stem)
         if before is not None and not agrees:
             _log.warning(
-                f"Step {step} scored {_run_folder.describe_metrics(before)} on {name!r} before, so "
+                f"Step {step} scored {run_folder.describe_metrics(before)} on {name!r} before, so "
                 "the data or a setting of the evaluation has changed. That record stays, and the "
                 f"new figures are in {path}. Give other data a name of its own."
             )
@@ -29,6 +29,6 @@ def write_evaluation(model_dir: str, step: int, metrics: Metrics, is_new_step: b
 
 def read_evaluation(model_dir: str, step: int, names: Iterable[str]) -> Metrics | None:
     """A step's saved metrics, if every one of the sets has them."""
-    saved = {name: _run_folder.read_metrics(model_dir, name, step) for name in names}
+    saved = {name: run_folder.read_metrics(model_dir, name, step) for name in names}
     found = {name: values for name, values in saved.items() if values is not None}
     return found if len(found) == len(saved) else None

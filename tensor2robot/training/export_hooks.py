@@ -6,8 +6,8 @@ from typing import Any
 
 import gin
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import Checkpoint
 from tensor2robot.errors import ConfigError
 from tensor2robot.export.versions import list_versions, write_version
@@ -43,7 +43,7 @@ class _PeriodicExport(Hook):
         if self._lagged is not None and (is_new or not list_versions(self._lagged.path)):
             source = list_versions(self._folder.path)[-2:][0]
             with writing(self._lagged.path):
-                write_version(self._lagged.path, lambda target: _files.copy(source, target))
+                write_version(self._lagged.path, lambda target: fs.copy(source, target))
             self._lagged.prune()
         self._folder.prune()
         self._is_due = False
@@ -72,7 +72,7 @@ class AsyncExportHookBuilder(HookBuilder):
         format: str = "savedmodel",
         batch_sizes_for_export: Sequence[int] = (1,),
     ) -> None:
-        path = _files.normalize(export_dir)
+        path = fs.normalize(export_dir)
         self._folder = ExportFolder(path, num_versions, format, batch_sizes_for_export)
         self._lagged: ExportFolder | None = None
         self._secs = save_secs
@@ -109,6 +109,6 @@ class TD3Hooks(AsyncExportHookBuilder):
         format: str = "savedmodel",
     ) -> None:
         super().__init__(export_dir, save_secs, num_versions, format, batch_sizes_for_export)
-        self._lagged = ExportFolder(_files.normalize(lagged_export_dir), num_versions, format)
+        self._lagged = ExportFolder(fs.normalize(lagged_export_dir), num_versions, format)
         if os.path.abspath(self._folder.path) == os.path.abspath(self._lagged.path):
             raise ConfigError(f"TD3Hooks: expected two folders, found {export_dir} for both")

@@ -9,7 +9,7 @@ from typing import Any
 
 import gin
 
-from tensor2robot import _files, _run_folder
+from tensor2robot._internal import fs, run_folder
 from tensor2robot.checkpoints import Checkpoint, list_checkpoints, save_model
 from tensor2robot.checkpoints.files import remove_files
 from tensor2robot.errors import ConfigError, ExportError, did_you_mean
@@ -162,7 +162,7 @@ class BestExporter(Hook):
         self._folder, self._record = ExportFolder(path, self._keep, self._format), f"{path}.json"
         self._weights_dir = os.path.join(run.model_dir, f"checkpoint_{self._name}")
         self._best: Mapping[str, float] | None = None
-        self._scored_before = _run_folder.evaluated_steps(run.model_dir)
+        self._scored_before = run_folder.evaluated_steps(run.model_dir)
         names, name = list(run.job.eval_generators), self._eval_name
         if not names:
             _log.warning("This job evaluates nothing, so it adds nothing to %s", path)
@@ -174,7 +174,7 @@ class BestExporter(Hook):
 
     def after_evaluation(self, run: Run, checkpoint: Checkpoint, metrics: Metrics) -> None:
         name = self._eval_name or next(iter(metrics))
-        if self._best is None and _files.exists(self._record) and list_versions(self._folder.path):
+        if self._best is None and fs.exists(self._record) and list_versions(self._folder.path):
             self._best = self._score_again(run, name, checkpoint)
         if self._is_better(self._best, metrics[name]):
             self._best = metrics[name]
@@ -185,13 +185,13 @@ class BestExporter(Hook):
     def _keep_weights(self, run: Run, checkpoint: Checkpoint, name: str) -> None:
         with writing(self._record), run.weights_of(checkpoint) as model:
             kept = save_model(model, self._weights_dir, checkpoint.step)
-            _files.write_json(self._record, {"step": kept.step, "set": name}, _FORMAT_VERSION)
+            fs.write_json(self._record, {"step": kept.step, "set": name}, _FORMAT_VERSION)
             for other in set(list_checkpoints(self._weights_dir)) - {kept}:
                 remove_files(other.path)
 
     def _score_again(self, run: Run, name: str, now: Checkpoint) -> Mapping[str, float] | None:
         """The metrics that the best export has today, or None if there is no telling."""
-        step = _files.read_json(self._record, ExportError, _FORMAT_VERSION)["step"]
+        step = fs.read_json(self._record, ExportError, _FORMAT_VERSION)["step"]
         if step == now.step:
             return run.metrics[name]
         checkpoints = list_checkpoints(run.model_dir)
@@ -200,9 +200,9 @@ class BestExporter(Hook):
                 return run._score(name, kept)
         # The first release kept no weights. Its score holds if another checkpoint's still does.
         for other in [c for c in checkpoints if c.step in self._scored_before.get(name, ())][:1]:
-            then = _run_folder.read_metrics(run.model_dir, name, other.step) or {}
-            if _run_folder.same_metrics(then, run._score(name, other)):
-                return _run_folder.read_metrics(run.model_dir, name, step)
+            then = run_folder.read_metrics(run.model_dir, name, other.step) or {}
+            if run_folder.same_metrics(then, run._score(name, other)):
+                return run_folder.read_metrics(run.model_dir, name, step)
         _log.warning(
             f"Step {step} in {self._folder.path} may have been chosen on other data, and its "
             "checkpoint is gone. The choice of the best starts anew."

@@ -12,7 +12,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError
 from tensor2robot.training.hooks import Hook, HookBuilder
 from tensor2robot.training.model_dir import writing
@@ -75,7 +75,7 @@ class _GoldenValues(Hook):
         data = io.BytesIO()
         np.savez(data, **arrays)
         with writing(self._path):
-            _files.write_bytes(self._path, data.getvalue())
+            fs.write_bytes(self._path, data.getvalue())
 
 
 @gin.configurable

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensor2robot import _files
-from tensor2robot._run_folder import DEFAULT_EVAL_NAME
+from tensor2robot._internal import fs
+from tensor2robot._internal.run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.data import MultiEvalRecordInputGenerator
 from tensor2robot.errors import ConfigError, did_you_mean
 from tensor2robot.models import AbstractT2RModel
@@ -74,7 +74,7 @@ class TrainingJob:
         self._check_generators()
         if not self.model_dir:
             raise _bad("model_dir", "the folder whose checkpoints to evaluate", None)
-        if _files.exists(self.model_dir) and not _files.is_dir(self.model_dir):
+        if fs.exists(self.model_dir) and not fs.is_dir(self.model_dir):
             raise _bad("model_dir", "a folder and not a file", self.model_dir)
         self._check_functions()
         for name, least in _LEAST_COUNTS.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.checkpoints import Checkpoint, files, list_checkpoints
 from tensor2robot.checkpoints.bundle import Contents, DamagedCheckpointError, read_checkpoint
 from tensor2robot.checkpoints.model_state import different_model
@@ -37,8 +37,8 @@ def writing(path: str) -> Iterator[None]:
 def locked(model_dir: str) -> Iterator[None]:
     """Makes the folder and keeps other trainers out. The lock ends with the process, however."""
     with writing(model_dir):
-        _files.make_dirs(model_dir)
-    if _files.is_remote(model_dir) or sys.platform == "win32":
+        fs.make_dirs(model_dir)
+    if fs.is_remote(model_dir) or sys.platform == "win32":
         yield
         return
     import fcntl

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot import randomness
-from tensor2robot._files import PathLike
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import find_checkpoint, restore_model
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.models import AbstractT2RModel

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.training.hooks import Hook
 from tensor2robot.training.model_dir import writing
 from tensor2robot.training.run import Run
@@ -34,7 +34,7 @@ class Profiler(Hook):
         elif step >= self._first and not self._has_started:
             self._has_started = True
             with writing(folder := os.path.join(run.model_dir, "plugins", "profile")):
-                plain = self._profiling.enter_context(_files.without_wildcards(run.model_dir))
+                plain = self._profiling.enter_context(fs.without_wildcards(run.model_dir))
                 self._profiling.enter_context(tf.profiler.experimental.Profile(plain))
             _log.info("Profiling from step %d into %s", step, folder)
 

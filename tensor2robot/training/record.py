@@ -5,7 +5,8 @@ from typing import Any
 
 import gin
 
-from tensor2robot import _files, _run_folder, _settings
+from tensor2robot._internal import fs, run_folder
+from tensor2robot._internal.settings import KIND, UNKNOWN, changes, describe
 from tensor2robot.checkpoints import list_checkpoints
 from tensor2robot.checkpoints.model_state import listed
 from tensor2robot.checkpoints.settings import describe_model
@@ -25,11 +26,11 @@ class Record:
 
     def __init__(self, job: TrainingJob, seed: int, first_step: int, is_resumed: bool) -> None:
         self._job, self._seed, self._first_step = job, seed, first_step
-        self._stored = _run_folder.read_record(job.model_dir) if is_resumed else {}
+        self._stored = run_folder.read_record(job.model_dir) if is_resumed else {}
         self._is_resumed = is_resumed
         self.finished_at: int | None = None
         self._settings = _job_settings(job, seed)
-        changed = _settings.changes(self._settings, self._stored.get("settings", _settings.UNKNOWN))
+        changed = changes(self._settings, self._stored.get("settings", UNKNOWN))
         if changed and first_step < job.max_train_steps:
             _log.info("Training goes on with new settings:\n%s", listed(changed))
         elif changed:
@@ -45,11 +46,11 @@ class Record:
         with writing(job.model_dir):
             if step > self._first_step or not self._is_resumed:
                 record = {"settings": self._settings, "max_train_steps": job.max_train_steps}
-                path = _run_folder.config_path(job.model_dir, self._first_step)
-                _files.write_text(path, self._operative_config())
+                path = run_folder.config_path(job.model_dir, self._first_step)
+                fs.write_text(path, self._operative_config())
             elif self.finished_at is None:
                 return
-            _run_folder.write_record(job.model_dir, {**record, "finished_at": self.finished_at})
+            run_folder.write_record(job.model_dir, {**record, "finished_at": self.finished_at})
 
     def _operative_config(self) -> str:
         """Every gin value used so far, and the seed if the trainer chose it."""
@@ -68,19 +69,19 @@ def _job_settings(job: TrainingJob, seed: int) -> dict[str, Any]:
     config = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
     config = {key: value for key, value in config.items() if key not in ("name", "jit_compile")}
     settings = {
-        "optimizer": {_settings.KIND: type(optimizer).__name__, **config},
+        "optimizer": {KIND: type(optimizer).__name__, **config},
         "average_decay": optimization.average_decay,
         "input_generator_train": job.input_generator_train,
-        "input_generator_eval": {_settings.KIND: None, **job.eval_generators},
+        "input_generator_eval": {KIND: None, **job.eval_generators},
         "eval_steps": job.eval_steps,
         "mixed_precision": job.mixed_precision,
         "seed": seed,
     }
     model = describe_model(job.t2r_model)
-    return {_settings.KIND: None, "model": model, **_settings.describe(settings)}
+    return {KIND: None, "model": model, **describe(settings)}
 
 
-def describe_run(model_dir: _files.PathLike) -> dict[str, Any] | None:
+def describe_run(model_dir: fs.PathLike) -> dict[str, Any] | None:
     """Describes a training folder without reading any weights.
 
     Args:
@@ -96,27 +97,27 @@ def describe_run(model_dir: _files.PathLike) -> dict[str, Any] | None:
     Raises:
       CheckpointError: If one of its records cannot be read.
     """
-    folder = _files.normalize(model_dir)
-    if not _run_folder.is_training_folder(folder):
+    folder = fs.normalize(model_dir)
+    if not run_folder.is_training_folder(folder):
         return None
-    record = _run_folder.read_record(folder)
+    record = run_folder.read_record(folder)
     settings = record.get("settings", {})
     steps = [checkpoint.step for checkpoint in list_checkpoints(folder)]
-    exports = [f"{folder}/export/{name}" for name in _files.list_dir(f"{folder}/export")]
+    exports = [f"{folder}/export/{name}" for name in fs.list_dir(f"{folder}/export")]
     return {
         "path": folder,
-        "model": settings.get("model", _settings.UNKNOWN)[_settings.KIND],
+        "model": settings.get("model", UNKNOWN)[KIND],
         "seed": settings.get("seed"),
         "checkpoints": steps,
         "max_train_steps": record.get("max_train_steps"),
         "finished": record.get("finished_at") is not None if record else None,
         "evaluations": {
-            name: {"step": done[-1], "metrics": _run_folder.read_metrics(folder, name, done[-1])}
-            for name, done in _run_folder.evaluated_steps(folder).items()
+            name: {"step": done[-1], "metrics": run_folder.read_metrics(folder, name, done[-1])}
+            for name, done in run_folder.evaluated_steps(folder).items()
         },
-        "exports": [path for path in exports if _files.is_dir(path)],
-        "config": _run_folder.find_config(folder, max(steps, default=0)),
-        "damaged": [name for name in _files.list_dir(folder) if name.endswith(".damaged")],
+        "exports": [path for path in exports if fs.is_dir(path)],
+        "config": run_folder.find_config(folder, max(steps, default=0)),
+        "damaged": [name for name in fs.list_dir(folder) if name.endswith(".damaged")],
     }
 
 
@@ -129,7 +130,7 @@ def format_run(description: dict[str, Any]) -> str:
         "checkpoints": ", ".join(map(str, description["checkpoints"])) or "none yet",
         "max_train_steps": description["max_train_steps"],
         **{
-            f"{name} at step {last['step']}": _run_folder.describe_metrics(last["metrics"])
+            f"{name} at step {last['step']}": run_folder.describe_metrics(last["metrics"])
             for name, last in description["evaluations"].items()
         },
         "exports": ", ".join(description["exports"]) or "none; `t2r export --model_dir` makes one",

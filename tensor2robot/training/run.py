@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.checkpoints import Checkpoint, files, latest_checkpoint, model_state
 from tensor2robot.checkpoints.bundle import Contents, DamagedCheckpointError, read_checkpoint
 from tensor2robot.data.record_input_generators import warn_of_shared_records
@@ -263,7 +263,7 @@ class Run:
         try:
             contents = read_checkpoint(checkpoint)
         except CheckpointError as error:
-            is_gone = not _files.exists(f"{checkpoint.path}.index")
+            is_gone = not fs.exists(f"{checkpoint.path}.index")
             if self.job.use_continuous_eval and (
                 is_gone or isinstance(error, DamagedCheckpointError)
             ):

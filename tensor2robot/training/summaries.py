@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.training.model_dir import writing
 
 
 @contextlib.contextmanager
 def summary_writer(folder: str) -> Iterator[Any]:
     """Opens a new event file in a folder."""
-    with _files.without_wildcards(folder) as plain:
+    with fs.without_wildcards(folder) as plain:
         with writing(folder):
-            _files.make_dirs(folder)
+            fs.make_dirs(folder)
             writer = tf.summary.create_file_writer(plain, max_queue=1000, flush_millis=10_000)
         try:
             yield writer

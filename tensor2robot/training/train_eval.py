@@ -9,8 +9,8 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import MissingExtraError
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.training.job import TrainingJob, TrainingResult
@@ -105,7 +105,7 @@ def train_eval_model(
 
 def _folder(model_dir: PathLike | None, input_generator_train: Any) -> str:
     if model_dir:
-        return _files.normalize(model_dir)
+        return fs.normalize(model_dir)
     if input_generator_train is None:
         return ""
     # Only named here: a job that is refused leaves no folder behind.

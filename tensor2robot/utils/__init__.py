@@ -1,3 +1,1 @@
-"""The TF1 library's `utils`. Like its other paths, these modules come from `_tf1_paths`."""
-
-from tensor2robot import _tf1_paths  # noqa: F401
+"""Holds `tensorspec_utils`, which RT-1 and other programs import by that path."""

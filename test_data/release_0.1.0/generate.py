@@ -23,7 +23,7 @@ from pathlib import Path
 import answers
 import gin
 import numpy as np
-import surface
+import tensorflow as tf
 
 import tensor2robot as t2r
 from tensor2robot.errors import ExportError
@@ -139,15 +139,11 @@ def write_lines(name: str, entries: dict) -> None:
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    if not surface.has_estimator():
-        write_lines("surface.json", surface.without_inherited(surface.describe()))
+    if not tf.__version__.startswith("2.15."):
         found = write_data() | write_camera_policy() | write_run("default", [])
         for name, bindings in LEARNERS.items():
             found |= write_run(name, PLAIN + bindings)
     else:
-        known = json.loads((HERE / "surface.json").read_text())
-        added = surface.without_inherited(surface.describe())
-        write_lines("surface_estimator.json", {k: v for k, v in added.items() if k not in known})
         found = json.loads((HERE / "answers.json").read_text())
         found |= write_run("estimator", ["train_eval_model.engine = 'estimator'"])
         with tarfile.open(HERE / "files.tar.xz", "w:xz") as archive:

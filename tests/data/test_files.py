@@ -10,7 +10,6 @@ from tensor2robot.data import (
     TFRecordReplayWriter,
     infer_specs,
     read_dataset,
-    tf1_pipelines,
 )
 from tensor2robot.data.framing import verified_records
 from tensor2robot.data.messages import to_message
@@ -41,7 +40,6 @@ def test_files_globs_lists_and_comma_lists_name_the_same_files(tmp_path):
     a, b = (str(numbered(tmp_path / f"{name} 1.tfrecord", [0])) for name in "ab")
     for patterns in (tmp_path, tmp_path / "*.tfrecord", [a, b], f"{a}, {b}", f"tfrecord:{a},{b}"):
         assert [file.path for file in find_record_files(patterns)] == [a, b]
-    assert tf1_pipelines.get_data_format_and_filenames_list(f"{a},{b}") == ("tfrecord", [[a], [b]])
 
 
 def test_any_path_that_gfile_opens_works(tmp_path):
@@ -94,7 +92,7 @@ def test_a_failed_write_keeps_the_old_file_and_the_new_records(tmp_path):
     assert column(read_dataset(next(tmp_path.glob("*.partial")), N)) == [2]
 
 
-def test_the_tf1_writer_and_pipelines_work_together(tmp_path):
+def test_the_replay_writer_writes_records(tmp_path):
     writer = TFRecordReplayWriter()
     with pytest.raises(DataError, match="no open file"):
         writer.write([])
@@ -102,9 +100,7 @@ def test_the_tf1_writer_and_pipelines_work_together(tmp_path):
     writer.write(tf.train.Example.FromString(example(n=[n])) for n in range(3))
     writer.close()
     path = tmp_path / "log" / "a.tfrecord"
-    records = tf1_pipelines.parallel_read(path, num_epochs=2).batch(4)
-    assert column(tf1_pipelines.serialized_to_parsed(records, N, None)) == [0, 1, 2] * 2
-    assert column(tf1_pipelines.default_input_fn_tmpl(path, 2, N, None)) == [0, 1, 2]
+    assert column(read_dataset(path, N, batch_size=2)) == [0, 1, 2]
 
 
 def test_the_fixtures_are_what_their_script_writes(test_data, tmp_path):

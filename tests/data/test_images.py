@@ -9,7 +9,7 @@ from PIL import Image
 
 from tensor2robot.data.image_headers import all_usual_jpegs
 from tensor2robot.data.images import decode_images
-from tensor2robot.data.pictures import image_mismatch, numpy_to_image_string
+from tensor2robot.data.pictures import encode_image, image_mismatch
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.data.records import encoded, pixels
 
@@ -111,14 +111,8 @@ def test_only_empty_images_are_zeros():
     np.testing.assert_array_equal(images, np.zeros((2, 1, 2, 3, 1)))
 
 
-def test_arrays_become_image_strings():
-    data = numpy_to_image_string(pixels().astype(float), "png")
-    np.testing.assert_array_equal(Image.open(io.BytesIO(data)), pixels())
-    assert Image.open(io.BytesIO(numpy_to_image_string(pixels()))).format == "JPEG"
-
-
 def test_a_written_jpeg_keeps_colour_edges_as_the_robot_sees_them():
     image = np.zeros((16, 16, 3), np.uint8)
     image[:, :7, 0] = image[:, 7:, 2] = 255
-    decoded = decoder(3)([numpy_to_image_string(image)]).numpy()[0]
+    decoded = decoder(3)([encode_image(image, "jpeg")]).numpy()[0]
     assert np.abs(decoded - image.astype(int)).max() < 25  # Halved chroma is off by 70 or more.

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from PIL import Image
 
 import tensor2robot
-from tensor2robot import _run_folder
+from tensor2robot._internal import run_folder
 from tensor2robot.bin import t2r
 from tensor2robot.data.importers import Episode, import_episodes
 from tensor2robot.data.inspection import inspect_dataset
@@ -178,12 +178,12 @@ def test_a_runs_folder_is_described(inspect, tmp_path):
     for name in ("model.ckpt-10.index", "model.ckpt-200.index"):
         (tmp_path / name).touch()
     (tmp_path / "operative_config-0.gin").write_text(PLAIN)
-    _run_folder.write_metrics(str(tmp_path), "eval", 200, {"loss": 0.25})
-    _run_folder.write_record(str(tmp_path), {"max_train_steps": 300, "finished_at": None})
+    run_folder.write_metrics(str(tmp_path), "eval", 200, {"loss": 0.25})
+    run_folder.write_record(str(tmp_path), {"max_train_steps": 300, "finished_at": None})
     text = inspect(tmp_path)
     for line in ("checkpoints: 10, 200", "step 200: loss 0.25", "Next:\n  t2r train"):
         assert line in text
-    _run_folder.write_record(str(tmp_path), {"max_train_steps": 200, "finished_at": 200})
+    run_folder.write_record(str(tmp_path), {"max_train_steps": 200, "finished_at": 200})
     assert inspect(tmp_path, "--json")["next"].startswith("t2r export --model_dir")
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import tensor2robot as t2r
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ExportError
 from tensor2robot.export import Export, Manifest, Runtime, Signature, list_versions
 from tensor2robot.export.array_spec import made_up_batch
@@ -31,7 +31,7 @@ def versions(tmp_path_factory):
 
 
 def test_every_file_of_the_model_has_a_checksum(versions, tmp_path):
-    names = [name for name in _files.list_files(versions[0]) if "assets.extra" not in name]
+    names = [name for name in fs.list_files(versions[0]) if "assets.extra" not in name]
     assert "saved_model.pb" in names
     for number, name in enumerate(names):
         file = Path(shutil.copytree(versions[0], tmp_path / str(number)), name)
@@ -45,13 +45,13 @@ def test_a_version_that_was_first_seen_half_copied_is_served_once_whole(scheme, 
     store = f"{scheme}://{tmp_path}/store"
     t2r.load_predictor(versions[0]).save(store)
     predictor, new = t2r.load_predictor(store), f"{store}/9999999999"
-    for name in _files.list_files(versions[1]):
-        _files.make_dirs(os.path.dirname(f"{new}/{name}"))
+    for name in fs.list_files(versions[1]):
+        fs.make_dirs(os.path.dirname(f"{new}/{name}"))
         data = Path(versions[1], name).read_bytes()
         # Some tools make a file at its full size first. Only its time tells, and ram:// has none.
         for content in (data[:1] if scheme == "ram" else bytes(len(data)), data):
             assert predictor.global_step == 1
-            with _files.open_file(f"{new}/{name}", "wb") as file:
+            with fs.open_file(f"{new}/{name}", "wb") as file:
                 file.write(content)
             predictor.restore()
     assert (predictor.global_step, len(list_versions(store))) == (2, 2)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import optimizers
 from tests.toys import Reach
@@ -29,7 +29,7 @@ def test_two_steps_match_the_arithmetic(create, expected):
     np.testing.assert_allclose(variable.numpy(), expected, rtol=1e-4)
 
 
-@pytest.mark.skipif(_keras.KERAS_3, reason="only Keras 2 has optimizers for graph mode")
+@pytest.mark.skipif(compat.KERAS_3, reason="only Keras 2 has optimizers for graph mode")
 @pytest.mark.parametrize(("create", "expected"), FACTORIES)
 def test_they_work_in_graph_mode(create, expected):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:

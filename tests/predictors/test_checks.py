@@ -48,7 +48,7 @@ def test_a_batch_stays_a_batch(size):
         ("arm/joints", np.ones(4, np.float32), r"expected float32\[3\].* found float32\[4\]"),
         ("arm/joints", np.ones((1, 3), np.float32), "one batch size"),
         ("arm/joints", [1e300, 0, 0], "too large for float32"),
-        ("arm/joints", [[1, 2, 3], [4]], "unequal lengths"),
+        ("arm/joints", [[1, 2, 3], [4]], "different lengths"),
         ("arm/joints", ["1", "2", "3"], "found string"),
         ("arm/joints", np.ones(3, complex), "found complex"),
         ("arm/joints", np.ma.masked_equal([0.0, 1, 2], 1), "masked"),

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import tensor2robot as t2r
-from tensor2robot import _text, layers
 from tensor2robot.errors import ConfigError, DataError
-from tensor2robot.preprocessors import NormalizingPreprocessor
+from tensor2robot.preprocessors import NormalizingPreprocessor, layers
+from tensor2robot.preprocessors import sentences as encoders
 
 WORDS = ["[UNK]", "push", "left", "right", "à"]
 FEATURES = {"instruction": {"shape": [], "dtype": "string"}, "x": {"shape": [1]}}
@@ -58,15 +58,15 @@ def test_strings_become_the_encoders_vectors_and_each_is_encoded_once(encoder, m
         preprocess(features | {"instruction": expected}).instruction, expected
     )
     assert encoded.count("push left") == encoded.count("à right") == 1
-    assert np.isfinite(_text.encode(encoder.data_format, np.array(sentences, object))).all()
+    assert np.isfinite(encoders.encode(encoder.data_format, np.array(sentences, object))).all()
     with pytest.raises(DataError, match="expected UTF-8"):
-        _text.encode(encoder.data_format, np.array([b"caf\xe9"], object))
+        encoders.encode(encoder.data_format, np.array([b"caf\xe9"], object))
 
 
 def test_an_encoder_may_move_but_not_change(encoder, tmp_path, monkeypatch):
     data_format, sentence = encoder.data_format, np.array("push right", object)
     write_encoder(tmp_path / "encoder", seed=1)
     with pytest.raises(ConfigError, match="T2R_SENTENCE_ENCODER"):
-        _text.encode(data_format, sentence)
+        encoders.encode(data_format, sentence)
     monkeypatch.setenv("T2R_SENTENCE_ENCODER", write_encoder(tmp_path / "copy"))
-    np.testing.assert_array_equal(_text.encode(data_format, sentence), encoder("push right"))
+    np.testing.assert_array_equal(encoders.encode(data_format, sentence), encoder("push right"))

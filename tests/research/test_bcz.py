@@ -7,6 +7,7 @@ import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
 from tensor2robot.checkpoints import default_init_from_checkpoint_fn
 from tensor2robot.errors import ConfigError
+from tensor2robot.layers import SentenceEncoder
 from tensor2robot.research import bcz
 from tensor2robot.research.bcz.components import Component
 from tensor2robot.research.bcz.environment import tasks_of
@@ -115,13 +116,13 @@ def test_it_learns_bridge_data_from_gin_alone(samples, tmp_path):
 
 def test_a_folder_without_an_encoder_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"tokenizer\.json"):
-        bcz.SentenceEncoder(tmp_path)
+        SentenceEncoder(tmp_path)
 
 
 @pytest.mark.slow
 def test_the_real_encoder_puts_a_paraphrase_nearest():
     try:
-        encode = bcz.SentenceEncoder()
+        encode = SentenceEncoder()
     except ConfigError as error:
         pytest.skip(str(error))
     first, *others = encode(["pick up the red toy", "lift the red toy", "the train is late"])

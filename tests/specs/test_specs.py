@@ -110,7 +110,7 @@ def test_one_error_lists_every_mismatch():
 def test_made_up_values_match_their_specs(dtype):
     struct = TensorSpecStruct(a=Spec((), dtype), b=Spec((None, 2), dtype, is_sequence=True))
     constant = specs.make_constant_numpy(struct, 1)
-    for made in (specs.make_random_numpy(struct), specs.make_random_tensors(struct), constant):
+    for made in (specs.make_random_numpy(struct), constant):
         specs.assert_equal(struct, made, ignore_batch=True)
         assert made.b.shape == (2, 3, 3, 2)
 
@@ -129,20 +129,11 @@ def test_derived_specs():
     )
     copied = specs.copy_tensorspec(struct, "demo", batch_size=3)
     assert [(s.name, s.shape) for s in copied.values()] == [("demo/q", (3, 2)), ("demo/b", (3, 2))]
-    assert specs.maybe_ignore_batch(copied, True) == struct
     assert specs.add_sequence_length_specs(struct).a_length.name == "q_length"
     assert specs.filter_required_flat_tensor_spec(struct).keys() == ["a"]
-    assert specs.filter_spec_structure_by_dataset(struct, "one").keys() == ["a"]
     assert specs.replace_dtype(struct, tf.float32, tf.bfloat16) is struct
     tensors = specs.cast_float32_to_bfloat16({"a": tf.ones(2), "c": tf.ones(2)}, struct)
     assert [t.dtype for t in tensors.values()] == [tf.bfloat16, tf.float32]
-    assert specs.cast_bfloat16_to_float32(tensors)["a"].dtype == tf.float32
-
-
-@pytest.mark.parametrize(("given", "expected"), [([1.0], [1, 9, 9]), ([1.0, 2, 3, 4], [1, 2, 3])])
-def test_variable_lengths_are_padded_or_clipped(given, expected):
-    spec = Spec(3, tf.float32, varlen_default_value=9.0)
-    assert specs.pad_or_clip_tensor_to_spec_shape([given], spec).numpy().tolist() == [expected]
 
 
 def test_a_name_does_not_make_a_spec_an_image():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tensor2robot import _files, _run_folder
+from tensor2robot._internal import fs, run_folder
 from tensor2robot.bin.t2r import run
 
 T_2 = 4.3027  # Student's 97.5th percentile with two degrees of freedom.
@@ -17,17 +17,17 @@ def trained(folder, seed, loss, step=10, **settings):
     lines += [f"train_eval_model.seed = {seed}", f"train_eval_model.model_dir = {str(folder)!r}"]
     lines += [f"Hook.export_dir = {f'{folder}/now'!r}"]
     lines += [f"Model.{name} = {value!r}" for name, value in settings.items()]
-    _files.write_text(folder / "operative_config-0.gin", "\n".join(lines) + "\n")
-    _run_folder.write_metrics(str(folder), "eval", 2, {"loss": 99.0})
-    _run_folder.write_metrics(str(folder), "eval", step, {"loss": loss})
+    fs.write_text(folder / "operative_config-0.gin", "\n".join(lines) + "\n")
+    run_folder.write_metrics(str(folder), "eval", 2, {"loss": 99.0})
+    run_folder.write_metrics(str(folder), "eval", step, {"loss": loss})
 
 
 def experiment(folder, seed, *bindings, **means):
     settings = ["experiment reach", f"seed {seed}", "import os", "Env.size = 1", *bindings]
-    _files.write_json(folder / "settings.json", {"settings": settings}, 1)
+    fs.write_json(folder / "settings.json", {"settings": settings}, 1)
     metrics = {name: {"mean": mean, "ci95": 0.5, "n": 9} for name, mean in means.items()}
     if metrics:
-        _files.write_json(folder / "report.json", {"seed": seed, "metrics": metrics}, 1)
+        fs.write_json(folder / "report.json", {"seed": seed, "metrics": metrics}, 1)
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_setting_that_changes_no_result_does_not_part_seeds(tmp_path, compare)
 def test_reports_that_were_copied_alone_are_grouped_by_their_place(tmp_path, compare):
     for place, seed, mean in [("a", 0, 0.5), ("a", 1, 0.7), ("b", 2, 0.1)]:
         report = {"experiment": "reach", "seed": seed, "metrics": {"success": {"mean": mean}}}
-        _files.write_json(tmp_path / f"runs/{place}/{seed}/report.json", report, 1)
+        fs.write_json(tmp_path / f"runs/{place}/{seed}/report.json", report, 1)
     assert [row["values"] for row in compare(tmp_path / "runs")] == [[0.5, 0.7], [0.1]]
 
 

@@ -16,7 +16,7 @@ from tensor2robot.research.metaworld.few_shot.methods import Adapt, Predict
 from tensor2robot.research.metaworld.few_shot.scene import Episode
 from tensor2robot.research.shifts import Late
 from tensor2robot.rollouts import summarize
-from tensor2robot.specs.task_keys import NOVELTY
+from tensor2robot.specs.keys import NOVELTY
 
 _REPLAN_EVERY = 2
 _EARLY_CALLS = 25  # Those of a trial's first 50 steps, which end before almost any success.

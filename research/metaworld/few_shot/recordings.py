@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gin
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.research import experiment
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.scene import Episode, FewShotEnv
@@ -80,4 +80,4 @@ def _record(path: Path, env: FewShotEnv, kind: str, demos: int, strays: int) -> 
     ends, file = np.cumsum([len(episode.states) for episode in episodes]), io.BytesIO()
     arrays = scene.joined(episodes)._asdict() | frames
     np.savez(file, format_version=_FORMAT_VERSION, ends=ends, **arrays)
-    _files.write_bytes(path, file.getvalue())
+    fs.write_bytes(path, file.getvalue())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError
 from tensor2robot.research import experiment, trials
 from tensor2robot.research.metaworld.few_shot import scene
@@ -48,8 +48,8 @@ class Scores:
         if not (path := self._folder / f"{metric}.json").exists():
             outcome = dataclasses.asdict(bench.run(prepare(), shown, count, metric, is_late))
             self._folder.mkdir(parents=True, exist_ok=True)
-            _files.write_json(path, {k: v.tolist() for k, v in outcome.items()}, _FORMAT_VERSION)
-        stored = _files.read_json(path, ConfigError, _FORMAT_VERSION)
+            fs.write_json(path, {k: v.tolist() for k, v in outcome.items()}, _FORMAT_VERSION)
+        stored = fs.read_json(path, ConfigError, _FORMAT_VERSION)
         fields = (np.array(stored[field.name]) for field in dataclasses.fields(Outcome))
         self.outcomes[metric] = Outcome(*fields)
         self.metrics[metric] = summarize_trials(self.outcomes[metric].success)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data.sidecars import write_sidecar
 from tensor2robot.data.storage import Specs
 from tensor2robot.data.strays import is_litter
@@ -30,14 +30,12 @@ class Destination:
     """
 
     def __init__(self, folder: PathLike, fingerprint: str) -> None:
-        self.folder = _files.normalize(folder)
-        self._is_new = not _files.exists(self.folder)
+        self.folder = fs.normalize(folder)
+        self._is_new = not fs.exists(self.folder)
         self._staging = os.path.join(self.folder, _STAGING + fingerprint)
         self._progress = os.path.join(self._staging, "progress.json")
-        has_progress = _files.exists(self._progress)
-        progress = (
-            _files.read_json(self._progress, DataError, _FORMAT_VERSION) if has_progress else {}
-        )
+        has_progress = fs.exists(self._progress)
+        progress = fs.read_json(self._progress, DataError, _FORMAT_VERSION) if has_progress else {}
         self.saved: dict[str, Any] = progress.get("saved", {})
         self._splits: list[list[str]] = progress.get("splits", [])  # Those of each shard.
         self._is_moving: bool = progress.get("is_moving", False)
@@ -46,8 +44,8 @@ class Destination:
         self._check_empty()
 
     def _check_empty(self) -> None:
-        names = [name for name in _files.list_dir(self.folder) if not name.startswith(_STAGING)]
-        is_file = _files.exists(self.folder) and not _files.is_dir(self.folder)
+        names = [name for name in fs.list_dir(self.folder) if not name.startswith(_STAGING)]
+        is_file = fs.exists(self.folder) and not fs.is_dir(self.folder)
         if is_file or not (self._is_moving or all(map(is_litter, names))):
             raise DataError(
                 f"{self.folder}: expected a new or empty folder, found files. An import never "
@@ -76,7 +74,7 @@ class Destination:
         """Makes what was written outlast this process."""
         self._close_shard()
         progress = {"saved": state, "splits": self._splits, "is_moving": self._is_moving}
-        _files.write_json(self._progress, progress, _FORMAT_VERSION)
+        fs.write_json(self._progress, progress, _FORMAT_VERSION)
         self._unsaved_bytes = 0
 
     def finish(self, state: Mapping[str, Any], specs: Specs, **details: Any) -> list[str]:
@@ -88,14 +86,14 @@ class Destination:
         splits: dict[str, list[str]] = {}
         for index, shard_splits in enumerate(self._splits):
             name = f"{prefix}{index:05d}-of-{len(self._splits):05d}.tfrecord"
-            if not _files.exists(target := os.path.join(self.folder, name)):
-                _files.rename(os.path.join(self._staging, str(index)), target)
+            if not fs.exists(target := os.path.join(self.folder, name)):
+                fs.rename(os.path.join(self._staging, str(index)), target)
             for split in shard_splits:
                 splits.setdefault(split, []).append(name)
         write_sidecar(self.folder, prefix, specs, splits=splits, **details)
-        for name in _files.list_dir(self.folder):
+        for name in fs.list_dir(self.folder):
             if name.startswith(_STAGING):
-                _files.remove(os.path.join(self.folder, name))
+                fs.remove(os.path.join(self.folder, name))
         return sorted(splits)
 
     def discard(self) -> None:
@@ -103,6 +101,6 @@ class Destination:
         with contextlib.suppress(DataError):  # A full disk may be why.
             self._close_shard()
         if not self._is_moving:
-            _files.remove(self._staging)
-        if self._is_new and not _files.list_dir(self.folder):
-            _files.remove(self.folder)
+            fs.remove(self._staging)
+        if self._is_new and not fs.list_dir(self.folder):
+            fs.remove(self.folder)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import tensor2robot
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data.encoding import check_quality
 from tensor2robot.data.importers import registry
 from tensor2robot.data.importers.destination import Destination
@@ -89,8 +89,8 @@ def import_episodes(
 def local_paths(source: PathLike | Sequence[PathLike]) -> Sources:
     """What an importer is given for what the user named."""
     if isinstance(source, str | os.PathLike):
-        return Path(_files.normalize(source))
-    return [Path(_files.normalize(path)) for path in source]
+        return Path(fs.normalize(source))
+    return [Path(fs.normalize(path)) for path in source]
 
 
 def _fingerprint(function: Importer, sources: Sources, out_dir: PathLike, choices: object) -> str:
@@ -100,7 +100,7 @@ def _fingerprint(function: Importer, sources: Sources, out_dir: PathLike, choice
         ascii((tensor2robot.__version__, name, choices)).encode(), digest_size=8
     )
     code = getattr(sys.modules.get(function.__module__), "__file__", None)
-    out, paths = os.path.realpath(_files.normalize(out_dir)), [code] if code else []
+    out, paths = os.path.realpath(fs.normalize(out_dir)), [code] if code else []
     for source in as_paths(sources):
         paths.append(os.path.realpath(source))
         for folder, children, names in os.walk(paths[-1]):

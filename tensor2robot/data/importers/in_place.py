@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from tensor2robot import _files
-from tensor2robot.data.encoding import as_array
+from tensor2robot._internal import fs
 from tensor2robot.data.findings import Findings
 from tensor2robot.data.importers import registry
 from tensor2robot.data.importers.episode import Episode, Stream, checked, peek, value_of
@@ -21,6 +20,7 @@ from tensor2robot.data.importers.stream_encoder import Settings, StreamEncoder
 from tensor2robot.data.sidecars import SIDECAR
 from tensor2robot.data.storage import STRINGS, is_image, known_size
 from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.specs.array_spec import to_array
 
 _MAX_READ = 2**10  # Numbers in a step. Of larger streams, as of pictures, only samples are read.
 
@@ -28,7 +28,7 @@ _MAX_READ = 2**10  # Numbers in a step. Of larger streams, as of pictures, only 
 def find_importer(paths: Sequence[str]) -> str | None:
     """The importer that recognises the first path, unless that holds records."""
     path = as_paths(local_paths(paths))[0]
-    if not path.exists() or any(n == SIDECAR or ".tfrecord" in n for n in _files.list_dir(path)):
+    if not path.exists() or any(n == SIDECAR or ".tfrecord" in n for n in fs.list_dir(path)):
         return None
     with Notes():
         return registry.recognize(path)
@@ -121,7 +121,7 @@ class _Scan:
             return length
         is_large = known_size(spec.shape) > _MAX_READ
         try:
-            values = as_array(
+            values = to_array(
                 [value_of(step) for step in itertools.islice(stream, 1 if is_large else None)]
             )
         except ValueError as error:

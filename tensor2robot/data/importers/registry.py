@@ -9,7 +9,7 @@ import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensor2robot import plugins
+from tensor2robot._internal import optional
 from tensor2robot.errors import ConfigError
 
 if typing.TYPE_CHECKING:  # `t2r import --help` lists the names, and should not wait for NumPy.
@@ -33,13 +33,15 @@ class Option(NamedTuple):
 
 def available() -> dict[str, str]:
     """Each importer's module, or `module:function`, by name."""
-    return plugins.available("tensor2robot.importers", _PACKAGE)
+    return optional.list_plugins("tensor2robot.importers", _PACKAGE)
 
 
 def load(importer: "str | Importer") -> "Importer":
     """Returns the function that a name stands for."""
     found = (
-        plugins.load("The format", importer, available()) if isinstance(importer, str) else importer
+        optional.load_plugin("The format", importer, available())
+        if isinstance(importer, str)
+        else importer
     )
     function = getattr(found, FUNCTION, found)
     if not callable(function) or not inspect.signature(function).parameters:

@@ -13,7 +13,7 @@ from tensor2robot.data.importers import frames
 from tensor2robot.data.importers.episode import Stream, own, value_of
 from tensor2robot.data.storage import FLOATS, STRINGS, is_image
 from tensor2robot.errors import ConfigError, DataError
-from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.array_spec import ArraySpec, to_array
 
 _BLOCK_BYTES = 2**20
 _MAX_LISTED = 2**15  # Numbers in one step. More are smaller and far quicker to read as bytes.
@@ -56,7 +56,7 @@ class StreamEncoder:
             if not settings.sides or spec.dtype != np.uint8:
                 return cls(spec, settings)
             first = frames.decode(first)
-        array = encoding.as_array(first)
+        array = to_array(first)
         is_frame = frames.has_picture_shape(array.shape) and array.dtype.kind in "fiu"
         if isinstance(stream, Sequence | np.ndarray) and not is_image(spec):
             count = min(
@@ -167,7 +167,7 @@ class StreamEncoder:
 
 def _spec_of_numbers(key: str, values: list[Any], settings: Settings) -> ArraySpec:
     try:
-        array = encoding.as_array(values)
+        array = to_array(values)
     except ValueError as error:
         raise DataError(str(error)) from error
     if array.dtype.kind not in "biufO" or not array.size:

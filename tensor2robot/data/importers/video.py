@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.data.importers.notes import note
 from tensor2robot.data.pictures import size_mismatch
 from tensor2robot.errors import ConfigError, DataError, import_extra
@@ -36,11 +36,11 @@ def read_video(
     """
     if count is not None and times is not None:
         raise ConfigError("Expected a count or times of frames, found both")
-    av, path = import_extra("av", "video", "Reading video"), _files.normalize(path)
-    if not _files.exists(path):
+    av, path = import_extra("av", "video", "Reading video"), fs.normalize(path)
+    if not fs.exists(path):
         raise DataError("the video is missing")
     try:
-        with _files.open_file(path) as file, av.open(file, "r") as container:
+        with fs.open_file(path) as file, av.open(file, "r") as container:
             if not container.streams.video:
                 raise DataError(f"{path}: expected a video stream, found none")
             stream = container.streams.video[0]

@@ -20,8 +20,8 @@ import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
-from tensor2robot import _files, plugins
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs, optional
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError
 
 GROUP = "tensor2robot.export_formats"
@@ -43,7 +43,7 @@ class Format:
 
     def names_a_file(self, path: PathLike) -> bool:
         """Whether `path` ends in this format's suffix."""
-        return hasattr(self.module, "SUFFIX") and _files.has_suffix(path, self.module.SUFFIX)
+        return hasattr(self.module, "SUFFIX") and fs.has_suffix(path, self.module.SUFFIX)
 
 
 _asked_for: dict[str, Format] = {}  # So that a process can load what it wrote by module:attribute.
@@ -51,7 +51,7 @@ _asked_for: dict[str, Format] = {}  # So that a process can load what it wrote b
 
 def available() -> dict[str, str]:
     """Where each installed format is, by its name."""
-    return plugins.available(GROUP, __name__)
+    return optional.list_plugins(GROUP, __name__)
 
 
 def get(name: str) -> Format:
@@ -59,7 +59,7 @@ def get(name: str) -> Format:
     name = str(name)
     if found := _ours().get(name.lower()) or _asked_for.get(name):
         return found
-    _asked_for[name] = _checked(name, plugins.load("format", name, available()))
+    _asked_for[name] = _checked(name, optional.load_plugin("format", name, available()))
     return _asked_for[name]
 
 
@@ -88,7 +88,7 @@ def _others() -> list[Format]:
     known, formats = available(), []
     for name in sorted(known.keys() - _ours().keys()):
         try:
-            formats.append(_checked(name, plugins.load("format", name, known)))
+            formats.append(_checked(name, optional.load_plugin("format", name, known)))
         except Exception as error:  # Another package's fault must not stop a robot.
             _log.warning("Ignoring the export format %r: %s", name, error)
     return formats
@@ -103,7 +103,7 @@ def _all() -> Iterator[Format]:
 
 def of_file_name(path: PathLike) -> Format | None:
     """The format whose suffix `path` ends in."""
-    if "." not in os.path.basename(_files.normalize(path)):
+    if "." not in os.path.basename(fs.normalize(path)):
         return None
     return next((format for format in _all() if format.names_a_file(path)), None)
 
@@ -129,22 +129,22 @@ def check_format(format: str, path: PathLike) -> None:
 
 def in_folder(folder: str) -> Format | None:
     """The format of the export that `folder` itself is."""
-    names = {name for name in _files.list_dir(folder) if not name.isdigit() and name[0] != "."}
+    names = {name for name in fs.list_dir(folder) if not name.isdigit() and name[0] != "."}
     return next((f for f in _all() if f.module.FILENAME in names), None) if names else None
 
 
 def find(path: str) -> Format | None:
     """The format of the one export that `path` is: a file, or a version's folder."""
-    if _files.is_dir(path):
+    if fs.is_dir(path):
         return in_folder(path)
-    if not _files.exists(path):
+    if not fs.exists(path):
         return None
     return of_file_name(path) or (get(LITERT) if _starts_as_litert(path) else None)
 
 
 def _starts_as_litert(path: str) -> bool:
     try:
-        with _files.open_file(path) as file:
+        with fs.open_file(path) as file:
             return file.read(8)[4:] == b"TFL3"
     except OSError:
         return False

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot._hub import find_files
+from tensor2robot._internal.optional import find_files
 from tensor2robot.errors import ConfigError, check_choice, import_extra
 from tensor2robot.layers.configurable import check_sizes
 from tensor2robot.layers.pretrained import dinov2, resnet

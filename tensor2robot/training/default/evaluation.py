@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _run_folder, randomness
+from tensor2robot import randomness
+from tensor2robot._internal import run_folder
 from tensor2robot.checkpoints import Checkpoint
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import Mean
@@ -48,9 +49,9 @@ class EagerEvaluator(Evaluator):
     def _show(self, step: int, metrics: Metrics) -> None:
         run = self._run
         for name, values in metrics.items():
-            if not run._has_trained and _run_folder.read_metrics(run.model_dir, name, step):
+            if not run._has_trained and run_folder.read_metrics(run.model_dir, name, step):
                 continue  # The curve has this step already.
-            folder = _run_folder.eval_dir(run.model_dir, name)
+            folder = run_folder.eval_dir(run.model_dir, name)
             if name not in self._writers:
                 self._writers[name] = self._cleanup.enter_context(summaries.summary_writer(folder))
             with writing(folder):

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.checkpoints.bundle import Contents
 from tensor2robot.checkpoints.model_state import assign_values, optimizer_fits, read_values
 from tensor2robot.errors import ConfigError
@@ -18,7 +18,7 @@ class TrainState:
     """A model's variables, its optimizer, the weights' moving averages, and the step."""
 
     def __init__(self, model: Any, cluster: Cluster) -> None:
-        self.variables = {p: _keras.tf_variable(v) for p, v in model.named_variables.items()}
+        self.variables = {p: compat.tf_variable(v) for p, v in model.named_variables.items()}
         self._trainable = model.named_trainable_variables
         self._strategy = cluster.strategy
         check_trainable(model)
@@ -55,7 +55,7 @@ class TrainState:
     @property
     def other_variables(self) -> list[tf.Variable]:
         """What a step changes besides the model's variables."""
-        return [*map(_keras.tf_variable, self._slots().values()), *self._averages.values()]
+        return [*map(compat.tf_variable, self._slots().values()), *self._averages.values()]
 
     def apply(
         self, gradients: Sequence[tf.Tensor], updates: Mapping[str, tf.Tensor], step: tf.Tensor
@@ -63,8 +63,8 @@ class TrainState:
         """Takes a step with gradients that are already the mean over all replicas."""
         pairs = list(zip(gradients, self._trainable.values(), strict=True))
         # Keras clips each replica's gradients and then sums them. Here it must only clip.
-        if _keras.KERAS_3:
-            with _keras.swapped([(self._optimizer, "_all_reduce_sum_gradients", list)]):
+        if compat.KERAS_3:
+            with compat.swapped([(self._optimizer, "_all_reduce_sum_gradients", list)]):
                 self._optimizer.apply_gradients(pairs)
         else:
             self._optimizer.apply_gradients(pairs, skip_gradients_aggregation=True)
@@ -103,4 +103,4 @@ class TrainState:
         if optimizer_fits(slots, list(self._trainable), contents):
             assign_values(slots, contents.optimizer)
         else:
-            _keras.tf_variable(self._optimizer.iterations).assign(contents.step)
+            compat.tf_variable(self._optimizer.iterations).assign(contents.step)

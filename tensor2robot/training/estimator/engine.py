@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot import _files
-from tensor2robot._run_folder import DEFAULT_EVAL_NAME
+from tensor2robot._internal import fs
+from tensor2robot._internal.run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.checkpoints import Checkpoint, model_state
 from tensor2robot.checkpoints.bundle import Contents
 from tensor2robot.errors import ConfigError
@@ -139,7 +139,7 @@ class _Engine(Evaluator):
         run, generator = self._run, self._run.job.eval_generators[name]
         counter = _BatchCounter()
         folder, prefix = os.path.split(checkpoint.path)
-        with _input_explained(generator), _files.without_wildcards(folder) as folder:
+        with _input_explained(generator), fs.without_wildcards(folder) as folder:
             results = self.estimator.evaluate(
                 prepared_input_fn(run.model, generator),
                 steps=run.job.eval_steps,

@@ -10,8 +10,8 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.training.estimator.graphs import without_deprecation_notes
@@ -61,11 +61,11 @@ def checked_config(config: Any, model_dir: PathLike | None, tpu: bool) -> Any:
             "the RunConfig."
         )
     # An Estimator looks for checkpoints by pattern, so in `lr[0.1]` it would start over.
-    return config.replace(model_dir=_LINKS.enter_context(_files.without_wildcards(model_dir)))
+    return config.replace(model_dir=_LINKS.enter_context(fs.without_wildcards(model_dir)))
 
 
 def _spelling(path: PathLike) -> str:
-    return os.path.normpath(_files.normalize(path))
+    return os.path.normpath(fs.normalize(path))
 
 
 def tpu_estimator(model_fn: Any, config: Any, use_tpu: bool | None = None, **kwargs: Any) -> Any:
@@ -82,7 +82,7 @@ def _model_fn(model: AbstractT2RModel, config: Any, jit_compile: bool) -> Callab
         keras.utils.set_random_seed(config.tf_random_seed)
     if config.model_dir:
         if os.path.islink(config.model_dir):  # Nothing makes a folder through a link to it.
-            _files.make_dirs(os.path.realpath(config.model_dir))
+            fs.make_dirs(os.path.realpath(config.model_dir))
         restore_preprocessor(model, config.model_dir)
     return create_model_fn(model, jit_compile)
 

@@ -7,8 +7,8 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot import _files
-from tensor2robot._files import PathLike
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import find_checkpoint, restore_model
 from tensor2robot.data import create_parse_tf_example_fn
 from tensor2robot.errors import ExportError
@@ -142,9 +142,9 @@ def export_saved_model(
         made = estimator.export_saved_model(
             folder, serving.receiver_fn, checkpoint_path=checkpoint.path
         ).decode()
-        for name in _files.list_dir(made):
-            _files.rename(os.path.join(made, name), os.path.join(folder, name))
-        _files.remove(made)
+        for name in fs.list_dir(made):
+            fs.rename(os.path.join(made, name), os.path.join(folder, name))
+        fs.remove(made)
         write_assets(folder, manifest)
 
     try:

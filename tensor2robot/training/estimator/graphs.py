@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _keras
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.models.weights import parts
@@ -36,7 +36,7 @@ def built_in_graph(model: AbstractT2RModel) -> Iterator[None]:
         if any(parts(value, name))
     ]
     try:
-        with _keras.swapped(held):
+        with compat.swapped(held):
             _build(model)
             yield
     finally:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.checkpoints import latest_checkpoint, model_state
 from tensor2robot.checkpoints.bundle import read_checkpoint
 from tensor2robot.models import AbstractT2RModel
@@ -65,7 +65,7 @@ def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputF
             restore_preprocessor(t2r_model, config.model_dir)
             input_generator.set_specification_from_model(t2r_model, mode)
             if is_training:
-                _files.make_dirs(config.model_dir)
+                fs.make_dirs(config.model_dir)
             input_generator.prepare(config.model_dir, is_training and config.is_chief)
             if is_training and preprocessor.needs_fit:
                 preprocessor.fit(input_generator.fit_batches())

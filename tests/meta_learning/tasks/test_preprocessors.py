@@ -155,6 +155,5 @@ def test_batch_axes_merge_and_split_again():
     batch = {"x": tf.reshape(tf.range(24), [2, 3, 4]), "id": tf.range(2), "name": "reach"}
     flat = tasks.flatten_batch_examples(batch)
     assert (flat["x"].shape, flat["id"].shape, flat["name"]) == ((6, 4), (2,), "reach")
-    np.testing.assert_array_equal(tasks.unflatten_batch_examples(flat["x"], 3), batch["x"])
     sums = tasks.multi_batch_apply(tf.reduce_sum, 2, batch["x"], axis=1)
     np.testing.assert_array_equal(sums, tf.reduce_sum(batch["x"], 2))

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensor2robot._files import read_json, read_text
+from tensor2robot._internal.fs import read_json, read_text
 from tensor2robot.data.importers import files
 from tensor2robot.data.importers.notes import note
 from tensor2robot.errors import DataError, import_extra

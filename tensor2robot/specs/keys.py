@@ -20,3 +20,16 @@ UNADAPTED_OUTPUT = "full_inference_output_unconditioned"
 
 # Among an adapted policy's predictions: above 1 for a sample that is unlike the demonstrations.
 NOVELTY = "novelty"
+
+
+# An optional feature of mode "infer": standard normals for a model that samples its action.
+NOISE = "sampling_noise"
+# Starts the key of the feature, and of the output, that holds what a label is relative to.
+ORIGIN = "action_origin/"
+# Starts the `data_format` of vectors that records and robots give as sentences.
+TEXT = "text:"
+
+
+def is_text(data_format: str | None) -> bool:
+    """Whether a spec with this `data_format` holds encoded sentences."""
+    return (data_format or "").startswith(TEXT)

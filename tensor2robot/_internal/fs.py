@@ -63,7 +63,7 @@ def _locate(path: PathLike) -> tuple[Any, str]:
         return fsspec.filesystem("file"), os.path.abspath(path)
     try:
         if scheme in ("gs", "ram"):
-            from tensor2robot._tensorflow_files import TensorFlowFileSystem
+            from tensor2robot._internal.tensorflow_fs import TensorFlowFileSystem
 
             return TensorFlowFileSystem(), path
         return fsspec.filesystem(scheme, use_listings_cache=False), path

@@ -14,7 +14,7 @@ import tokenize
 from collections.abc import Mapping
 from typing import Any
 
-from tensor2robot import _files
+from tensor2robot._internal import fs
 from tensor2robot.errors import CheckpointError
 
 DEFAULT_EVAL_NAME = "eval"
@@ -26,11 +26,11 @@ _RECORD = "training.json"
 def is_training_folder(folder: str) -> bool:
     """Whether a trainer has written there."""
     pattern = r"operative_config-\d+\.gin|model\.ckpt-\d+\.index"
-    return any(re.fullmatch(pattern, name) for name in _files.list_dir(folder))
+    return any(re.fullmatch(pattern, name) for name in fs.list_dir(folder))
 
 
 def _steps(folder: str, pattern: str) -> list[int]:
-    matches = (re.fullmatch(pattern, name) for name in _files.list_dir(folder))
+    matches = (re.fullmatch(pattern, name) for name in fs.list_dir(folder))
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -40,10 +40,10 @@ def read_record(folder: str) -> dict[str, Any]:
 
 
 def _read(path: str) -> dict[str, Any]:
-    if not _files.exists(path):
+    if not fs.exists(path):
         return {}
     try:
-        return dict(_files.read_json(path, CheckpointError, _FORMAT_VERSION))
+        return dict(fs.read_json(path, CheckpointError, _FORMAT_VERSION))
     except CheckpointError as error:
         raise CheckpointError(
             f"{error}\nNo checkpoint needs that file, so you may delete it."
@@ -52,7 +52,7 @@ def _read(path: str) -> dict[str, Any]:
 
 def write_record(folder: str, record: Mapping[str, Any]) -> None:
     """Saves `settings`, `max_train_steps` and `finished_at`, which is a step or None."""
-    _files.write_json(os.path.join(folder, _RECORD), record, _FORMAT_VERSION)
+    fs.write_json(os.path.join(folder, _RECORD), record, _FORMAT_VERSION)
 
 
 def config_path(folder: str, first_step: int) -> str:
@@ -68,11 +68,11 @@ def find_config(folder: str, step: int) -> str | None:
 
 def read_config(folder: str, step: int) -> dict[str, Any]:
     """The bindings of `find_config`'s file, or {}."""
-    from tensor2robot import _gin_text  # A robot runs `t2r inspect`, and has no gin.
+    from tensor2robot._internal import gin_text  # A robot runs `t2r inspect`, and has no gin.
 
     path = find_config(folder, step)
     try:
-        return _gin_text.bindings(_files.read_text(path, CheckpointError)) if path else {}
+        return gin_text.bindings(fs.read_text(path, CheckpointError)) if path else {}
     except (SyntaxError, tokenize.TokenError) as error:
         raise CheckpointError(f"{path} is not valid gin ({error}). Mend or delete it.") from error
 
@@ -84,7 +84,7 @@ def eval_dir(folder: str, name: str) -> str:
 
 def evaluated_steps(folder: str) -> dict[str, list[int]]:
     """The steps that have metrics, for each evaluation set that has any."""
-    names = [n.removeprefix("eval_") for n in _files.list_dir(folder) if n.startswith("eval")]
+    names = [n.removeprefix("eval_") for n in fs.list_dir(folder) if n.startswith("eval")]
     steps = {name: _steps(eval_dir(folder, name), r"metrics-(\d+)\.json") for name in names}
     return {name: found for name, found in steps.items() if found}
 
@@ -103,7 +103,7 @@ def write_metrics(
     """Saves a set's metrics at a step, and returns the file."""
     path = os.path.join(eval_dir(folder, name), f"{stem}-{step}.json")
     finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
-    _files.write_json(path, {"step": step, "metrics": finite}, _FORMAT_VERSION)
+    fs.write_json(path, {"step": step, "metrics": finite}, _FORMAT_VERSION)
     return path
 
 

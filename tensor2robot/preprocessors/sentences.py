@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensor2robot._gin import configurable
-from tensor2robot._hub import find_files
-from tensor2robot._inputs import TEXT
+from tensor2robot._internal.optional import configurable, find_files
 from tensor2robot.errors import ConfigError, DataError, import_extra
+from tensor2robot.specs.keys import TEXT
 
 _FILES = ("onnx/model.onnx", "tokenizer.json")
 # Names the folder to use in place of the encoder that a model was trained with, as on a robot.
@@ -18,7 +17,7 @@ _FOLDER_VARIABLE = "T2R_SENTENCE_ENCODER"
 _REMEMBERED_SENTENCES = 2**16
 
 
-@functools.partial(configurable, module="tensor2robot.research.bcz.language")  # Its gin name.
+@configurable
 class SentenceEncoder:
     """A sentence-transformers model under ONNX Runtime. It needs the extra `language`.
 
