@@ -1,5 +1,5 @@
 from .abstract_input_generator import AbstractInputGenerator
-from .arrays import RecordedEpisode, load_episodes
+from .arrays import RecordedEpisode, load_episodes, read_description
 from .compression import create_compress_fn, create_decompress_fn
 from .datasets import infer_specs, read_dataset
 from .encoding import encode_example
@@ -41,5 +41,6 @@ __all__ = [
     "infer_specs",
     "load_episodes",
     "read_dataset",
+    "read_description",
     "read_episodes",
 ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor2robot.data import pictures
+from tensor2robot.data.descriptions import reorder_columns, to_description
 from tensor2robot.data.framing import verified_records
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, to_message
 from tensor2robot.data.mismatches import damaged_image, find_mismatches, mismatch_error
@@ -31,6 +32,7 @@ from tensor2robot.data.storage import (
 from tensor2robot.data.strays import some
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import Description
 
 Arrays = dict[str, np.ndarray]
 
@@ -56,6 +58,7 @@ def load_episodes(
     *,
     task: str | None = None,
     skip_bad_records: bool = False,
+    description: Description | None = None,
 ) -> Iterator[RecordedEpisode]:
     """Returns an iterator over episodes as NumPy arrays, in order. It needs no TensorFlow.
 
@@ -66,12 +69,14 @@ def load_episodes(
       decode_images: False leaves images as encoded strings.
       task: Reads only the episodes of this task.
       skip_bad_records: Leaves out, with a warning, the episodes that cannot be read.
+      description: What the streams must mean, by record key. Each folder's columns are put in its
+        order. None: `read_description(path)`.
 
     Raises:
       DataError: If the data is missing or damaged, is not episodes, does not match the specs, or
         has no such task.
     """
-    schema, specs = open_episodes(path, step_spec)
+    schema, specs = open_episodes(path, step_spec, description)
     specs = schema.episode_specs(specs)
     stored, counter = schema.as_stored(specs), schema.step_counter(specs)
     last_step_flag = schema.last_step_flag(stored)
@@ -89,17 +94,30 @@ def load_episodes(
             arrays[key] = array[:kept]
         return arrays
 
-    return _read_all(path, schema, read, task, skip_bad_records)
+    return _read_all(path, schema, specs, read, task, skip_bad_records)
 
 
 def load_samples(
-    path: Patterns, spec_structure: Any, task: str | None = None
+    path: Patterns,
+    spec_structure: Any,
+    task: str | None = None,
+    *,
+    description: Description | None = None,
 ) -> Iterator[RecordedEpisode]:
     """Like `load_episodes`, but each record's arrays are one sample, as the specs describe it."""
-    schema = Schema(find_record_files(path))
+    schema = Schema(find_record_files(path), to_description(description))
     specs = present_specs(named_specs(spec_structure), [schema])
     parse = functools.partial(_parse, schema=schema, specs=specs, stored=schema.as_stored(specs))
-    return _read_all(path, schema, parse, task, skip_bad_records=False)
+    return _read_all(path, schema, specs, parse, task, skip_bad_records=False)
+
+
+def read_description(path: Patterns) -> Description:
+    """Returns what the streams at `path` mean, by record key, in the first folder's column order.
+
+    Raises:
+      DataError: If the folders disagree in a way that reordering their columns does not mend.
+    """
+    return Schema(find_record_files(path)).description
 
 
 def is_episodic(path: Patterns) -> bool:
@@ -107,9 +125,11 @@ def is_episodic(path: Patterns) -> bool:
     return Schema(find_record_files(path)).is_episodic
 
 
-def open_episodes(path: Patterns, step_spec: Any) -> tuple[Schema, Specs]:
+def open_episodes(
+    path: Patterns, step_spec: Any, description: Description | None = None
+) -> tuple[Schema, Specs]:
     """Returns the data set, and those specs of one step that it has values for."""
-    schema = Schema(find_record_files(path))
+    schema = Schema(find_record_files(path), to_description(description))
     if not schema.is_episodic:
         raise DataError(
             f"{schema.first[0].path}: expected episodes (SequenceExamples or RLDS), found single "
@@ -123,6 +143,7 @@ def open_episodes(path: Patterns, step_spec: Any) -> tuple[Schema, Specs]:
 def _read_all(
     path: Patterns,
     schema: Schema,
+    specs: Specs,
     read: Callable[[Any, str], Arrays],
     task: str | None,
     skip_bad_records: bool,
@@ -143,6 +164,7 @@ def _read_all(
 
     count = 0
     for file in schema.files:
+        orders = schema.column_orders(file, specs)
         with skipping():
             for number, record in enumerate(verified_records(file)):
                 place, message = f"{file.path}, record {number}", to_message(record)
@@ -152,7 +174,10 @@ def _read_all(
                     name = (task_key and schema.first_value(message, task_key)) or ""
                     names[name] = None
                     if task in (None, name):
-                        yield RecordedEpisode(name, read(message, place), place)
+                        steps = read(message, place)
+                        for key, order in orders.items():
+                            steps[key] = reorder_columns(steps[key], order)
+                        yield RecordedEpisode(name, steps, place)
                         count += 1
     if task is not None and task not in names:
         hint = did_you_mean(task, names)

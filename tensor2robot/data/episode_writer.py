@@ -12,7 +12,7 @@ import numpy as np
 
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.data import encoding, sidecars
+from tensor2robot.data import descriptions, encoding, sidecars
 from tensor2robot.data.episode_buffer import EpisodeBuffer
 from tensor2robot.data.schema import TASK
 from tensor2robot.data.storage import (
@@ -28,6 +28,7 @@ from tensor2robot.data.storage import (
 from tensor2robot.data.writers import Shard, claim, writing
 from tensor2robot.errors import DataError, check_choice
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import Description
 
 PREFIX = "episode-"
 
@@ -51,6 +52,8 @@ class EpisodeWriter:
       jpeg_quality: From 1 to 100.
       image_format: "jpeg", or "png" to lose nothing, for uint8 pictures that have no spec.
       exact_floats: Whether float64 values that have no spec are always stored as float64.
+      description: What the steps mean: a `Description`, or a dict of its fields. Columns that the
+        folder has in another order are stored in the folder's.
 
     Raises:
       DataError: If the folder cannot be written, or holds steps other than `step_spec`'s.
@@ -63,6 +66,7 @@ class EpisodeWriter:
         jpeg_quality: int = 95,
         image_format: str = "jpeg",
         exact_floats: bool = False,
+        description: Description | Mapping[str, Any] | None = None,
     ) -> None:
         image_format = str(image_format).lower().replace("jpg", "jpeg")
         self._image_format = check_choice("image_format", image_format, ("jpeg", "png"))
@@ -75,11 +79,13 @@ class EpisodeWriter:
         numbers = [re.fullmatch(rf"{PREFIX}(\d+)\.tfrecord", name) for name in names]
         self._next_number = max((int(match[1]) + 1 for match in numbers if match), default=0)
         self.num_episodes = sum(map(bool, numbers))
+        self._description = descriptions.to_description(description)
         self._stored = self._read_specs()
         self._has_given_specs = step_spec is not None
         self._specs = self._stored if step_spec is None else self._checked(named_specs(step_spec))
         self._pool = concurrent.futures.ThreadPoolExecutor(2, "EpisodeWriter")
         self._episode: EpisodeBuffer | None = None
+        self._orders = self._merge_descriptions()[1]
         # The steps so far of each float32 key that may yet turn out to need float64.
         self._floats: dict[str, list[np.ndarray]] = {}
 
@@ -182,6 +188,13 @@ class EpisodeWriter:
         if not self._has_given_specs and (extras := [key for key in values if key not in specs]):
             raise DataError(f"{where}: expected the keys {list(specs)}, found also {extras}")
         arrays = arrays if is_block else {key: array[None] for key, array in arrays.items()}
+        if not episode.num_steps:
+            by_name = {str(spec.name): spec for spec in specs.values()}
+            descriptions.check_sizes(self._description, by_name, self.folder)
+            self._orders = self._merge_descriptions()[1]
+        for key, array in arrays.items():
+            if order := self._orders.get(str(specs[key].name)):
+                arrays[key] = descriptions.reorder_columns(array, order)
         is_undecided = not self._stored and not self._has_given_specs
         redo = {}
         for key in encoding.rounded_keys(specs, arrays):
@@ -201,6 +214,24 @@ class EpisodeWriter:
         spec = encoding.infer_spec(key, value, self._image_format)
         is_wide = spec.dtype == FLOATS and np.asarray(value).dtype.itemsize > FLOATS.itemsize
         return _exact(spec) if is_wide and self._exact_floats else spec
+
+    def _merge_descriptions(self) -> tuple[Description, descriptions.Orders]:
+        """The folder's description with this writer's, and how to reorder this writer's columns."""
+        where = f"{self.folder} holds other episodes"
+        stored = sidecars.read_description(self.folder)
+        merged, orders = descriptions.merge_descriptions({where: self._description}, stored)
+        return merged, orders[where]
+
+    def _store_description(self) -> None:
+        """Adds to the sidecar what this writer knows and the folder does not."""
+        merged, orders = self._merge_descriptions()
+        if orders != self._orders:
+            raise DataError(
+                f"Another writer began {self.folder} with the columns of {list(orders)} in another "
+                "order. Use another folder."
+            )
+        if merged != sidecars.read_description(self.folder):
+            sidecars.update_sidecar(self.folder, **merged.to_json())
 
     def _read_specs(self) -> Specs:
         sidecar = sidecars.read_sidecar(self.folder)
@@ -243,6 +274,7 @@ class EpisodeWriter:
         with writing(self.folder):
             if not self._stored:
                 self._declare()
+            self._store_description()
             shard = Shard(self._path())
             shard.write(record)
             shard.close()
@@ -257,7 +289,9 @@ class EpisodeWriter:
         """Writes the sidecar, or checks against the one that another writer has written since."""
         steps = {str(s.name): s.replace(name=None, is_sequence=True) for s in self._specs.values()}
         draft = os.path.join(self.folder, f".{uuid.uuid4().hex[:8]}.tmp")
-        sidecars.write_sidecar(draft, PREFIX, {TASK: ArraySpec((), STRINGS), **steps})
+        sidecars.write_sidecar(
+            draft, PREFIX, {TASK: ArraySpec((), STRINGS), **steps}, **self._description.to_json()
+        )
         claim(*(os.path.join(folder, sidecars.SIDECAR) for folder in (draft, self.folder)))
         fs.remove(draft)
         self._stored = self._read_specs()

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensor2robot._internal import fs
 from tensor2robot.data import rlds, sidecars
+from tensor2robot.data.descriptions import Orders, check_reorderable, merge_descriptions
 from tensor2robot.data.framing import RecordFile, verified_records
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
 from tensor2robot.data.pictures import peek_image
@@ -25,6 +26,7 @@ from tensor2robot.data.strays import note
 from tensor2robot.data.surveys import KeySurvey, survey
 from tensor2robot.errors import DataError
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
 
 TASK = "task"
@@ -43,10 +45,12 @@ class Schema:
     Attributes:
       declared: The specs in the sidecars, ours or RLDS's, by the key that users name them with.
       flat_steps: Whether episodes lie as in RLDS, and not in feature lists.
+      description: What the streams mean: `expected`, filled in from the folders.
     """
 
-    def __init__(self, files: Sequence[RecordFile]) -> None:
+    def __init__(self, files: Sequence[RecordFile], expected: Description | None = None) -> None:
         self.files = files
+        self._descriptions: dict[str, Description] = {}
         self.flat_steps = False
         self._is_all_declared = True
         names: dict[str, list[str]] = {}
@@ -63,13 +67,26 @@ class Schema:
         for key, spec in list(self.declared.items()):
             if spec.data_format == FLOAT_PNG and None in spec.shape:
                 self._measure(key)
+        self.description, self._orders = merge_descriptions(self._descriptions, expected)
+
+    def column_orders(self, file: RecordFile, specs: Specs) -> Orders:
+        """How to put a file's columns in the order of `description`, by the specs' keys."""
+        orders = {}
+        for key, spec in specs.items():
+            if order := self._orders.get(file.folder, {}).get(str(spec.name)):
+                check_reorderable(spec, order, file.folder)
+                orders[key] = order
+        return orders
 
     def _read_declared(self, folder: str, names: Sequence[str]) -> Specs:
         features_file = os.path.join(folder, rlds.FEATURES_FILE)
         if sidecar := sidecars.read_sidecar(folder):
             is_described = [name.startswith(sidecar[0]) for name in names]
             self._is_all_declared &= all(is_described)
-            return sidecar[1] if any(is_described) else {}
+            if not any(is_described):
+                return {}
+            self._descriptions[folder] = sidecars.read_description(folder)
+            return sidecar[1]
         if not (fs.exists(features_file) and rlds.find_splits(folder)):
             self._is_all_declared = False
             return {}

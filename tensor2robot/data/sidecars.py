@@ -25,6 +25,11 @@ def write_sidecar(folder: str, shard_prefix: str, specs: Mapping[str, Any], **de
     fs.write_json(os.path.join(folder, SIDECAR), content, _FORMAT_VERSION)
 
 
+def update_sidecar(folder: str, **details: Any) -> None:
+    """Replaces some of what a folder's sidecar says."""
+    fs.write_json(os.path.join(folder, SIDECAR), read_details(folder) | details, _FORMAT_VERSION)
+
+
 def read_details(folder: str) -> dict[str, Any]:
     """All that a folder's sidecar says. Nothing if it has none."""
     path = os.path.join(folder, SIDECAR)
