@@ -17,8 +17,8 @@ from . import specs as specs
 from . import testing as testing
 from . import training as training
 from . import utils as utils
-from .bin.config import parse_gin_config
 from .checkpoints import restore_model
+from .config import parse_gin_config
 from .data import (
     DefaultRandomInputGenerator,
     DefaultRecordInputGenerator,

@@ -29,16 +29,22 @@ LAYERS = [
     "serving",
     "training",
     "sweeps",
-    "bin",
     "utils",
     "meta_learning",
     "testing",
     "research",
+    "teaching",
+    "bin",
 ]
 SYSTEMS = sorted(path.parent.name for path in (ROOT / "research").glob("*/__init__.py"))
+PRIVATE = ("_internal", "sweeps", "bin", "utils")
 PUBLIC = [
     "",
-    *(f".{name}" for name in LAYERS if name not in ("_internal", "sweeps", "bin", "utils")),
+    *(
+        f".{name}"
+        for name in LAYERS
+        if name not in PRIVATE and f"{name}.__init__" in sources.modules()
+    ),
     *(f".research.{name}" for name in SYSTEMS),
     ".data.importers",
     ".errors",

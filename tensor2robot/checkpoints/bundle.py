@@ -6,7 +6,7 @@
 | `global_step`                | The step.                                                    |
 | `_t2r/average/<path>`        | The moving average of a variable, if the run keeps them.     |
 | `_t2r/optimizer/<anything>`  | The optimizer's state, named as the engine likes.            |
-| `_t2r/metadata`              | JSON: format version, settings, preprocessor's state, seed.  |
+| `_t2r/metadata`              | JSON: format version, settings, what the data meant, seed.   |
 
 TensorFlow writes and reads the files. This adds what it lacks: a write that is whole or absent, and
 an error that names the damaged file.

@@ -13,6 +13,7 @@ from tensor2robot.checkpoints import settings
 from tensor2robot.checkpoints.bundle import Contents, read_checkpoint, write_checkpoint
 from tensor2robot.checkpoints.files import Checkpoint, find_checkpoint, prune_checkpoints
 from tensor2robot.errors import CheckpointError, ConfigError
+from tensor2robot.specs import Description
 
 UNUSED_STATISTICS = (
     "trained with one that is fitted to the data, such as NormalizingPreprocessor, now without"
@@ -72,6 +73,7 @@ def load_contents(model: Any, contents: Contents, checkpoint: Checkpoint, averag
         )
     if not restore_preprocessor(model, contents):
         raise different_model(model, checkpoint, {"preprocessor": UNUSED_STATISTICS})
+    restore_description(model, contents)
     assign_values(model.named_variables, contents.weights(averaged))
 
 
@@ -81,7 +83,16 @@ def model_metadata(model: Any) -> dict[str, Any]:
         "model": settings.identity(model),
         "settings": settings.describe_model(model),
         "preprocessor": model.preprocessor.get_state(),
+        "description": model.description.to_json(),
+        "label_ranges": model.label_ranges,
     }
+
+
+def restore_description(model: Any, contents: Contents) -> None:
+    """Gives a model what a checkpoint knows of its training data: its meaning, and the ranges."""
+    if stored := contents.metadata.get("description"):
+        model.description = Description.from_json(stored)
+    model.label_ranges = dict(contents.metadata.get("label_ranges", {}))
 
 
 def restore_preprocessor(model: Any, contents: Contents) -> bool:

@@ -40,6 +40,12 @@ class AbstractT2RModel(Recorded, abc.ABC):
       init_from_checkpoint_fn: Warm-starts a run that has no checkpoint yet.
       episode_window: How episodes become samples, in training and on the robot.
       gradients_fn: Chooses each step's gradients, as PCGrad does. See `GradientsFn`.
+
+    Attributes:
+      description: What the data's streams mean, by record key.
+      label_ranges: `[lows, highs]` of each numeric label in the training data, by its path in the
+        in-specs, with a number for each entry of its last axis. Empty: unknown. Training sets both
+        attributes, and checkpoints keep them.
     """
 
     adjustable_settings: tuple[str, ...] = (
@@ -62,9 +68,8 @@ class AbstractT2RModel(Recorded, abc.ABC):
         self.init_from_checkpoint_fn = init_from_checkpoint_fn
         self.episode_window, self.gradients_fn = episode_window, gradients_fn
         self.preprocessor_cls = preprocessor_cls
-        self.description = (
-            Description()
-        )  # Training takes it from the data, and checkpoints keep it.
+        self.description = Description()
+        self.label_ranges: dict[str, list[list[float]]] = {}
         self._preprocessor: AbstractPreprocessor | None = None
         self._pure_by_graph: dict[tf.Graph | None, PureModel] = {}
         if ignored := [name for name in _DROPPED_METHODS if hasattr(type(self), name)]:

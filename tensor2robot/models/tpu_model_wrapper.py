@@ -68,6 +68,7 @@ class TPUT2RModelWrapper(AbstractT2RModel):
             init_from_checkpoint_fn=t2r_model.init_from_checkpoint_fn,
             episode_window=t2r_model.episode_window,
         )
+        del self.description, self.label_ranges  # The wrapped model holds them.
         self.t2r_model = t2r_model
         self._policy = "mixed_bfloat16" if train_in_bfloat16 else None
 
@@ -78,6 +79,12 @@ class TPUT2RModelWrapper(AbstractT2RModel):
         if name in ("adapt_fn", "act_fn"):
             self.build()  # The bare model would build itself in float32.
         return getattr(self.t2r_model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("description", "label_ranges") and "t2r_model" in vars(self):
+            setattr(self.t2r_model, name, value)
+        else:
+            super().__setattr__(name, value)
 
     # Specs and variables.
 

@@ -15,7 +15,7 @@ from tensor2robot.checkpoints import Checkpoint, files, latest_checkpoint, model
 from tensor2robot.checkpoints.bundle import Contents, DamagedCheckpointError, read_checkpoint
 from tensor2robot.data.record_input_generators import warn_of_shared_records
 from tensor2robot.errors import CheckpointError, ConfigError
-from tensor2robot.training import eval_records, model_dir
+from tensor2robot.training import eval_records, inputs, model_dir
 from tensor2robot.training.failures import explained
 from tensor2robot.training.job import Metrics, TrainingJob, TrainingResult
 from tensor2robot.training.record import Record
@@ -238,26 +238,32 @@ class Run:
             model.init_from_checkpoint_fn(model)
 
     def _prepare_inputs(self) -> None:
-        train = self.job.input_generator_train
-        generators = [*([train] if self.is_training else []), *self.job.eval_generators.values()]
+        model, train = self.model, self.job.input_generator_train
         writes = self.is_chief and self.is_training
         if not self.is_chief:
             self._workers.from_chief(0)  # The others read what the chief's generators save.
-        for generator in generators:
-            generator.set_specification_from_model(
-                self.model, "train" if generator is train else "eval"
-            )
+        if self.is_training:
+            train.set_specification_from_model(model, "train")
+            train.prepare(self.model_dir, writes)
+            inputs.adopt_description(model, train)
+        for name, generator in self.job.eval_generators.items():
+            if generator is train:  # Scoring the training set on purpose is no leak.
+                continue
+            generator.set_specification_from_model(model, "eval")
             generator.prepare(self.model_dir, writes)
+            inputs.check_description(model, generator, f"The evaluation set {name!r}")
+            if writes:
+                warn_of_shared_records(train, generator)
         if self.is_chief:
             self._workers.from_chief(0)
-        for generator in generators[1:] if writes else ():
-            if generator is not train:  # Scoring the training set on purpose is no leak.
-                warn_of_shared_records(train, generator)
-        if self.is_training and self.model.preprocessor.needs_fit:
-            _log.info("Fitting %s to the training data", type(self.model.preprocessor).__name__)
-            train.set_specification_from_model(self.model, "train")
-            with explained(train):
-                self.model.preprocessor.fit(train.fit_batches())
+        if not self.is_training:
+            return
+        with explained(train):
+            if model.preprocessor.needs_fit:
+                _log.info("Fitting %s to the training data", type(model.preprocessor).__name__)
+                model.preprocessor.fit(train.fit_batches())
+            if self.is_chief and (not self.step or self.step < self.job.max_train_steps):
+                inputs.widen_label_ranges(model, train, self.job.max_train_steps, self.seed)
 
     def _take_up(self, checkpoint: Checkpoint) -> bool:
         try:

@@ -170,7 +170,7 @@ def test_the_input_pipeline_is_shut_down_when_a_run_fails(tmp_path, jit_compile)
     sources, fails = [], Events(at={1: lambda run: 1 / 0})
     with pytest.raises(ZeroDivisionError) as kept_with_its_frames:
         train(linear(), tmp_path, 10**6, Watched(), [fails], jit_compile=jit_compile)
-    assert [source() for source in sources] == [None], kept_with_its_frames
+    assert {source() for source in sources} == {None}, kept_with_its_frames
 
 
 class Uncompilable(Reach):

@@ -9,6 +9,7 @@ from tensor2robot._internal import fs
 from tensor2robot.checkpoints import latest_checkpoint, model_state
 from tensor2robot.checkpoints.bundle import read_checkpoint
 from tensor2robot.models import AbstractT2RModel
+from tensor2robot.training import inputs
 from tensor2robot.training.estimator.graphs import eagerly
 from tensor2robot.training.evaluator import SEED
 from tensor2robot.training.failures import explained
@@ -37,9 +38,12 @@ def prepared_input_fn(model: AbstractT2RModel, generator: Any) -> InputFn:
 
 
 def restore_preprocessor(model: AbstractT2RModel, model_dir: str) -> None:
-    """Gives a preprocessor that is not fitted yet the state of a folder's newest checkpoint."""
-    if model.preprocessor.needs_fit and (newest := latest_checkpoint(model_dir)):
-        model_state.restore_preprocessor(model, read_checkpoint(newest))
+    """Gives a model what a folder's newest checkpoint knows of the training data."""
+    if newest := latest_checkpoint(model_dir):
+        contents = read_checkpoint(newest)
+        model_state.restore_description(model, contents)
+        if model.preprocessor.needs_fit:
+            model_state.restore_preprocessor(model, contents)
 
 
 def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputFn:
@@ -67,8 +71,16 @@ def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputF
             if is_training:
                 fs.make_dirs(config.model_dir)
             input_generator.prepare(config.model_dir, is_training and config.is_chief)
-            if is_training and preprocessor.needs_fit:
-                preprocessor.fit(input_generator.fit_batches())
+            if is_training:
+                inputs.adopt_description(t2r_model, input_generator)
+                if preprocessor.needs_fit:
+                    preprocessor.fit(input_generator.fit_batches())
+                seed = config.tf_random_seed or 0
+                inputs.widen_label_ranges(
+                    t2r_model, input_generator, inputs.MAX_OTHER_BATCHES, seed
+                )
+            else:
+                inputs.check_description(t2r_model, input_generator, "The input generator")
         return prepared(mode, params, config)
 
     return input_fn
