@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot.preprocessors import sentences
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, flatten_spec_structure
 from tensor2robot.specs.keys import is_text
 from tensor2robot.specs.structure import flat_specs, map_with_paths
