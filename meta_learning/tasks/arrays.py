@@ -11,6 +11,7 @@ from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
 from tensor2robot.meta_learning.tasks.pools import Layout, MemoryPool, Pool
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct, add_sequence_length_specs
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import Description
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,8 +38,15 @@ class ArrayTasks:
             return len(task)
         return len(next(iter(_flat_pair(task, f"Task {name!r}").values())))
 
+    def _describe(self, expected: Description, specs: TensorSpecStruct | None) -> Description:
+        return expected  # Arrays say nothing of what they mean.
+
     def _pool(
-        self, names: Sequence[str], specs: TensorSpecStruct, window: EpisodeWindow | None
+        self,
+        names: Sequence[str],
+        specs: TensorSpecStruct,
+        window: EpisodeWindow | None,
+        expected: Description,
     ) -> Pool:
         """Checks the named tasks against `specs`, and returns them."""
         chunks: dict[str, Arrays] = {}

@@ -112,7 +112,7 @@ class FewShotInputGenerator(PoolInputGenerator):
                 f"FewShotInputGenerator: expected {self._num_ways} classes or more to draw from, "
                 f"found {found}. Lower num_ways, or change the split."
             )
-        pool = self._source._pool(names, specs, self.episode_window)
+        pool = self._source._pool(names, specs, self.episode_window, self.describe())
         if pool.layout.lengths is not None:
             raise DataError(
                 "FewShotInputGenerator: expected one sample in each record, found episodes. "

@@ -23,6 +23,7 @@ from tensor2robot.meta_learning.tasks.split import (
     check_needs_no_split,
 )
 from tensor2robot.meta_learning.tasks.task_dataset import TaskDataset
+from tensor2robot.specs.description import Description
 
 _FIT_BATCH_SIZE = 64
 
@@ -79,9 +80,13 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
         else:
             self._subsets = self._split.divide_for_run(self._source.names, model_dir, is_chief)
 
+    def describe(self) -> Description:
+        return self._source._describe(self._expected_description, self._base_specs)
+
     def _pool(self, mode: str) -> Pool:
         names = self._names("train" if mode == "train" else self._eval_subset)
-        key = tuple(names), repr((self._sample_specs, self.episode_window))
+        columns = sorted(self.describe().columns.items())
+        key = tuple(names), repr((self._sample_specs, self.episode_window, columns))
         if key not in self._pools:
             self._pools[key] = eagerly(lambda: self._create_pool(self._large_enough(names)))
         return self._pools[key]

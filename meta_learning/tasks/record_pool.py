@@ -1,5 +1,6 @@
 """A pool that reads and decodes records only when they are drawn."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -72,11 +73,14 @@ class RecordPool(Pool):
         return tf.ensure_shape(records, units.shape)
 
     def _read(self, units: np.ndarray) -> np.ndarray:
+        places = [self._places[unit] for unit in units]
         try:
-            return np.array(self._index.read([self._places[unit] for unit in units]), object)
+            records = self._index.read(places)
         except DataError as error:
             self._read_failure = error
             raise
+        suffixes = [self._reader.suffixes.get(place.file.folder, b"") for place in places]
+        return np.array(list(map(operator.add, records, suffixes)), object)
 
     def find_fault(self) -> DataError | None:
         return self._read_failure or self._reader.first_fault()

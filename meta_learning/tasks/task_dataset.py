@@ -18,7 +18,7 @@ from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
 from tensor2robot.data.reader import RecordReader, StepReader, create_reader
 from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files, identity
-from tensor2robot.data.storage import join_specs, list_size
+from tensor2robot.data.storage import Specs, join_specs, list_size
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
 from tensor2robot.meta_learning.tasks.pools import Layout, Pool
@@ -26,6 +26,7 @@ from tensor2robot.meta_learning.tasks.record_index import Place, RecordIndex
 from tensor2robot.meta_learning.tasks.record_pool import RecordPool
 from tensor2robot.meta_learning.tasks.split import check_names
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
+from tensor2robot.specs.description import Description
 from tensor2robot.specs.structure import flat_specs
 
 _EXTENSION = re.compile(r"(\.(tfrecords?|gz|gzip|z|zz|zlib))+$", re.IGNORECASE)
@@ -80,6 +81,7 @@ class TaskDataset:
         feature_spec: Any,
         label_spec: Any = None,
         episode_window: EpisodeWindow | None = None,
+        description: Description | None = None,
     ) -> Iterator[tuple[TensorSpecStruct, TensorSpecStruct]]:
         """Yields each record of a task, in file order, as (features, labels) of NumPy arrays.
 
@@ -90,12 +92,13 @@ class TaskDataset:
           feature_spec: The specs of one sample.
           label_spec: Likewise.
           episode_window: The history and the action chunk of each step.
+          description: What the streams must mean, such as a model's. Columns come in its order.
 
         Raises:
           DataError: If there is no such task, or a record does not match the specs.
         """
         specs = join_samples(flat_specs(feature_spec), flat_specs(label_spec))
-        pool = self._pool([name_of(name)], specs, episode_window)
+        pool = self._pool([name_of(name)], specs, episode_window, description)
         lengths = pool.layout.lengths
         try:
             for chunk in pool.chunks(1 if lengths is None else lengths.max()).as_numpy_iterator():
@@ -103,14 +106,20 @@ class TaskDataset:
         except tf.errors.OpError as error:
             raise pool.find_fault() or DataError(error.message) from error
 
+    def _describe(self, expected: Description, specs: TensorSpecStruct | None) -> Description:
+        return self._schema.describe(expected, specs and _name_specs(specs))[0]
+
     def _pool(
-        self, names: Sequence[str], specs: TensorSpecStruct, window: EpisodeWindow | None
+        self,
+        names: Sequence[str],
+        specs: TensorSpecStruct,
+        window: EpisodeWindow | None,
+        expected: Description | None,
     ) -> Pool:
         """The named tasks, for specs under `features/` and `labels/`."""
         entries = [entry for name in names for entry in self._entries(name)]
-        joined = join_specs(under(specs, "features"), under(specs, "labels"))
-        joined = present_specs(joined, [self._schema])
-        reader = create_reader(self._schema, joined, window)
+        joined = present_specs(_name_specs(specs), [self._schema])
+        reader = create_reader(self._schema, joined, window, expected)
         reader.check_first_record()  # Indexing has checked every record's frame.
         is_by_step = isinstance(reader, StepReader)
         lengths = np.array([_length(entry, reader) for entry in entries]) if is_by_step else None
@@ -159,6 +168,10 @@ class TaskDataset:
                 *(len(unnamed), key, unnamed[0].place),
             )
         return tasks
+
+
+def _name_specs(specs: TensorSpecStruct) -> Specs:
+    return join_specs(under(specs, "features"), under(specs, "labels"))
 
 
 def _file_names(files: Sequence[RecordFile]) -> dict[RecordFile, str]:

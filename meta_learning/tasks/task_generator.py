@@ -88,7 +88,7 @@ class TaskInputGenerator(PoolInputGenerator):
                 "max_steps_per_episode and pad_to_fixed_size are for models whose samples are "
                 f"steps, but {sequences[0]} is a sequence spec, which takes a whole episode."
             )
-        pool = self._source._pool(names, specs, self.episode_window)
+        pool = self._source._pool(names, specs, self.episode_window, self.describe())
         return cached(pool, specs, self._max_cache_bytes)
 
     def _default_eval_batches(self, mode: str, batch_size: int) -> int:

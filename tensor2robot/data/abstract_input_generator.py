@@ -55,6 +55,7 @@ class AbstractInputGenerator(abc.ABC):
         self._feature_spec: Any = None
         self._label_spec: Any = None
         self._preprocess_fn: Callable[..., Any] | None = None
+        self._expected_description = Description()
         self.episode_window: EpisodeWindow | None = None
 
     @property
@@ -80,7 +81,7 @@ class AbstractInputGenerator(abc.ABC):
         """
 
     def set_specification_from_model(self, t2r_model: Any, mode: str) -> None:
-        """Takes the in-specs, the preprocessing and the episode window from a model.
+        """Takes the in-specs, preprocessing, episode window and description from a model.
 
         Args:
           t2r_model: The model that the batches are for.
@@ -91,6 +92,7 @@ class AbstractInputGenerator(abc.ABC):
         self._label_spec = preprocessor.get_in_label_specification(mode)
         self._preprocess_fn = functools.partial(preprocessor.preprocess, mode=mode)
         self.episode_window = getattr(t2r_model, "episode_window", None)
+        self._expected_description = getattr(t2r_model, "description", None) or Description()
 
     def set_feature_specifications(self, feature_spec: Any) -> None:
         """Sets the features' in-specs, where there is no model.
@@ -145,8 +147,12 @@ class AbstractInputGenerator(abc.ABC):
         return input_fn
 
     def describe(self) -> Description:
-        """Returns what the data's streams mean, by record key. Checkpoints keep it."""
-        return Description()
+        """Returns what the batches' streams mean, by record key. Checkpoints keep it.
+
+        That is the model's description, filled in from the data's. Data whose columns are in
+        another order is reordered, and data that disagrees in other ways raises a `DataError`.
+        """
+        return self._expected_description
 
     def fit_batches(self) -> Iterable[tuple[Any, Any]]:
         """Returns one finite pass over the training data in the in-specs, to fit statistics to."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor2robot.data import pictures
-from tensor2robot.data.descriptions import reorder_columns, to_description
+from tensor2robot.data.descriptions import Orders, reorder_columns, to_description
 from tensor2robot.data.framing import verified_records
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, to_message
 from tensor2robot.data.mismatches import damaged_image, find_mismatches, mismatch_error
@@ -76,7 +76,7 @@ def load_episodes(
       DataError: If the data is missing or damaged, is not episodes, does not match the specs, or
         has no such task.
     """
-    schema, specs = open_episodes(path, step_spec, description)
+    schema, specs = open_episodes(path, step_spec)
     specs = schema.episode_specs(specs)
     stored, counter = schema.as_stored(specs), schema.step_counter(specs)
     last_step_flag = schema.last_step_flag(stored)
@@ -94,7 +94,8 @@ def load_episodes(
             arrays[key] = array[:kept]
         return arrays
 
-    return _read_all(path, schema, specs, read, task, skip_bad_records)
+    _, orders = schema.describe(to_description(description), specs)
+    return _read_all(path, schema, orders, read, task, skip_bad_records)
 
 
 def load_samples(
@@ -105,10 +106,11 @@ def load_samples(
     description: Description | None = None,
 ) -> Iterator[RecordedEpisode]:
     """Like `load_episodes`, but each record's arrays are one sample, as the specs describe it."""
-    schema = Schema(find_record_files(path), to_description(description))
+    schema = Schema(find_record_files(path))
     specs = present_specs(named_specs(spec_structure), [schema])
     parse = functools.partial(_parse, schema=schema, specs=specs, stored=schema.as_stored(specs))
-    return _read_all(path, schema, specs, parse, task, skip_bad_records=False)
+    _, orders = schema.describe(to_description(description), specs)
+    return _read_all(path, schema, orders, parse, task, skip_bad_records=False)
 
 
 def read_description(path: Patterns) -> Description:
@@ -117,7 +119,7 @@ def read_description(path: Patterns) -> Description:
     Raises:
       DataError: If the folders disagree in a way that reordering their columns does not mend.
     """
-    return Schema(find_record_files(path)).description
+    return Schema(find_record_files(path)).describe()[0]
 
 
 def is_episodic(path: Patterns) -> bool:
@@ -125,11 +127,9 @@ def is_episodic(path: Patterns) -> bool:
     return Schema(find_record_files(path)).is_episodic
 
 
-def open_episodes(
-    path: Patterns, step_spec: Any, description: Description | None = None
-) -> tuple[Schema, Specs]:
+def open_episodes(path: Patterns, step_spec: Any) -> tuple[Schema, Specs]:
     """Returns the data set, and those specs of one step that it has values for."""
-    schema = Schema(find_record_files(path), to_description(description))
+    schema = Schema(find_record_files(path))
     if not schema.is_episodic:
         raise DataError(
             f"{schema.first[0].path}: expected episodes (SequenceExamples or RLDS), found single "
@@ -143,7 +143,7 @@ def open_episodes(
 def _read_all(
     path: Patterns,
     schema: Schema,
-    specs: Specs,
+    orders: dict[str, Orders],
     read: Callable[[Any, str], Arrays],
     task: str | None,
     skip_bad_records: bool,
@@ -164,7 +164,6 @@ def _read_all(
 
     count = 0
     for file in schema.files:
-        orders = schema.column_orders(file, specs)
         with skipping():
             for number, record in enumerate(verified_records(file)):
                 place, message = f"{file.path}, record {number}", to_message(record)
@@ -175,7 +174,7 @@ def _read_all(
                     names[name] = None
                     if task in (None, name):
                         steps = read(message, place)
-                        for key, order in orders.items():
+                        for key, order in orders[file.folder].items():
                             steps[key] = reorder_columns(steps[key], order)
                         yield RecordedEpisode(name, steps, place)
                         count += 1

@@ -1,7 +1,7 @@
 """Putting the descriptions of several folders, and then their columns, in one order."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,13 @@ def to_description(given: Description | Mapping[str, Any] | None) -> Description
 
 
 def merge_descriptions(
-    descriptions: Mapping[str, Description], expected: Description | None = None
+    descriptions: Mapping[str, Description],
+    expected: Description | None = None,
+    keys: Collection[str | None] | None = None,
 ) -> tuple[Description, dict[str, Orders]]:
     """Merges descriptions, given by where each is from, in `expected`'s or the first's order.
+
+    If `keys` are given, only those streams have to agree.
 
     Returns:
       The merged description, and for each place how to reorder its columns to that.
@@ -40,6 +44,9 @@ def merge_descriptions(
     """
     merged, orders = expected or Description(), {}
     for where, description in descriptions.items():
+        if keys is not None:
+            kept = sorted(_stream_keys(description) - (_stream_keys(merged) - set(keys)))
+            description = description.select({key: key for key in kept})
         orders[where] = description.column_orders(merged, where)
         parts = {
             key: _reorder_parts(given, key, orders[where], where)
@@ -47,6 +54,12 @@ def merge_descriptions(
         }
         merged = merged.fill(dataclasses.replace(description, parts=parts))
     return merged, orders
+
+
+def _stream_keys(description: Description) -> set[str]:
+    observations = [part.observation for parts in description.parts.values() for part in parts]
+    keys = [*description.columns, *description.parts, *description.cameras, *observations]
+    return {key for key in keys if key}
 
 
 def _reorder_parts(parts: Sequence[Part], key: str, orders: Orders, where: str) -> list[Part]:

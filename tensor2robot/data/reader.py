@@ -8,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot.data import diagnosis, parsing, streams, windows
+from tensor2robot.data.descriptions import Orders
 from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.messages import NOT_AN_EXAMPLE, to_message
+from tensor2robot.data.messages import NOT_AN_EXAMPLE, SequenceExample, to_message
 from tensor2robot.data.mismatches import damaged_image, find_mismatches, mismatch_error
 from tensor2robot.data.parsing import Tensors
 from tensor2robot.data.schema import Schema
@@ -24,9 +25,11 @@ from tensor2robot.data.storage import (
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.specs.array_spec import step_specs
+from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import EpisodeWindow
 
 _SHUFFLE_BYTES, _SHUFFLE_SAMPLES = 2**28, 20_000
+_ORDER = "t2r_column_order/"
 
 
 class RecordReader:
@@ -34,14 +37,25 @@ class RecordReader:
 
     Reading has two stages, so that shuffling, mixing and skipping come before the costly one:
     `samples` streams what is still encoded, and `finish` turns a batch of that into tensors.
+
+    A batch mixes the records of several folders. So where a folder's columns are in another order
+    than `description`'s, that order is appended to each of its records, as one more feature.
+
+    Attributes:
+      description: What the streams mean: the expected one, filled in from the data.
+      suffixes: By folder, what must be appended to its records before they are parsed.
+      reordered: The number of columns under each key that some folder has in another order.
     """
 
     streams_in_step = False
 
-    def __init__(self, schema: Schema, specs: Specs) -> None:
+    def __init__(self, schema: Schema, specs: Specs, expected: Description | None = None) -> None:
         self.schema, self.files, self.specs = schema, schema.files, specs
         self.stored = schema.as_stored(specs)
         self.last_step_flag = schema.last_step_flag(self.stored)
+        self.description, orders = schema.describe(expected, specs)
+        self.suffixes = {folder: _encode_orders(own) for folder, own in orders.items() if own}
+        self.reordered = {key: len(order) for own in orders.values() for key, order in own.items()}
         self.num_skipped = 0
         self._usable: dict[RecordFile, streams.Usable] = {}
 
@@ -72,7 +86,7 @@ class RecordReader:
 
     def records(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         """One pass over the serialised records."""
-        return streams.records(self.files, self._usable, seed, epoch)
+        return streams.records(self.files, self._usable, self.suffixes, seed, epoch)
 
     def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         """One pass over the encoded samples. A `seed` varies the order of the files."""
@@ -101,9 +115,13 @@ class RecordReader:
                 lengths[key] = tf.maximum(length - tf.cast(is_last, tf.int64), 0)
                 steps = tf.RaggedTensor.from_tensor(tensors[key], lengths[key]).to_tensor()
                 tensors[key] = tf.ensure_shape(steps, tensors[key].shape)
-        for key, spec in {} if stored else self.specs.items():
+        if stored:
+            return tensors, lengths
+        for key, spec in self.specs.items():
             if not is_image(spec):
                 tensors[key] = parsing.cast_exactly(tensors[key], spec)
+        for key, size in self.reordered.items():
+            tensors[key] = _reorder_columns(tensors[key], records, key, size)
         return tensors, lengths
 
     def finish(self, batch: Any) -> Tensors:
@@ -153,13 +171,30 @@ class RecordReader:
         return problems
 
 
+def _encode_orders(orders: Orders) -> bytes:
+    """Bytes that add a feature for each order to the record that they are appended to."""
+    message = SequenceExample()
+    for key, order in orders.items():
+        message.context.feature[_ORDER + key].int64_list.value.extend(order)
+    return bytes(message.SerializeToString())
+
+
+def _reorder_columns(values: tf.Tensor, records: tf.Tensor, key: str, size: int) -> tf.Tensor:
+    feature = tf.io.FixedLenFeature([size], tf.int64, default_value=list(range(size)))
+    orders = tf.io.parse_example(records, {_ORDER + key: feature})[_ORDER + key]
+    shape = tf.shape(values)
+    rows = tf.reshape(values, [shape[0], tf.reduce_prod(shape[1:]) // size, size])
+    reordered = tf.reshape(tf.gather(rows, orders, axis=2, batch_dims=1), shape)
+    return tf.ensure_shape(reordered, values.shape)
+
+
 class EpisodeReader(RecordReader):
     """Reads each record as an episode, by per-step specs. A per-episode value repeats each step."""
 
     streams_in_step = True
 
-    def __init__(self, schema: Schema, specs: Specs) -> None:
-        super().__init__(schema, schema.episode_specs(specs))
+    def __init__(self, schema: Schema, specs: Specs, expected: Description | None = None) -> None:
+        super().__init__(schema, schema.episode_specs(specs), expected)
         self._counter = schema.step_counter(self.specs)
 
     def parse_episode(self, record: tf.Tensor) -> Tensors:
@@ -212,9 +247,15 @@ def _touch_all(steps: tf.Tensor, key: str, specs: Specs) -> tf.Tensor:
 class StepReader(EpisodeReader):
     """Reads each step of each episode as one sample, with its history and its action chunk."""
 
-    def __init__(self, schema: Schema, specs: Specs, window: EpisodeWindow | None) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        specs: Specs,
+        window: EpisodeWindow | None,
+        expected: Description | None = None,
+    ) -> None:
         self._sample_specs, self._window = specs, window
-        super().__init__(schema, step_specs(*split_groups(specs), window))
+        super().__init__(schema, step_specs(*split_groups(specs), window), expected)
         self.last_step_flag = schema.last_step_flag(self.stored, is_training_data=True)
 
     def parse_samples(self, record: tf.Tensor, steps: tf.Tensor | None = None) -> Tensors:
@@ -250,11 +291,15 @@ class StepReader(EpisodeReader):
         return parsing.decode(batch, self._sample_specs)
 
 
-def create_reader(schema: Schema, specs: Specs, window: EpisodeWindow | None) -> RecordReader:
+def create_reader(
+    schema: Schema, specs: Specs, window: EpisodeWindow | None, expected: Description | None = None
+) -> RecordReader:
     """Returns a reader of steps if the data is episodes and the joined specs describe steps."""
     by_step = (
         schema.is_episodic
         and not any(spec.is_sequence for spec in specs.values())
         and not all(schema.is_per_episode(spec.name) for spec in specs.values())
     )
-    return StepReader(schema, specs, window) if by_step else RecordReader(schema, specs)
+    if by_step:
+        return StepReader(schema, specs, window, expected)
+    return RecordReader(schema, specs, expected)

@@ -21,6 +21,7 @@ from tensor2robot.data.schema import Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files, split_patterns
 from tensor2robot.data.storage import Specs, join_specs
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
+from tensor2robot.specs.description import Description
 
 
 @gin.configurable
@@ -86,6 +87,13 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         batches = samples.batch(request.batch_size, request.drop_remainder)
         return streams.map_batches(batches, finish)
 
+    def describe(self) -> Description:
+        if self._feature_spec is not None:
+            return self._open()[-1].description
+        patterns = [patterns for patterns, _ in self._sources({})]
+        patterns += (self._dataset_map or {}).values()
+        return Schema(find_record_files(patterns)).describe()[0]
+
     def fit_batches(self) -> tf.data.Dataset:
         return ExplainedDataset(self.create_dataset("eval"), self._first_fault)
 
@@ -119,13 +127,15 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
     def _open(self) -> list[RecordReader]:
         specs = join_specs(self._feature_spec, self._label_spec)
         sources = [(self._find_files(patterns), part) for patterns, part in self._sources(specs)]
+        expected = self._expected_description
         # Each evaluation opens its data anew, and need not check unchanged files again.
-        if (purpose := repr((sources, self.episode_window))) != self._opened_for:
+        if (purpose := repr((sources, self.episode_window, expected))) != self._opened_for:
             schemas = [Schema(files) for files, _ in sources]
             readers = []
             for schema, (_, part) in zip(schemas, sources, strict=True):
                 part = present_specs(part, [schema] if self._dataset_map else schemas)
-                readers.append(create_reader(schema, part, self.episode_window))
+                readers.append(create_reader(schema, part, self.episode_window, expected))
+                expected = readers[-1].description
                 readers[-1].check(self._skip_bad_records)
             self._readers, self._opened_for = readers, purpose
         return self._readers
@@ -229,6 +239,9 @@ class WeightedRecordInputGenerator(DefaultRecordInputGenerator):
                 f"Cannot mix {self._groups}: expected all to be episodes that are read by step, or "
                 "all to be records of one format"
             )
+        if type(readers[0]) is RecordReader:  # It parses the others' records too.
+            for reader in readers[1:]:
+                readers[0].reordered |= reader.reordered
         if not request.is_training:
             return functools.reduce(tf.data.Dataset.concatenate, [r.samples() for r in readers])
         seed = request.seed if self._seed is None else self._seed

@@ -45,10 +45,9 @@ class Schema:
     Attributes:
       declared: The specs in the sidecars, ours or RLDS's, by the key that users name them with.
       flat_steps: Whether episodes lie as in RLDS, and not in feature lists.
-      description: What the streams mean: `expected`, filled in from the folders.
     """
 
-    def __init__(self, files: Sequence[RecordFile], expected: Description | None = None) -> None:
+    def __init__(self, files: Sequence[RecordFile]) -> None:
         self.files = files
         self._descriptions: dict[str, Description] = {}
         self.flat_steps = False
@@ -67,16 +66,25 @@ class Schema:
         for key, spec in list(self.declared.items()):
             if spec.data_format == FLOAT_PNG and None in spec.shape:
                 self._measure(key)
-        self.description, self._orders = merge_descriptions(self._descriptions, expected)
 
-    def column_orders(self, file: RecordFile, specs: Specs) -> Orders:
-        """How to put a file's columns in the order of `description`, by the specs' keys."""
-        orders = {}
-        for key, spec in specs.items():
-            if order := self._orders.get(file.folder, {}).get(str(spec.name)):
-                check_reorderable(spec, order, file.folder)
-                orders[key] = order
-        return orders
+    def describe(
+        self, expected: Description | None = None, specs: Specs | None = None
+    ) -> tuple[Description, dict[str, Orders]]:
+        """Fills in `expected` from the folders, or raises if they disagree on what `specs` read.
+
+        Returns:
+          That description, and for each folder how to put its columns in the same order, by the
+          specs' keys.
+        """
+        names = None if specs is None else {spec.name for spec in specs.values()}
+        description, orders = merge_descriptions(self._descriptions, expected, names)
+        by_key: dict[str, Orders] = {file.folder: {} for file in self.files}
+        for folder, by_name in orders.items():
+            for key, spec in (specs or {}).items():
+                if order := by_name.get(str(spec.name)):
+                    check_reorderable(spec, order, folder)
+                    by_key[folder][key] = order
+        return description, by_key
 
     def _read_declared(self, folder: str, names: Sequence[str]) -> Specs:
         features_file = os.path.join(folder, rlds.FEATURES_FILE)

@@ -44,10 +44,14 @@ def epochs(one_epoch: Callable[[tf.Tensor], tf.data.Dataset]) -> tf.data.Dataset
 def records(
     files: Sequence[RecordFile],
     usable: Mapping[RecordFile, Usable],
+    suffixes: Mapping[str, bytes],
     seed: int | None = None,
     epoch: Any = 0,
 ) -> tf.data.Dataset:
-    """One pass: in order, or with a `seed` from several files at once, in a shuffled order."""
+    """One pass: in order, or with a `seed` from several files at once, in a shuffled order.
+
+    Each record ends with its folder's entry in `suffixes`, if there is one.
+    """
     parts = [usable.get(file, Usable(-1)) for file in files]
     bad_offsets = tf.cumsum([0] + [len(part.bad) for part in parts])
     bad = tf.constant([index for part in parts for index in part.bad], tf.int64)
@@ -55,6 +59,7 @@ def records(
         (
             [file.path for file in files],
             [file.compression for file in files],
+            [suffixes.get(file.folder, b"") for file in files],
             tf.constant([part.readable for part in parts], tf.int64),
             bad_offsets[:-1],
             bad_offsets[1:],
@@ -62,11 +67,15 @@ def records(
     )
 
     @plain
-    def read(path: Any, compression: Any, readable: Any, start: Any, end: Any) -> tf.data.Dataset:
+    def read(
+        path: Any, compression: Any, suffix: Any, readable: Any, start: Any, end: Any
+    ) -> tf.data.Dataset:
         variant = tf.raw_ops.TFRecordDataset(
             filenames=path, compression_type=compression, buffer_size=_READ_BUFFER_BYTES
         )  # `tf.data.TFRecordDataset` wraps this in a `flat_map`, which every record pays for.
         dataset = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+        if suffixes:
+            dataset = dataset.map(plain(lambda record: record + suffix))
         if not usable:
             return dataset
         numbered = dataset.take(readable).enumerate()

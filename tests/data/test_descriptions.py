@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import tensor2robot as t2r
+from tensor2robot import data
 from tensor2robot.data import EpisodeWriter, load_episodes, read_description
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.specs.description import Description, Part
@@ -62,3 +64,60 @@ def test_a_description_must_fit_the_steps(tmp_path):
         record(tmp_path, cameras={"wrist": {"size": (8, 8)}})
     with pytest.raises(ConfigError, match="rate"):
         record(tmp_path, rate=30)
+
+
+def model(description=None):
+    result = t2r.GeneralRegressionModel({"joints": {"shape": [3]}}, {"action": {"shape": [3]}})
+    result.description = description or Description()
+    return result
+
+
+@pytest.fixture
+def folders(tmp_path):
+    return [record(tmp_path / "a"), record(tmp_path / "b", ("grip", "pan", "elbow"))]
+
+
+@pytest.mark.both_engines
+@pytest.mark.parametrize("is_sequence", [False, True])
+@pytest.mark.parametrize("kind", ["Default", "Weighted"])
+def test_record_generators_reorder_each_folder(folders, kind, is_sequence):
+    generator = getattr(data, f"{kind}RecordInputGenerator")(folders, batch_size=16)
+    assert generator.describe().columns["joints"] == tuple(POSE)
+    generator.set_feature_specifications(
+        {"q": t2r.ExtendedTensorSpec(3, "float32", "joints", is_sequence=is_sequence)}
+    )
+    for mode in ("train", "eval"):
+        features, _ = next(generator.create_dataset(mode).as_numpy_iterator())
+        assert np.all(features["q"] == [1, 2, 3])
+
+
+def test_a_models_description_decides_the_order(folders):
+    generator = data.DefaultRecordInputGenerator(folders)
+    generator.set_specification_from_model(
+        model(description=Description(columns={"action": ["elbow", "grip", "pan"]})), "eval"
+    )
+    assert generator.describe().fps == 30
+    ((features, labels),) = generator.create_dataset("eval").as_numpy_iterator()
+    assert np.all(features["joints"] == [1, 2, 3]) and np.all(labels["action"] == [-2, -3, -1])
+    generator.set_specification_from_model(model(description=Description(fps=10)), "eval")
+    with pytest.raises(DataError, match="10 steps a second, found 30"):
+        generator.describe()
+
+
+@pytest.mark.parametrize("max_cache_bytes", [0, 2**20])
+def test_tasks_are_drawn_in_one_order(folders, max_cache_bytes):
+    meta = t2r.meta_learning
+    generator = meta.TaskInputGenerator(folders, batch_size=2, max_cache_bytes=max_cache_bytes)
+    generator.set_specification_from_model(meta.TaskModel(model(), meta.KernelLearner()), "train")
+    assert generator.describe().fps == 30
+    features, labels = next(generator.create_dataset("train").as_numpy_iterator())
+    assert np.all(features["condition/features/joints"] == [1, 2, 3])
+    assert np.all(labels["action"] == [-1, -2, -3])
+
+
+def test_only_the_streams_that_are_read_must_agree(tmp_path):
+    other = {"joints": list(POSE), "action": ["x", "y", "z"]}
+    folders = [record(tmp_path / "a"), record(tmp_path / "b", columns=other)]
+    assert len(list(load_episodes(folders, {"joints": {"shape": [3]}}))) == 2
+    with pytest.raises(DataError, match="'action' to have the columns"):
+        data.read_episodes(folders)
