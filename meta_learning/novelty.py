@@ -5,15 +5,15 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot.meta_learning.samples import choose
-from tensor2robot.meta_learning.task_map import count_of
 from tensor2robot.models import TaskState
-
-MAX_SAMPLES = 2000
+from tensor2robot.models.adaptive_model import thinned
 
 _EMBEDDINGS, _SCALE = "novelty/embeddings", "novelty/scale"
-_NEIGHBOURHOOD = 10  # Samples within a tenth of the demonstrations of each other count as related.
-_EXCEPTIONS = 50  # One demonstrated sample in this many is further from the rest than the scale.
-_FAR = 1e30
+_SAMPLES_FOR_SCALE = 1000
+_SAME_PLACE = 0.002  # Of the largest distance between two samples.
+_NEAR_CENTRE = 0.06  # Of the largest distance from the centre.
+_SAME_DIRECTION = 0.7  # A cosine: about 45 degrees.
+_TYPICAL = 0.41  # A quantile, below the median since corrections only ever add long reaches.
 
 
 def squared_distances(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
@@ -36,23 +36,56 @@ def squared_distances(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     return tf.nn.relu(tf.matmul(left, right, transpose_b=True))
 
 
-def fit(embeddings: tf.Tensor, is_shown: Any) -> TaskState:
-    """Keeps the demonstrations' embeddings, and how far such a sample lies from unrelated ones.
-
-    A step's neighbours in its own episode are always near it, and say nothing of how far a new
-    episode will be. So each sample is measured to those that were recorded well apart from it.
-    """
-    count = count_of({"": embeddings})
-    order = tf.range(count)
-    is_apart = tf.abs(order[:, None] - order) > count // _NEIGHBOURHOOD
-    nearest = tf.reduce_min(tf.where(is_apart, squared_distances(embeddings, embeddings), _FAR), 1)
-    nearest = tf.where(nearest < _FAR, nearest, 0)
-    usual = tf.reduce_min(tf.math.top_k(nearest, 1 + count // _EXCEPTIONS).values)
+def fit(embeddings: tf.Tensor, has_demonstrations: Any) -> TaskState:
+    """Keeps every demonstrated sample's embedding, and the distance that is a novelty of 1."""
     # With one sample, or copies of one, anything but rounding is new.
-    floor = 1e-5 * tf.reduce_max(tf.reduce_sum(embeddings * embeddings, -1)) + 1e-12
-    scale = tf.sqrt(tf.maximum(usual, floor))
+    rounding = tf.sqrt(1e-5 * tf.reduce_max(tf.reduce_sum(embeddings * embeddings, -1)) + 1e-12)
+    scale = tf.maximum(_measure_scale(thinned({"": embeddings}, _SAMPLES_FOR_SCALE)[""]), rounding)
     # With no demonstrations, the stand-in moves away, so that everything is new.
-    return {_EMBEDDINGS: choose(is_shown, embeddings, embeddings + 1e6 * scale), _SCALE: scale}
+    known = choose(has_demonstrations, embeddings, embeddings + 1e6 * scale)
+    return {_EMBEDDINGS: known, _SCALE: scale}
+
+
+def _measure_scale(embeddings: tf.Tensor) -> tf.Tensor:
+    """Up to one and a half times as far as the demonstrations reach from their centre.
+
+    A new episode may start on a side where none of five did, so the scale is their whole reach and
+    not the gaps between them. Reach is a largest distance, which order, repeats and rest do not
+    change. A direction that reaches over twice as far as a typical one is left out: it is a distant
+    correction, which must make only its own surroundings known.
+    """
+
+    def mask(condition: tf.Tensor) -> tf.Tensor:
+        return tf.cast(condition, embeddings.dtype)
+
+    # The centre is the sample nearest to all others, with repeats of a sample sharing one vote.
+    distances = tf.sqrt(squared_distances(embeddings, embeddings))
+    votes = 1 / tf.maximum(
+        tf.reduce_sum(mask(distances <= _SAME_PLACE * tf.reduce_max(distances)), 1), 1
+    )
+    centre = tf.argmin(tf.reduce_sum(distances * votes, 1), 0, tf.int32)
+    offsets = embeddings - tf.gather(embeddings, centre)
+    radii = tf.sqrt(tf.reduce_sum(offsets * offsets, 1))
+    furthest = tf.reduce_max(radii)
+
+    # Near the centre, a direction is only noise.
+    has_direction = mask(radii > _NEAR_CENTRE * furthest)
+    directions = offsets * (has_direction / tf.maximum(radii, 1e-12))[:, None]
+    is_aligned = mask(tf.matmul(directions, directions, transpose_b=True) > _SAME_DIRECTION)
+    reaches = tf.reduce_max(is_aligned * radii, 1)
+
+    # Each direction has one vote, however many samples lie along it.
+    votes *= has_direction / tf.maximum(tf.reduce_sum(is_aligned * votes, 1), 1e-6)
+    votes_up_to = tf.reduce_sum(mask(reaches[:, None] >= reaches) * votes, 1)
+    is_enough = votes_up_to >= _TYPICAL * tf.reduce_sum(votes)
+    typical = tf.reduce_min(tf.where(is_enough, reaches, furthest))
+    radii *= mask(tf.maximum(reaches, radii) <= 2 * typical)
+    reach = tf.reduce_max(radii)
+
+    # Demonstrations that all keep to one line get a narrower margin, which still allows for drift.
+    cosines = tf.reduce_sum(directions * tf.gather(directions, tf.argmax(radii, 0, tf.int32)), 1)
+    width = tf.reduce_max(radii * has_direction * tf.sqrt(tf.nn.relu(1 - cosines * cosines)))
+    return tf.maximum(tf.minimum(1.5 * reach, 0.5 * reach + 3 * width), 0.2 * furthest)
 
 
 def is_fitted(state: TaskState) -> bool:

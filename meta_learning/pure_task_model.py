@@ -127,8 +127,7 @@ class PureTaskModel(PureModel):
             context.statistics = under(state, STATISTICS)
             embeddings = self._learner.embed(context, shown) if with_novelty else None
         if embeddings is not None:
-            some = thinned({"": embeddings}, novelty.MAX_SAMPLES)[""]
-            state |= novelty.fit(some, samples.any)
+            state |= novelty.fit(embeddings, samples.any)
         if self._learner.max_samples is not None:
             used = tf.minimum(count_of(features), self._learner.max_samples)
             state[f"{REPORT_PREFIX}samples_used"] = used

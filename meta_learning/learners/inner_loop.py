@@ -68,7 +68,7 @@ class InnerLoopLearner(Learner):
             **prefixed(kept.weights, _WEIGHTS),
             **prefixed(kept.statistics, STATISTICS),
             f"{REPORT_PREFIX}best_step": kept.number,
-            f"{REPORT_PREFIX}diverged": has_diverged(steps[-1], kept),
+            f"{REPORT_PREFIX}diverged": self._has_diverged(context, steps, kept),
             f"{REPORT_PREFIX}condition_loss": kept.loss,
         }
 
@@ -132,7 +132,7 @@ class InnerLoopLearner(Learner):
         results |= prefixed(side.padded(adapted.outputs), ADAPTED_OUTPUT)
         results |= prefixed(side.padded(predict(first, INNER, 0).outputs), UNADAPTED_OUTPUT)
         if context.mode == "eval":
-            results[task_pass.DIVERGED] = has_diverged(taken[-1], last)
+            results[task_pass.DIVERGED] = self._has_diverged(context, taken, last)
         if context.mode != "infer":
             results[task_pass.INNER_LOSSES] = tf.stack([step.loss for step in steps])
             results |= prefixed(first.statistics, task_pass.TRAINING_STATISTICS)
@@ -202,6 +202,18 @@ class InnerLoopLearner(Learner):
             kept.append(choose(is_better, step, kept[-1]))
         return kept
 
+    def _has_diverged(self, context: TaskContext, steps: list[Step], kept: Step) -> tf.Tensor:
+        """Whether a step blew up, and the kept weights are hardly better than the first ones."""
+        before = steps[0].loss
+        is_steady = self.keep_best_step and not context.survey.has_random_loss
+        limit = before + (1.0 if is_steady else _CHANCE) * tf.abs(before)
+        failures = sum(tf.where(step.loss <= limit, 0, 1) for step in steps[1:])
+        last = steps[-1]
+        failures += _count_not_finite([last.weights, last.statistics, last.loss])
+        failures += tf.maximum(last.outputs_not_finite - steps[0].outputs_not_finite, 0)
+        # No `logical_not` here: Grappler would turn it into `>=`, which NaN fails too.
+        return tf.where(kept.loss < before - 0.1 * tf.abs(before), 0, failures) > 0
+
 
 def _take_step(
     loop: InnerLoop, index: int, condition: Condition, weights: Weights, learned: Weights
@@ -215,10 +227,3 @@ def _count_not_finite(structure: Any) -> tf.Tensor:
     return sum(
         (tf.reduce_sum(tf.where(tf.abs(x) <= tf.float32.max, 0, 1)) for x in floats), tf.constant(0)
     )
-
-
-def has_diverged(last: Step, kept: Step) -> tf.Tensor:
-    """Whether the last step was set aside for more than rounding noise."""
-    is_close = tf.abs(last.loss - kept.loss) < 1e-3 * tf.abs(kept.loss)
-    # No `logical_not` here: Grappler would turn it into `>=`, which NaN fails too.
-    return tf.not_equal(tf.where(is_close, last.number, kept.number), last.number)

@@ -237,6 +237,22 @@ class TestDivergence:
         assert state["report/diverged"] and 0 < state["report/best_step"] < 40
         assert np.isfinite(state["weights/kernel"]).all()
 
+    @pytest.mark.parametrize("jump", [0.05, 100.0])
+    def test_a_worse_last_step_after_a_descent_is_no_divergence(self, jump):
+        class Overshooting(MAMLInnerLoopGradientDescent):
+            def step(self, condition, weights, learned, index):
+                stepped = super().step(condition, weights, learned, index)
+                return {path: w + jump * (index == 4) for path, w in stepped.items()}
+
+        state = line(loop=Overshooting(0.004), num_test_inner_loop_steps=5).adapt_fn(*self.DEMO)
+        assert state["report/best_step"] == 4 and not state["report/diverged"]
+
+    @pytest.mark.parametrize("keep_best_step", [True, False])
+    @pytest.mark.parametrize(("rate", "diverged"), [(0.0, False), (0.0105, False), (0.1, True)])
+    def test_a_slight_rise_is_noise_and_a_large_one_is_not(self, keep_best_step, rate, diverged):
+        state = line(rate=rate, keep_best_step=keep_best_step).adapt_fn(*self.DEMO)
+        assert state["report/diverged"] == diverged  # The loss grows 1, 1.21 and 361 times.
+
     def test_more_steps_at_test_time_continue_the_descent(self):
         state = line(rate=0.001, num_test_inner_loop_steps=3).adapt_fn(*self.DEMO)
         np.testing.assert_allclose(state["weights/kernel"], [[0.1 * (1 - 0.8**3)]], rtol=1e-5)

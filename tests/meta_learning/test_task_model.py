@@ -112,8 +112,8 @@ def test_novelty_is_below_one_on_new_episodes_and_above_it_away_from_them(wrap):
         return model.act_fn(state, {"state": episode(offset)})["novelty"].numpy()
 
     assert novelty(0.1).max() < 0.1
-    assert 0.2 < np.median(novelty(0.125)) < novelty(0.125).max() < 1
-    assert novelty(0.4).min() > 1
+    assert novelty(0.1).max() < np.median(novelty(0.125)) < novelty(0.4).max() < 1
+    assert novelty(4).min() > 1
 
 
 def test_a_learner_with_no_fixed_embedding_gives_no_novelty():
