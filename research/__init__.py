@@ -1,7 +1,8 @@
-"""Whole systems, one folder each, built from the library's public parts."""
+"""Whole systems, one folder each, built on the library."""
 
 # Each experiment's folder and summary. The folder holds `configs/<name>.gin`, and its package has
-# `run_<name>(out, seed)`, which returns the metrics.
+# `run_<name>(out, seed)`, which returns the metrics. It does not make again what the folder `out`
+# holds. Its `subset` is "test", or "validation" to tune settings.
 EXPERIMENTS = {
     "pose_env": ("pose_env", "a camera policy corrects its calibration from 4 demonstrations"),
     "sinusoid": ("sinusoid", "few-shot regression with MAML, Meta-SGD and a ridge head"),
@@ -12,8 +13,8 @@ EXPERIMENTS = {
     "wtl": ("vrgripper", "watch a demonstration, try, and learn what it did not show"),
     "metaworld_few_shot": ("metaworld", "Meta-World: five demonstrations, beside fine-tuning"),
     "metaworld_ml1": ("metaworld", "Meta-World: find the hidden goal from one demonstration"),
-    "metaworld_ml10": ("metaworld", "Meta-World: new kinds of task from five demonstrations"),
-    "metaworld_pixels": ("metaworld", "Meta-World: the same five new kinds, from one camera"),
+    "metaworld_ml10": ("metaworld", "Meta-World: new task types from five demonstrations"),
+    "metaworld_pixels": ("metaworld", "Meta-World: the same five new types, from one camera"),
     "pusht": ("pusht", "Push-T from state: a flow head beside a squared-error one"),
     "pusht_image": ("pusht", "the same from pictures, with a frozen ResNet"),
     "franka": ("franka", "predict a real arm's next move in a new task, from three episodes"),

@@ -22,7 +22,7 @@ class InDimLight(_Shifted):
     """A policy whose `image` is 40% darker."""
 
     def sample_action(self, observation: Any, explore_prob: Any = None) -> tuple[Any, Any]:
-        return self._policy.sample_action(observation | {"image": dimmed(observation["image"])})
+        return self._policy.sample_action(observation | {"image": dim(observation["image"])})
 
 
 @gin.configurable
@@ -42,6 +42,6 @@ class Late(_Shifted):
         return self._policy.sample_action(self._seen[0])
 
 
-def dimmed(image: np.ndarray) -> np.ndarray:
+def dim(image: np.ndarray) -> np.ndarray:
     """A uint8 picture in that light."""
     return (DIM * image + 0.5).astype(np.uint8)

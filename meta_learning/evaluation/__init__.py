@@ -1,5 +1,6 @@
-"""Scoring a model on recorded tasks that it has not trained on, beside controls."""
+"""Scoring a model on recorded tasks that it has not trained on, beside baselines."""
 
-import lazy_loader
+from tensor2robot.meta_learning.evaluation.fine_tuning import FineTuner, FineTuningControl
+from tensor2robot.meta_learning.evaluation.recorded_tasks import evaluate_recorded_tasks
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["FineTuner", "FineTuningControl", "evaluate_recorded_tasks"]

@@ -1,15 +1,80 @@
-"""One task's records: which are shown, which are asked about, and the error on those."""
+"""Reading a task's records, dividing them, and measuring the error of predictions."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensor2robot.errors import DataError
+from tensor2robot.errors import ConfigError, DataError, SpecError, check_choice
 from tensor2robot.meta_learning.tasks import TaskDataset
+from tensor2robot.policies.outputs import DEFAULT_OUTPUT
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
+from tensor2robot.specs.window import CHUNK_MASK
+
+Values = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class SquaredError:
+    """The mean squared difference over every number of every label, in the labels' units.
+
+    `evaluate_recorded_tasks` describes the keys. `action_labels` must be scored; None means all.
+    """
+
+    output_key: str | None
+    label_key: str | Sequence[str] | None
+    action_labels: Sequence[str] | None = None
+
+    def __call__(self, outputs: Values, labels: Values) -> float:
+        errors = self.by_label(outputs, labels)
+        return float(np.average(list(errors.values()), weights=[labels[k].size for k in errors]))
+
+    def by_label(self, outputs: Values, labels: Values) -> dict[str, float]:
+        """Each scored label's own mean."""
+        errors = {}
+        for label_key, output_key in self.pairs(outputs, labels).items():
+            label, output = labels[label_key], outputs[output_key]
+            if label.size != output.size:
+                raise SpecError(
+                    f"Cannot compare the output {output_key!r} {list(output.shape)} with the label "
+                    f"{label_key!r} {list(label.shape)}. Set output_key and label_key, or an "
+                    "error_fn."
+                )
+            squares = np.square(output.reshape(label.shape).astype(np.float64) - label)
+            mask = labels.get(CHUNK_MASK, np.ones(len(label)))
+            means = squares.reshape(*mask.shape, -1).mean(-1)
+            errors[label_key] = float(np.average(means, weights=mask))
+        return errors
+
+    def pairs(self, outputs: Values, labels: Values) -> dict[str, str]:
+        """The key of the prediction for each label that is scored."""
+        known = [key for key in labels if key != CHUNK_MASK]
+        if self.label_key:
+            wanted = [self.label_key] if isinstance(self.label_key, str) else list(self.label_key)
+        elif self.output_key in known:
+            wanted = [str(self.output_key)]
+        else:
+            wanted = list(self.action_labels or known)
+        for key in wanted:
+            check_choice("label_key", key, known)
+        pairs = {key: key for key in wanted}
+        if len(wanted) == 1:
+            usual = wanted[0] if wanted[0] in outputs else DEFAULT_OUTPUT
+            key = self.output_key or (next(iter(outputs)) if len(outputs) == 1 else usual)
+            pairs = {wanted[0]: check_choice("output_key", key, list(outputs))}
+        elif self.output_key or not pairs.keys() <= outputs.keys():
+            raise ConfigError(
+                f"Expected a prediction named after each of the labels {wanted}, found "
+                f"{[self.output_key] if self.output_key else list(outputs)}. To score only some of "
+                "them, set evaluate_recorded_tasks.label_key, or --label_key."
+            )
+        if self.label_key or self.output_key:
+            return pairs
+        return pairs | {key: key for key in known if key in outputs}
+
 
 Record = tuple[Arrays, Arrays]
 Predict = Callable[[Arrays], Mapping[str, np.ndarray]]
@@ -36,14 +101,12 @@ class Scorer:
         """Raises unless each task has a record to spare for scoring."""
         for name in names:
             if (count := self.dataset.count(name)) <= most_demos:
-                fewer = (
-                    f"Ask for at most {count - 1} demonstrations, or leave"
-                    if count > 1
-                    else "Leave"
-                )
+                fix = "Leave the task out."
+                if count > 1:
+                    fix = f"Ask for at most {count - 1} demonstrations, or leave the task out."
                 raise DataError(
-                    f"Task {name!r}: expected {most_demos} records to show and more to score on, "
-                    f"found {count}. {fewer} the task out."
+                    f"Task {name!r}: expected {most_demos} records to adapt on and more to score "
+                    f"on, found {count}. {fix}"
                 )
 
     def order(self, name: str, draw: int) -> list[int]:
@@ -63,12 +126,12 @@ class Scorer:
         step = _BATCH_SIZE if set(sizes) == {1} and len(shapes) == 1 else 1
         for start in range(0, len(records), step):
             group = records[start : start + step]
-            outputs = _in_batches(predict, joined(group)[0])
+            outputs = _predict_in_batches(predict, join_records(group)[0])
             for index in range(len(group)):
                 yield {k: v[index : index + 1] for k, v in outputs.items()} if step > 1 else outputs
 
 
-def joined(records: Sequence[Record]) -> Record:
+def join_records(records: Sequence[Record]) -> Record:
     """The records' samples as one batch. Sequences are padded with zeros to the longest."""
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:
@@ -91,7 +154,7 @@ def _size(batch: Arrays) -> int:
     return len(next(iter(batch.values())))
 
 
-def _in_batches(predict: Predict, features: Arrays) -> Arrays:
+def _predict_in_batches(predict: Predict, features: Arrays) -> Arrays:
     parts = [
         predict({key: value[start : start + _BATCH_SIZE] for key, value in features.items()})
         for start in range(0, _size(features), _BATCH_SIZE)

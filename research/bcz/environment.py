@@ -10,8 +10,8 @@ import numpy as np
 from tensor2robot.errors import check_choice
 from tensor2robot.research.simulation import GRIPPER, RayCamera, Scene, Thing
 from tensor2robot.research.simulation.environment import TabletopEnv, observation_space
-from tensor2robot.research.simulation.things import COLORS, scatter, shapes_of
-from tensor2robot.research.simulation.tools import FLOOR, OPEN
+from tensor2robot.research.simulation.scene import FLOOR, OPEN
+from tensor2robot.research.simulation.things import COLORS, list_shapes, scatter
 
 SKILLS = {
     "lift": ("pick up the {} {}", "lift the {} {}", "raise the {} {} into the air"),
@@ -38,7 +38,7 @@ class Task(NamedTuple):
         return [form.format(self.color, n) for form in SKILLS[self.skill] for n in _NOUNS]
 
 
-def tasks_of(subset: str) -> list[Task]:
+def list_tasks(subset: str) -> list[Task]:
     """Of 24 tasks, "validation" and "test" each have one of every skill, and "train" the rest."""
     pairs = itertools.product(enumerate(SKILLS), enumerate(COLORS))
     owner = {0: "test", 3: "validation"}
@@ -57,7 +57,6 @@ class InstructionEnv(TabletopEnv):
 
     Args:
       subset: Whose shapes and, for `reset_task`, tasks to use: "train", "validation" or "test".
-      image_size: The camera's height and width.
     """
 
     view = RayCamera(pitch=80, distance=1.0, field_of_view=24, size=160, target=(0, 0.02, 0))
@@ -67,8 +66,8 @@ class InstructionEnv(TabletopEnv):
         self.observation_space = observation_space(image_size, xyz=3, sensed_close=1)
         low, high = np.array([[-0.22, -0.22, FLOOR, 0], [0.22, 0.22, _HIGH, 1]], np.float32)
         self.action_space = gymnasium.spaces.Box(low, high)
-        self._camera, self._shapes = self.resized_view(image_size), shapes_of(subset)
-        self._tasks = tasks_of(subset)
+        self._camera, self._shapes = self.resized_view(image_size), list_shapes(subset)
+        self._tasks = list_tasks(subset)
         self.task = self._tasks[0]
         self.colors: list[str] = []
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gin
 import keras
@@ -11,11 +11,102 @@ import tensorflow as tf
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.models import AbstractT2RModel, weighted_mean
-from tensor2robot.preprocessors import AbstractPreprocessor
-from tensor2robot.research.bcz.components import GRIPPER, LOSSES, QUATERNION, Component
+from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
 from tensor2robot.research.bcz.network import FilmResNetTorso, MultiHeadMLP
-from tensor2robot.research.bcz.preprocessor import BCZPreprocessor
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
+
+GRIPPER, QUATERNION = "target_close", "quaternion"
+
+
+def _huber(error: tf.Tensor, delta: float) -> tf.Tensor:
+    size = tf.abs(error)
+    return tf.where(size <= delta, error**2 / 2, delta * (size - delta / 2))
+
+
+LOSSES: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
+    "huber": _huber,
+    "mse": lambda error, _: error**2,
+}
+
+
+def quaternion_product(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """The rotation `second` followed by `first`, for [..., 4] quaternions in x, y, z, w order."""
+    first, second = first + 0 * second, second + 0 * first
+    (u, s), (v, t) = (tf.split(q, [3, 1], -1) for q in (first, second))
+    scalar = s * t - tf.reduce_sum(u * v, -1, keepdims=True)
+    return tf.concat([s * v + t * u + tf.linalg.cross(u, v), scalar], -1)
+
+
+class Component(NamedTuple):
+    """A part of an action. "quaternion" and "target_close" are special names.
+
+    Attributes:
+      name: In the specs' keys.
+      size: Its length.
+      is_residual: Whether labels and predictions are relative to its present value.
+      weight: In the loss.
+      scale: Its usual magnitude. The network works in units of this.
+    """
+
+    name: str
+    size: int
+    is_residual: bool = False
+    weight: float = 1.0
+    scale: float = 1.0
+
+    @property
+    def key(self) -> str:
+        """Of its label and its raw prediction."""
+        return f"{self.name}_residual" if self.is_residual else self.name
+
+    def absolute(self, raw: tf.Tensor, present: tf.Tensor | None) -> tf.Tensor:
+        """A [B, W, size] prediction as a pose. `present` is [B, size] if it is a residual."""
+        if self.name == GRIPPER:
+            return tf.sigmoid(raw)
+        if self.name == QUATERNION:
+            unit = tf.nn.l2_normalize(raw, -1)
+            return unit if present is None else quaternion_product(unit, present[:, None])
+        return raw if present is None else raw + present[:, None]
+
+    def losses(self, raw: tf.Tensor, labels: tf.Tensor, name: str, delta: float) -> tf.Tensor:
+        """Each number's loss: by `LOSSES[name]`, or for the gripper's logit the log loss."""
+        if self.name == GRIPPER:
+            return tf.nn.sigmoid_cross_entropy_with_logits(labels, raw)
+        if self.name == QUATERNION:  # q and −q are one rotation.
+            raw = tf.nn.l2_normalize(raw, -1)
+            labels = tf.where(tf.reduce_sum(raw * labels, -1, keepdims=True) < 0, -labels, labels)
+        return LOSSES[name](raw - labels, delta)
+
+
+@gin.configurable
+class BCZPreprocessor(ImagePreprocessor):
+    """An `ImagePreprocessor` that also prepares the gripper's label.
+
+    Args:
+      input_size: Of the recorded images. None: the model's.
+      binarize_gripper: Whether the label becomes g > 0.4.
+      rescale_gripper: In place of that, whether it becomes max(0, (g − 0.2) / 0.8).
+    """
+
+    def __init__(
+        self,
+        input_size: Any = (512, 640),
+        binarize_gripper: bool = True,
+        rescale_gripper: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_size=input_size, **kwargs)
+        self._binarizes, self._rescales = binarize_gripper, rescale_gripper
+
+    def _preprocess_fn(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
+        key = f"future/{GRIPPER}"
+        if labels is not None and key in labels:
+            if self._rescales:
+                labels[key] = tf.nn.relu((labels[key] - 0.2) / 0.8)
+            elif self._binarizes:
+                labels[key] = tf.cast(labels[key] > 0.4, tf.float32)
+        return super()._preprocess_fn(features, labels, mode)
+
 
 Outputs = dict[str, tf.Tensor]
 
@@ -52,7 +143,7 @@ class BCZModel(AbstractT2RModel):
       num_waypoints: How many future poses a label has.
       num_past: How many past poses of each state component it is told.
       num_total_users: Above 0, it is told which of this many people is demonstrating.
-      ignore_task_embedding: A control: the task is zeros.
+      ignore_task_embedding: A baseline: the task is zeros.
       task_embedding_noise_std: Of the noise on the task in training.
       mask_stop_token: Whether the label `future/stop_token` marks waypoints that do not count.
       cond_modality: Whether the task is a `subtask_id` or a `sentence_embedding`.
@@ -62,10 +153,6 @@ class BCZModel(AbstractT2RModel):
       quaternion_penalty: The weight of a loss on a raw quaternion's length not being 1.
       stop_class_weights: In the loss of `stop_state`.
       record_keys: By the specs' paths, for records that name things otherwise.
-      **kwargs: As in `AbstractT2RModel`.
-
-    Raises:
-      ConfigError: If there are no `action_components`, or the gripper's is a residual.
     """
 
     def __init__(
@@ -125,19 +212,25 @@ class BCZModel(AbstractT2RModel):
             "image": (*self._image_size, 3),
             **{f"present/{c.name}": (c.size,) for c in known},
         }
-        shapes |= (
-            {"sentence_embedding": (self._task_size,)} if self._reads else {"subtask_id": (1,)}
-        )
-        shapes |= {"user_id": (1,)} if self._users else {}
-        shapes |= {f"past/{c.key}": (self._past, c.size) for c in self._states if self._past}
+        if self._reads:
+            shapes["sentence_embedding"] = (self._task_size,)
+        else:
+            shapes["subtask_id"] = (1,)
+        if self._users:
+            shapes["user_id"] = (1,)
+        if self._past:
+            shapes |= {f"past/{c.key}": (self._past, c.size) for c in self._states}
         return self._specs(shapes)
 
     def get_label_specification(self, mode: str) -> TensorSpecStruct:
         shapes: dict[str, Any] = {
             f"future/{c.key}": (self._waypoints, c.size) for c in self._actions
         }
-        shapes |= {"future/stop_token": (self._waypoints, 1)} if self._masks_stop else {}
-        return self._specs(shapes | ({"future/stop_state": ()} if self._predicts_stop else {}))
+        if self._masks_stop:
+            shapes["future/stop_token"] = (self._waypoints, 1)
+        if self._predicts_stop:
+            shapes["future/stop_state"] = ()
+        return self._specs(shapes)
 
     @property
     def default_preprocessor_cls(self) -> Callable[..., AbstractPreprocessor]:
@@ -182,9 +275,13 @@ class BCZModel(AbstractT2RModel):
 
     def _other_conditions(self, features: Any) -> list[tf.Tensor]:
         parts = [features[f"present/{c.name}"] / c.scale for c in self._states]
-        for c in self._states if self._past else ():
-            parts.append(tf.reshape(features[f"past/{c.key}"] / c.scale, [-1, self._past * c.size]))
-        return parts + ([_one_hot(features, "user_id", self._users)] if self._users else [])
+        if self._past:
+            for c in self._states:
+                past = features[f"past/{c.key}"] / c.scale
+                parts.append(tf.reshape(past, [-1, self._past * c.size]))
+        if self._users:
+            parts.append(_one_hot(features, "user_id", self._users))
+        return parts
 
     def model_train_fn(
         self, features: Any, labels: Any, inference_outputs: Outputs, *args: Any, **kwargs: Any

@@ -19,7 +19,6 @@ class MultiHeadMLP(keras.layers.Layer):
       fc_layers: The MLPs' hidden widths.
       stop_gradient_future_waypoints: Whether the waypoints after the first come from other MLPs,
         whose gradients do not reach the features.
-      **kwargs: As in `keras.layers.Layer`.
     """
 
     def __init__(
@@ -60,7 +59,6 @@ class FilmResNetTorso(keras.layers.Layer):
         it, as in the paper. Otherwise the task alone does, and the features are this many
         spatial-softmax points, beside the rest of the condition and a summary of the task.
       task_units: The size of that summary.
-      **kwargs: As in `keras.layers.Layer`.
     """
 
     def __init__(

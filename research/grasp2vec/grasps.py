@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensor2robot.research.simulation import GRIPPER, RayCamera, Scene, Thing
+from tensor2robot.research.simulation.scene import FLOOR, OPEN, close_and_lift
 from tensor2robot.research.simulation.things import COLORS, draw_shape, scatter
-from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
 
 _PALETTE = [*COLORS.values(), (0.1, 0.85, 0.85)]
 _PARKED = (1.0, 0.0, 0.1, 0.0, OPEN, OPEN)
@@ -38,13 +38,13 @@ def draw_things(subset: str, count: int, random: np.random.Generator) -> list[Th
     return things
 
 
-def scattered(things: Sequence[Thing], random: np.random.Generator) -> Scene:
+def scatter_things(things: Sequence[Thing], random: np.random.Generator) -> Scene:
     """Those objects in a new layout, with the gripper out of sight."""
     poses = scatter(random, len(things), (0.12, 0.12), 0.085)
     return Scene(GRIPPER, _PARKED, things, poses, (0.5, 0.5))
 
 
-def overhead(size: int) -> RayCamera:
+def create_camera(size: int) -> RayCamera:
     """The camera that sees scenes."""
     return RayCamera(pitch=90, distance=1.0, field_of_view=18.5, size=size)
 
@@ -65,7 +65,7 @@ def grasp_in_turn(
     goal_size: int,
 ) -> Iterator[Grasp]:
     """Scatters those objects, tries to grasp `count` of them, and yields each success."""
-    scene, camera = scattered(things, random), overhead(scene_size)
+    scene, camera = scatter_things(things, random), create_camera(scene_size)
     before = scene.render(camera)
     for aim in random.permutation(len(things))[:count]:
         owners = scene.segment(camera)
@@ -76,12 +76,12 @@ def grasp_in_turn(
         held = grasp_at(scene, x, y, yaw)
         x, y, z, *_ = scene.joints
         turn = random.uniform(0, 360)
-        shown = scene.render(RayCamera(turn, -90, z - 0.005, 56, goal_size, (x, y, z)))
+        goal = scene.render(RayCamera(turn, -90, z - 0.005, 56, goal_size, (x, y, z)))
         if held is not None:
             scene.put_away(held)
         scene.place(_PARKED)
         after = scene.render(camera)
         if held is not None:
-            images = {"pregrasp_image": before, "postgrasp_image": after, "goal_image": shown}
+            images = {"pregrasp_image": before, "postgrasp_image": after, "goal_image": goal}
             yield Grasp(images, things, held, owners == held)
         before = after

@@ -1,17 +1,113 @@
-"""Grasp2Vec's two towers (Jang et al., 2018), and their preprocessing."""
+"""Grasp2Vec (Jang et al., 2018): two towers, and losses that make φ(pre) − φ(post) ≈ ψ(goal)."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
+import keras
+import numpy as np
 import tensorflow as tf
 
-from tensor2robot.layers import ResNet
-from tensor2robot.models import AbstractT2RModel
+from tensor2robot.layers import ResNet, configurable_layer, triplet_semihard_loss
+from tensor2robot.models import AbstractT2RModel, weighted_mean
 from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
-from tensor2robot.research.grasp2vec.losses import NPairsLoss
+from tensor2robot.research.regions import RegionTower
+from tensor2robot.research.regions.finding import IS_FOUND, PLACE
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
+
+
+@configurable_layer
+class RegionMaps(keras.layers.Layer):
+    """Embeds each region of a picture in `size` numbers, and spreads those over the cells around.
+
+    The mean of the maps is the sum of the embeddings, as Grasp2Vec's arithmetic would have it.
+    """
+
+    def __init__(self, size: int = 64, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.tower, self.embedding = RegionTower(readout="regions"), keras.layers.Dense(size)
+
+    def call(self, images: tf.Tensor, training: Any = None) -> dict[str, tf.Tensor]:
+        regions, features = self.tower(images, training=training)
+        embeddings = tf.nn.l2_normalize(self.embedding(features), -1)
+        return {"pre_final_pool": spread(regions, embeddings, *images.shape[1:3])}
+
+
+def spread(regions: tf.Tensor, values: tf.Tensor, height: int, width: int) -> tf.Tensor:
+    """Maps with a cell for every fourth pixel, and [B, K, C] `values` at their regions' places."""
+    x, y = tf.unstack(regions[:, None, :, PLACE], axis=-1)
+    rows, columns = (
+        tf.nn.softmax(-tf.square((np.linspace(-1, 1, n, dtype=np.float32)[:, None] - z) * n / 2), 1)
+        * n
+        for z, n in ((y, (height + 3) // 4), (x, (width + 3) // 4))
+    )
+    weights = rows[:, :, None] * columns[:, None] * regions[:, None, None, :, IS_FOUND]
+    cells = tf.reshape(weights, [-1, rows.shape[1] * columns.shape[1], regions.shape[1]]) @ values
+    return tf.reshape(cells, [-1, rows.shape[1], columns.shape[1], values.shape[-1]])
+
+
+@gin.configurable
+def NPairsLoss(
+    pregrasp: tf.Tensor,
+    goal: tf.Tensor,
+    postgrasp: tf.Tensor,
+    non_negativity_constraint: bool = False,
+    scale: float = 1.0,
+    regularization: float = 0.0005,
+    cosine_scale: float | None = None,
+) -> tf.Tensor:
+    """The cross-entropy of picking each difference's own goal from the batch, and the reverse.
+
+    Args:
+      pregrasp: The scenes' embeddings before the grasps, [B, size].
+      goal: The grasped objects'.
+      postgrasp: The scenes' after.
+      non_negativity_constraint: Whether the differences pass through a ReLU.
+      scale: The logits are this times the dot products.
+      regularization: Each direction adds this times the two mean squared norms.
+      cosine_scale: Adds the same cross-entropy of this multiple of the cosines, since retrieval
+        ranks by cosine and heat maps by dot product.
+    """
+    change = tf.nn.relu(pregrasp - postgrasp) if non_negativity_constraint else pregrasp - postgrasp
+    loss = _matching_loss(change, goal, scale)
+    if cosine_scale is not None:
+        rows, columns = tf.nn.l2_normalize(change, -1), tf.nn.l2_normalize(goal, -1)
+        loss += _matching_loss(rows, columns, cosine_scale)
+    return loss + 2 * regularization * tf.reduce_mean(tf.reduce_sum(change**2 + goal**2, -1))
+
+
+def _matching_loss(rows: tf.Tensor, columns: tf.Tensor, scale: float) -> tf.Tensor:
+    logits = scale * tf.matmul(rows, columns, transpose_b=True)
+    own = tf.linalg.diag_part(logits)
+    return sum(tf.reduce_mean(tf.reduce_logsumexp(logits, axis) - own) for axis in (0, 1))
+
+
+@gin.configurable
+def TripletLoss(
+    pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, margin: float = 3.0
+) -> tf.Tensor:
+    """`triplet_semihard_loss` over the normalised differences and goals."""
+    embeddings = tf.nn.l2_normalize(tf.concat([pregrasp - postgrasp, goal], 0), -1)
+    return triplet_semihard_loss(tf.tile(tf.range(tf.shape(goal)[0]), [2]), embeddings, margin)
+
+
+@gin.configurable
+def L2ArithmeticLoss(
+    pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, mask: Any = None
+) -> tf.Tensor:
+    """The mean of ‖pre − goal − post‖², over the examples whose `mask` is 1."""
+    return weighted_mean(tf.reduce_sum(tf.square(pregrasp - goal - postgrasp), -1), mask)
+
+
+@gin.configurable
+def CosineArithmeticLoss(
+    pregrasp: tf.Tensor, goal: tf.Tensor, postgrasp: tf.Tensor, mask: Any = None
+) -> tf.Tensor:
+    """The mean of 1 − cos(pre − post, goal), over the examples whose `mask` is 1."""
+    change, goal = (tf.nn.l2_normalize(x, -1) for x in (pregrasp - postgrasp, goal))
+    return weighted_mean(1 - tf.reduce_sum(change * goal, -1), mask)
+
 
 Outputs = dict[str, tf.Tensor]
 
@@ -25,13 +121,7 @@ _PAPER_TOWER = functools.partial(ResNet, resnet_size=50, block_sizes=(3, 4, 6))
 
 @gin.configurable
 class Grasp2VecPreprocessor(ImagePreprocessor):
-    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable.
-
-    Args:
-      input_size: The (height, width) in records, or a dict of them by feature key.
-      crop_size: What to cut from that, in the same form.
-      **kwargs: As in `ImagePreprocessor`.
-    """
+    """An `ImagePreprocessor` that flips. Both scenes share a crop and a flip, to be comparable."""
 
     def __init__(
         self, input_size: Any = (512, 640), crop_size: Any = (472, 472), **kwargs: Any
@@ -55,7 +145,6 @@ class Grasp2VecModel(AbstractT2RModel):
       sparsity_weight: Of a loss on the scene's mean activation. Differences of scenes leave the
         background's embedding free; this takes it to zero, so that heat maps peak on objects.
       image_format: In records: "jpeg", or "png", which keeps the colours of small objects.
-      **kwargs: As in `AbstractT2RModel`.
     """
 
     def __init__(

@@ -1,15 +1,16 @@
-"""Retrieval and localisation, for a Grasp2Vec export and for two rules."""
+"""Retrieving, localising and lifting objects, by a Grasp2Vec export or by two baselines."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.research.grasp2vec.grasps import Grasp
-from tensor2robot.research.grasp2vec.tower import spread
+from tensor2robot.research.grasp2vec.grasps import Grasp, create_camera, grasp_at, scatter_things
+from tensor2robot.research.grasp2vec.model import spread
 from tensor2robot.research.regions import finding
+from tensor2robot.research.simulation.things import HEIGHT
 
 _SLACK = 2  # Pixels.
 _LEVELS = 4
@@ -31,10 +32,10 @@ def embed(predictor: Any, grasps: Sequence[Grasp]) -> Embedded:
         np.array([output[key] for output in outputs])
         for key in ("pre_vector", "post_vector", "goal_vector", "heatmap")
     )
-    return Embedded(pre - post, goal, _enlarged(maps, len(grasps[0].mask)))
+    return Embedded(pre - post, goal, _enlarge(maps, len(grasps[0].mask)))
 
 
-def _enlarged(maps: np.ndarray, size: int) -> np.ndarray:
+def _enlarge(maps: np.ndarray, size: int) -> np.ndarray:
     # With an image one pixel more than a multiple of the stride, corner cells are on corner pixels.
     cells = np.arange(maps.shape[1])
     pixels = np.linspace(0, cells[-1], size)
@@ -44,7 +45,7 @@ def _enlarged(maps: np.ndarray, size: int) -> np.ndarray:
 
 
 def embed_outlines(grasps: Sequence[Grasp]) -> Embedded:
-    """A control: random features of a Gaussian kernel on regions' colours and outlines."""
+    """A baseline: random features of a Gaussian kernel on regions' colours and outlines."""
     gains = np.zeros(finding.NUM_COLUMNS, np.float32)
     gains[finding.COLOR], gains[finding.OUTLINE] = 3, _OUTLINE_GAIN
     waves = gains[:, None] * _waves()
@@ -54,7 +55,7 @@ def embed_outlines(grasps: Sequence[Grasp]) -> Embedded:
         pre, post, goal = (np.hstack([np.sin(x @ waves), np.cos(x @ waves)]) for x in regions)
         goal = goal[:1].sum(0)
         maps = spread(regions[0][None], (pre @ goal)[None, :, None], size, size)[0, ..., 0]
-        found.append((pre.sum(0) - post.sum(0), goal, _enlarged(maps.numpy(), size)))
+        found.append((pre.sum(0) - post.sum(0), goal, _enlarge(maps.numpy(), size)))
     return Embedded(*map(np.array, zip(*found, strict=True)))
 
 
@@ -64,7 +65,7 @@ def _waves() -> np.ndarray:
 
 
 def embed_colors(grasps: Sequence[Grasp]) -> Embedded:
-    """A control: colour histograms, of whole objects and around each place in the scene."""
+    """A baseline: colour histograms, of whole objects and around each place in the scene."""
     found = []
     for grasp in grasps:
         pre, post, goal = (_one_hot(image) for image in grasp.images.values())
@@ -83,7 +84,7 @@ def _one_hot(image: np.ndarray) -> np.ndarray:
     return bins[..., None] == np.arange(_LEVELS**3)
 
 
-def retrieved(
+def score_retrieval(
     embedded: Embedded, grasps: Sequence[Grasp], num_candidates: int, seed: int
 ) -> list[bool]:
     """Whether each change is nearest its own goal image, by cosine, among other objects' too."""
@@ -102,13 +103,40 @@ def retrieved(
     return results
 
 
-def peak_of(heatmap: np.ndarray) -> tuple[int, int]:
+def find_peak(heatmap: np.ndarray) -> tuple[int, int]:
     """The (row, column) of its greatest value."""
     return divmod(int(heatmap.argmax()), heatmap.shape[1])
 
 
-def localized(embedded: Embedded, grasps: Sequence[Grasp]) -> list[bool]:
+def score_localization(embedded: Embedded, grasps: Sequence[Grasp]) -> list[bool]:
     """Whether each heat map peaks on its object, or within 2 pixels of it."""
     pairs = zip(embedded.heatmaps, grasps, strict=True)
-    offsets = (np.argwhere(grasp.mask) - peak_of(heatmap) for heatmap, grasp in pairs)
+    offsets = (np.argwhere(grasp.mask) - find_peak(heatmap) for heatmap, grasp in pairs)
     return [bool(np.any(np.hypot(*offset.T) <= _SLACK)) for offset in offsets]
+
+
+_REACH = 0.045  # No object is much longer than twice this.
+
+
+def score_lifting(
+    embed: Callable[[Sequence[Grasp]], Embedded], grasps: Sequence[Grasp], seed: int
+) -> list[bool]:
+    """Whether a grasp at the heat map's peak lifts each held object again, in a new layout.
+
+    The fingers close across the blob at the peak. Only the picture decides where and how.
+    """
+    camera, results = create_camera(len(grasps[0].mask)), []
+    places = camera.on_plane(HEIGHT) @ [1, 1j]
+    for number, grasp in enumerate(grasps):
+        scene = scatter_things(grasp.things, np.random.default_rng([seed, number]))
+        picture = scene.render(camera)
+        images = grasp.images | {"pregrasp_image": picture, "postgrasp_image": picture}
+        middle = places[find_peak(embed([grasp._replace(images=images)]).heatmaps[0])]
+        occupied = places[np.abs(picture - np.median(picture, (0, 1))).max(-1) > 30]
+        for _ in range(3):
+            gaps = np.abs(occupied - middle)
+            blob = occupied[gaps <= max(_REACH, gaps.min())]
+            middle = blob.mean()
+        yaw = np.angle(np.square(blob - middle).sum()) / 2
+        results.append(grasp_at(scene, middle.real, middle.imag, yaw) == grasp.held)
+    return results

@@ -1,13 +1,11 @@
 """Imitation on Meta-World. It needs the extra `metaworld`."""
 
-from tensor2robot.research.metaworld.environment import MetaWorldEnv
 from tensor2robot.research.metaworld.few_shot.experiment import run_metaworld_few_shot
 from tensor2robot.research.metaworld.ml1 import run_metaworld_ml1
 from tensor2robot.research.metaworld.ml10 import run_metaworld_ml10
 from tensor2robot.research.metaworld.pixels.experiment import run_metaworld_pixels
 
 __all__ = [
-    "MetaWorldEnv",
     "run_metaworld_few_shot",
     "run_metaworld_ml1",
     "run_metaworld_ml10",

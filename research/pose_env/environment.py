@@ -8,7 +8,8 @@ import gymnasium
 import mujoco
 import numpy as np
 
-from tensor2robot.research.simulation import RayCamera, tabletop
+from tensor2robot.research.simulation import RayCamera
+from tensor2robot.research.simulation.scene import create_tabletop
 
 REACH = np.array([0.7, 0.4])
 MAX_OFFSET = 0.3
@@ -52,7 +53,7 @@ class PoseToyEnv(gymnasium.Env):
         self.action_space = gymnasium.spaces.Box(-limit, limit)
         self.render_mode = render_mode
         self._max_offset = MAX_OFFSET if hidden_drift else 0.0
-        self._model = tabletop(_BODIES, half_size=(0.8, 0.5))
+        self._model = create_tabletop(_BODIES, half_size=(0.8, 0.5))
         self._data = mujoco.MjData(self._model)
         self._camera: RayCamera | None = None
         self._offset, self._frame, self._light = np.zeros(2), np.eye(2), light

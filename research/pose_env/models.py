@@ -18,7 +18,7 @@ REWARD = ExtendedTensorSpec((1,), tf.float32, name="reward")
 IGNORED_REWARD = -1.0
 
 
-def _tower(channels: int) -> Any:
+def _create_tower(channels: int) -> Any:
     """An image to the positions of `channels` features in it."""
     layers = keras.layers
     return keras.Sequential(
@@ -31,22 +31,17 @@ def _tower(channels: int) -> Any:
     )
 
 
-def _mlp(hidden_sizes: Sequence[int], outputs: int) -> Any:
+def _create_mlp(hidden_sizes: Sequence[int], outputs: int) -> Any:
     hidden = [keras.layers.Dense(size, activation="elu") for size in hidden_sizes]
     return keras.Sequential([*hidden, keras.layers.Dense(outputs)])
 
 
 @gin.configurable
 class PoseEnvRegressionModel(RegressionModel):
-    """Predicts `target_pose` from the image, through a spatial softmax.
+    """Predicts `target_pose` from the image, through a spatial softmax of `channels` points.
 
     A sample's squared error is weighted by max(0, 1 + reward): fully for a perfect demonstration,
     and not at all for one that missed by a metre.
-
-    Args:
-      channels: Of both convolutions, and so the number of points found.
-      hidden_sizes: The widths of the head's layers.
-      **kwargs: As in `RegressionModel`.
     """
 
     def __init__(
@@ -63,7 +58,7 @@ class PoseEnvRegressionModel(RegressionModel):
         return TensorSpecStruct(target_pose=pose, reward=REWARD)
 
     def create_network(self) -> dict[str, Any]:
-        return {"tower": _tower(self._channels), "head": _mlp(self._hidden_sizes, 2)}
+        return {"tower": _create_tower(self._channels), "head": _create_mlp(self._hidden_sizes, 2)}
 
     def a_func(self, features: Any, mode: str, params: Any = None) -> dict[str, tf.Tensor]:
         return {"inference_output": self.network["head"](self.network["tower"](features.state))}
@@ -81,13 +76,7 @@ class PoseEnvRegressionModel(RegressionModel):
 
 @gin.configurable
 class PoseEnvContinuousMCModel(CriticModel):
-    """Predicts the reward for naming a pose, so that CEM can search for the best one.
-
-    Args:
-      channels: Of both convolutions, and so the number of points found.
-      hidden_sizes: The widths of the head's layers.
-      **kwargs: As in `CriticModel`.
-    """
+    """Predicts the reward for naming a pose, so that CEM can search for the best one."""
 
     def __init__(
         self, channels: int = 16, hidden_sizes: Sequence[int] = (100, 100), **kwargs: Any
@@ -102,7 +91,7 @@ class PoseEnvContinuousMCModel(CriticModel):
         return TensorSpecStruct(pose=ExtendedTensorSpec((2,), tf.float32, name="pose"))
 
     def create_network(self) -> dict[str, Any]:
-        return {"tower": _tower(self._channels), "head": _mlp(self._hidden_sizes, 1)}
+        return {"tower": _create_tower(self._channels), "head": _create_mlp(self._hidden_sizes, 1)}
 
     def q_func(self, features: Any, mode: str, params: Any = None) -> dict[str, tf.Tensor]:
         points, poses = self.network["tower"](features.state.image), features.action.pose
@@ -116,12 +105,7 @@ class PoseEnvContinuousMCModel(CriticModel):
 
 @gin.configurable
 class PoseEnvRegressionModelMAML(MAMLModel):
-    """`MAMLModel` over `PoseEnvRegressionModel`, which can also pack a policy's history.
-
-    Args:
-      base_model: None: a `PoseEnvRegressionModel` with its defaults.
-      **kwargs: As in `MAMLModel`.
-    """
+    """`MAMLModel` over `PoseEnvRegressionModel`, which can also pack a policy's history."""
 
     def __init__(self, base_model: Any = None, **kwargs: Any) -> None:
         super().__init__(base_model or PoseEnvRegressionModel(), **kwargs)
@@ -129,19 +113,12 @@ class PoseEnvRegressionModelMAML(MAMLModel):
     def pack_features(
         self, state: np.ndarray, prev_episode_data: Any = None, timestep: int = 0
     ) -> TensorSpecStruct:
-        """Packs an observation and past episodes as one task.
+        """Packs an image and past episodes, of (observation, action, reward, ...), as one task.
 
-        Args:
-          state: The image.
-          prev_episode_data: Lists of (observation, action, reward, ...). Each action is taken as a
-            demonstration. With none, one demonstration of zero weight stands in.
-          timestep: Unused.
-
-        Returns:
-          The input of `serving_default`.
+        Each action is taken as a demonstration. With none, one of zero weight stands in.
         """
-        shown = [step[:3] for episode in prev_episode_data or () for step in episode]
-        images, poses, rewards = zip(*(shown or [(state, [0, 0], IGNORED_REWARD)]), strict=True)
+        demos = [step[:3] for episode in prev_episode_data or () for step in episode]
+        images, poses, rewards = zip(*(demos or [(state, [0, 0], IGNORED_REWARD)]), strict=True)
         labels = {
             "target_pose": np.array([poses], np.float32),
             "reward": np.array(rewards, np.float32).reshape(1, -1, 1),

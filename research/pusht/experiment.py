@@ -14,10 +14,10 @@ from tensor2robot.data import DefaultRecordInputGenerator
 from tensor2robot.data.importers import Episode, import_episodes
 from tensor2robot.data.importers.formats import zarr
 from tensor2robot.errors import DataError, check_choice, import_extra
+from tensor2robot.meta_learning.experiments import runs, trials
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.predictors import load_predictor
-from tensor2robot.research import experiment, trials
-from tensor2robot.research.pusht.goals import later_poses
+from tensor2robot.research.pusht.model import find_later_poses
 from tensor2robot.research.shifts import Late
 from tensor2robot.specs.window import CHUNK_MASK
 
@@ -36,7 +36,7 @@ def _read_demonstrations(source: Path) -> Iterator[Episode]:
             )
         state = np.asarray(steps["state"])
         streams = {"state": state, "agent_pos": state[:, :2], "action": steps["action"]}
-        streams["goals"] = later_poses(state[:, 2:])
+        streams["goals"] = find_later_poses(state[:, 2:])
         yield episode.replace(steps=streams | ({"pixels": steps["img"]} if "img" in steps else {}))
 
 
@@ -60,67 +60,64 @@ def run_pusht(
     num_trials: int = 200,
     subset: str = "test",
     name: str = "pusht",
-) -> experiment.Metrics:
+) -> runs.Metrics:
     """Imports the demonstrations, trains each head, and plays its export from new starts.
 
     Args:
-      out: The run's folder. What it holds already is not made again.
-      seed: Fixes the training, the starts and the flow's noise.
       model_cls: Makes the model, in the gin scope that has a head's name.
       source: Diffusion Policy's `pusht_cchi_v7_replay.zarr`. None: `pusht` in `$T2R_SAMPLES`.
       heads: Those of "flow" and "mse" to run.
       num_trials: Each head gets the same starts.
-      subset: "test", or "validation" to tune settings.
-      name: Of the GIF.
 
     Returns:
       The mean of each episode's best reward, and the share that covered 95% of the goal.
         `success_late` is the flow's on half of the starts, when observations are a step old.
-
-    Raises:
-      DataError: If the demonstrations are missing, or are not Push-T's.
     """
     suffixes = {head: _SUFFIXES[check_choice("run_pusht.heads", head, _SUFFIXES)] for head in heads}
     results: dict[str, list[Any]] = {}
-    filmed: list[dict[str, trials.Played]] = [{} for _ in range(min(num_trials, trials.NUM_FILMED))]
+    filmed: list[dict[str, trials.Rollout]] = [
+        {} for _ in range(min(num_trials, trials.NUM_FILMED))
+    ]
     for head, suffix in reversed(suffixes.items()):
         with gin.config_scope(head):
             model = model_cls()
-            specs = experiment.record_specs(model.preprocessor)
-            env, episodes = _make_env("pixels" in specs), _imported(source, out / "episodes", specs)
-            experiment.learn(model, DefaultRecordInputGenerator(episodes), out / head, seed)
+            specs = runs.get_record_specs(model.preprocessor)
+            env, episodes = (
+                _make_env("pixels" in specs),
+                _import_demonstrations(source, out / "episodes", specs),
+            )
+            runs.learn(model, DefaultRecordInputGenerator(episodes), out / head, seed)
             policy = RegressionPolicy(
                 load_predictor(out / head / "export", seed=seed), action_space=env.action_space
             )
-        for trial in experiment.progress(num_trials, f"Testing {head}"):
+        for trial in runs.progress(num_trials, f"Testing {head}"):
             is_filmed = trial < len(filmed)
-            played = trials.play(env, policy, experiment.seed_of(seed, subset, trial), is_filmed)
+            played = trials.play(env, policy, runs.derive_seed(seed, subset, trial), is_filmed)
             best = max(step.reward for step in played.steps)
             results.setdefault(f"max_reward{suffix}", []).append(best)
             results.setdefault(f"success{suffix}", []).append(played.success)
             if is_filmed:
                 filmed[trial][head] = played
-        for trial in experiment.progress(
-            math.ceil(num_trials / 2) if head == "flow" else 0, "Late"
-        ):
-            played = trials.play(env, Late(policy, 1), experiment.seed_of(seed, subset, trial))
-            results.setdefault("success_late", []).append(played.success)
+        if head == "flow":
+            for trial in runs.progress(math.ceil(num_trials / 2), "Late"):
+                played = trials.play(env, Late(policy, 1), runs.derive_seed(seed, subset, trial))
+                results.setdefault("success_late", []).append(played.success)
     trials.save_gif(out / f"{name}.gif", filmed)
-    return experiment.summarized(dict(sorted(results.items())))
+    return runs.summarize_results(dict(sorted(results.items())))
 
 
-def run_pusht_image(out: Path, seed: int) -> experiment.Metrics:
+def run_pusht_image(out: Path, seed: int) -> runs.Metrics:
     """Runs `configs/pusht_image.gin` in the folder `out` with `seed`, and returns the scores."""
     return run_pusht(out, seed, name="pusht_image")
 
 
-def _imported(source: str | None, folder: Path, specs: Mapping[str, Any]) -> Path:
+def _import_demonstrations(source: str | None, folder: Path, specs: Mapping[str, Any]) -> Path:
     path = Path(source or Path(os.environ.get("T2R_SAMPLES", ""), "pusht")).expanduser()
     if not any(folder.glob("*.tfrecord*")):
         if not path.exists():
             raise DataError(
                 f"Expected Push-T's demonstrations, found nothing at {path}. Set run_pusht.source "
-                "to Diffusion Policy's pusht_cchi_v7_replay.zarr."
+                "to pusht_cchi_v7_replay.zarr. research/pusht/README.md says where to get it."
             )
         import_episodes(
             _read_demonstrations,

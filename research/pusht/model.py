@@ -11,8 +11,32 @@ from tensor2robot.layers import FlowMatchingDecoder, configurable_layer
 from tensor2robot.models import GeneralRegressionModel, Outputs
 from tensor2robot.preprocessors import SpecTransformationPreprocessor
 from tensor2robot.randomness import next_seed
-from tensor2robot.research.pusht.goals import NUM_GOALS
 from tensor2robot.specs import EpisodeWindow, ExtendedTensorSpec, TensorSpecStruct
+
+NUM_GOALS = 8
+
+_SOON = (3.0, 6.0, 12.0)  # Pixels of the block's further travel.
+_RADIUS = 50.0  # Turns an angle into pixels.
+_AT_REST = 0.1
+
+
+def find_later_poses(poses: np.ndarray) -> np.ndarray:
+    """For each of the block's [steps, 3] poses, `NUM_GOALS` that come after it.
+
+    The demonstrations stop at about 85% coverage, so none shows the small last pushes that success
+    needs. Every push, though, shows how to reach the pose at which it ended. So the goals in
+    hindsight are a few pixels on, at the ends of the next two pushes, and several times the last.
+    """
+    steps, last = np.arange(len(poses)), len(poses) - 1
+    smooth = np.c_[poses[:, :2], _RADIUS * np.unwrap(poses[:, 2])]
+    moves = np.linalg.norm(np.diff(smooth, axis=0, prepend=smooth[:1]), axis=1)
+    travel, is_moving = np.cumsum(moves), moves > _AT_REST
+    ends = np.r_[np.flatnonzero(is_moving[:-1] & ~is_moving[1:]), last, last, last]
+    push = np.searchsorted(ends[:-3], steps, "right")
+    later = [*(np.searchsorted(travel, travel + d) for d in _SOON), ends[push], ends[push + 1]]
+    later += [np.full_like(steps, last)] * (NUM_GOALS - len(later))
+    return poses[np.minimum(np.stack(later, 1), last)]
+
 
 _GOAL = np.array([256, 256, np.pi / 4], np.float32)
 _CENTRE_OF_MASS = np.array([0, 45], np.float32)
@@ -29,11 +53,9 @@ class BlockFramePreprocessor(SpecTransformationPreprocessor):
     target in that frame too. So a push that was shown in one place serves in all.
 
     Args:
-      *args: The model's spec functions.
       mirror: Whether half of the training samples are mirrored in the T's own axis.
       hindsight: The share of the training samples whose goal is one of the record's `goals`, and
         not the task's.
-      **kwargs: Or those functions, by name.
     """
 
     def __init__(
@@ -59,11 +81,11 @@ class BlockFramePreprocessor(SpecTransformationPreprocessor):
             flip = tf.where(draws[2, :, None, None] < 0.5 * self._mirror, [-1.0, 1.0], flip)
 
         def seen(points: tf.Tensor) -> tf.Tensor:
-            return flip * (_turned(points - now[:, None, 2:4], -now[:, 4]) - _CENTRE_OF_MASS)
+            return flip * (_rotate(points - now[:, None, 2:4], -now[:, 4]) - _CENTRE_OF_MASS)
 
         def pose(other: tf.Tensor) -> tf.Tensor:
             """Another pose's centre, and how far its stem points from this one's."""
-            marks = _turned(
+            marks = _rotate(
                 tf.zeros_like(flip) + np.stack([_CENTRE_OF_MASS, _CENTRE_OF_MASS + _STEM]),
                 other[:, 2],
             )
@@ -82,18 +104,13 @@ class BlockFramePreprocessor(SpecTransformationPreprocessor):
 
     def postprocess(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         now, moves = outputs["now"], _REACH * outputs["action"]
-        targets = now[:, None, :2] + _turned(moves, now[:, 4])
+        targets = now[:, None, :2] + _rotate(moves, now[:, 4])
         return {"inference_output": targets, "action": targets}
 
 
 @gin.configurable
 class PushTStateModel(GeneralRegressionModel):
-    """`GeneralRegressionModel` behind `BlockFramePreprocessor`.
-
-    Args:
-      chunk: How many targets it predicts.
-      **kwargs: As in `GeneralRegressionModel`.
-    """
+    """`GeneralRegressionModel` behind `BlockFramePreprocessor`. It predicts `chunk` targets."""
 
     def __init__(self, chunk: int = 16, **kwargs: Any) -> None:
         super().__init__(
@@ -116,12 +133,7 @@ class PushTStateModel(GeneralRegressionModel):
 
 @configurable_layer
 class NoiselessDecoder(FlowMatchingDecoder):
-    """The flow's own network as a squared-error head: one step from no noise is the action.
-
-    Args:
-      output_size: The action's length.
-      **kwargs: As in `FlowMatchingDecoder`.
-    """
+    """The flow's own network as a squared-error head: one step from no noise is the action."""
 
     def __init__(self, output_size: int, **kwargs: Any) -> None:
         super().__init__(output_size, num_steps=1, temperature=0.0, **kwargs)
@@ -131,7 +143,7 @@ class NoiselessDecoder(FlowMatchingDecoder):
         return tf.pad(self.linear(features), draw)
 
 
-def _turned(points: tf.Tensor, angles: tf.Tensor) -> tf.Tensor:
+def _rotate(points: tf.Tensor, angles: tf.Tensor) -> tf.Tensor:
     """[batch, points, 2], each row turned by its own angle."""
     (x, y), cos, sin = tf.unstack(points, 2, -1), tf.cos(angles)[:, None], tf.sin(angles)[:, None]
     return tf.stack([cos * x - sin * y, sin * x + cos * y], -1)

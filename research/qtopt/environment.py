@@ -1,5 +1,6 @@
 """Grasp any object, seen from the wrist."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from tensor2robot.research.simulation import GRIPPER, RayCamera, Scene, Thing
 from tensor2robot.research.simulation.environment import TabletopEnv, box, observation_space
-from tensor2robot.research.simulation.things import COLORS, HEIGHT, scatter, shapes_of
-from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
+from tensor2robot.research.simulation.scene import FLOOR, OPEN, close_and_lift
+from tensor2robot.research.simulation.things import COLORS, HEIGHT, draw_shape, list_shapes, scatter
 
 # An action's parts, in the order in which `QTOptModel` joins them.
 ACTION_SIZES = {"close_gripper": 1, "vertical_rotation": 1, "world_vector": 3}
@@ -35,7 +36,6 @@ class GraspEnv(TabletopEnv):
     Args:
       subset: Whose shapes to use: "train", "validation" or "test". Sizes and colours are random.
       num_objects: On the table.
-      image_size: The wrist camera's height and width.
     """
 
     view = RayCamera(pitch=35, distance=0.55, size=128, target=(0, 0, 0.05))
@@ -44,7 +44,7 @@ class GraspEnv(TabletopEnv):
     def __init__(self, subset: str = "train", num_objects: int = 2, image_size: int = 32) -> None:
         self.observation_space = observation_space(image_size, height_to_bottom=1, time=1)
         self.action_space = box(5)
-        self._shapes, self._count, self._size = shapes_of(subset), num_objects, image_size
+        self._shapes, self._count, self._size = list_shapes(subset), num_objects, image_size
 
     def create_scene(self, options: dict[str, Any]) -> Scene:
         random, palette = self.np_random, np.array(list(COLORS.values()))
@@ -85,3 +85,28 @@ class GraspEnv(TabletopEnv):
             return False if self.num_steps + 1 == self.horizon else None
         close_and_lift(self.scene)
         return self.scene.lifted is not None
+
+
+@gin.configurable
+class ClutterGraspEnv(GraspEnv):
+    """Five objects lie close together, and two of them are wider than the gripper opens.
+
+    A finger that comes down on an object stays there, so a grasp needs room for both. The `subset`
+    "train" generates its shapes, and "validation" and "test" each have eight of the named ones.
+    """
+
+    view = dataclasses.replace(GraspEnv.view, size=144)  # Three times the wrist's, for GIFs.
+
+    def __init__(self, subset: str = "train", image_size: int = 48) -> None:
+        super().__init__(subset, 5, image_size)
+        self._subset = subset
+
+    def _draw_form(self, number: int) -> tuple[Any, float]:
+        random = self.np_random
+        if number < 2:
+            return str(random.choice(["disc", "block"])), random.uniform(0.068, 0.075)
+        return draw_shape(self._subset, random), random.uniform(0.034, 0.042)
+
+    def _draw_poses(self) -> np.ndarray:
+        radii = np.array([0.056, 0.056, 0.038, 0.038, 0.038])
+        return scatter(self.np_random, 5, (0.1, 0.1), radii[:, None] + radii)

@@ -39,19 +39,7 @@ class PCGrad:
     def __call__(
         self, gradients_of: Callable[[tf.Tensor], ByPath], loss: tf.Tensor, train_outputs: Any
     ) -> ByPath:
-        """Combines the tasks' gradients, as a model's `gradients_fn`.
-
-        Args:
-          gradients_of: Given a loss, returns its gradients by the variables' paths.
-          loss: The total loss.
-          train_outputs: From `model_train_fn`. Its `pcgrad_losses` lists a loss for each task.
-
-        Returns:
-          The gradients to apply, by path.
-
-        Raises:
-          ConfigError: If there is no `pcgrad_losses`, or the lists leave no variable.
-        """
+        """Returns the gradients to apply. `gradients_of` gives those of any loss, by path."""
         losses = train_outputs.get("pcgrad_losses") if isinstance(train_outputs, Mapping) else None
         if not isinstance(losses, list | tuple) or not losses:
             raise ConfigError(
@@ -65,14 +53,14 @@ class PCGrad:
         order = tf.argsort(tf.random.stateless_uniform([len(tasks)], randomness.next_seed()))
         for group in [[path] for path in paths] if self._is_per_variable else [paths]:
             rows = tf.stack([tf.concat([tf.reshape(g[p], [-1]) for p in group], 0) for g in tasks])
-            change = tf.reduce_sum(_projected(rows, tf.gather(rows, order)) - rows, 0)
+            change = tf.reduce_sum(_project(rows, tf.gather(rows, order)) - rows, 0)
             sizes = [gradients[path].shape.num_elements() for path in group]
             for path, part in zip(group, tf.split(change, sizes), strict=True):
                 gradients[path] += tf.reshape(part, gradients[path].shape)
         return gradients
 
 
-def _projected(rows: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
+def _project(rows: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
     for other in tf.unstack(others):
         along = tf.math.divide_no_nan(tf.linalg.matvec(rows, other), tf.reduce_sum(other * other))
         rows -= tf.minimum(along, 0)[:, None] * other

@@ -35,7 +35,6 @@ class RegionTower(keras.layers.Layer):
       noise: Added to colours and outlines in training. Unlike objects differ by about 1.
       readout: "points": where each map attends, [B, 2 · maps]. "regions": the rows of
         `find_regions`, and all their features.
-      **kwargs: For the Keras layer.
     """
 
     def __init__(
@@ -79,14 +78,9 @@ class RegionTower(keras.layers.Layer):
         return regions, tf.sin(self.looks(self.metric(x)))
 
     def moments(self, images: tf.Tensor, training: Any = None) -> tf.Tensor:
-        """Each channel's sum over the regions of its value times their x, and then times their y.
+        """[B, 2 · channels]: each channel's sum over the regions of its value times x, then y.
 
-        Args:
-          images: [B, H, W, 3].
-          training: Whether to add noise.
-
-        Returns:
-          [B, 2 · channels], which only what moves changes.
+        Only what moves changes them.
         """
         regions, x = self._describe(images, training)
         sums = tf.matmul(regions[..., finding.PLACE], x, transpose_a=True)

@@ -45,7 +45,7 @@ _SUBSETS = {"train": slice(0, 10), "validation": slice(10, 13), "test": slice(13
 HEIGHT = 0.03
 
 
-def shapes_of(subset: str) -> list[str]:
+def list_shapes(subset: str) -> list[str]:
     """The shapes of "train", "validation" or "test". No two of those share one."""
     return list(SHAPES)[_SUBSETS[check_choice("subset", subset, _SUBSETS)]]
 
@@ -53,12 +53,12 @@ def shapes_of(subset: str) -> list[str]:
 def draw_shape(subset: str, random: np.random.Generator, taken: Sequence[Any] = ()) -> str | Parts:
     """A new shape for "train", and else one of the subset's eight `SHAPES`, not `taken`."""
     if check_choice("subset", subset, _SUBSETS) == "train":
-        return _made_up(random)
+        return _generate_shape(random)
     named = list(SHAPES)[subset == "test" :: 2]
     return str(random.choice([shape for shape in named if shape not in taken]))
 
 
-def _made_up(random: np.random.Generator) -> Parts:
+def _generate_shape(random: np.random.Generator) -> Parts:
     """Two or three parts that touch, around their middle, and about as large as one of `SHAPES`."""
 
     def extent(degrees: float) -> list[float]:
@@ -88,7 +88,7 @@ def _made_up(random: np.random.Generator) -> Parts:
     )
 
 
-def share_of(items: Sequence[object], subset: str) -> list[int]:
+def select_share(items: Sequence[object], subset: str) -> list[int]:
     """The positions of a subset's fixed share of `items`: 70%, 15% and 15% of them."""
     order, held_out = np.random.default_rng(0).permutation(len(items)), round(0.15 * len(items))
     test, validation, train = np.split(order, [held_out, 2 * held_out])

@@ -13,6 +13,7 @@ import tensor2robot
 from tensor2robot._internal import fs
 from tensor2robot.bin import config
 from tensor2robot.errors import ConfigError, did_you_mean
+from tensor2robot.research import EXPERIMENTS
 
 _FORMAT_VERSION = 1
 
@@ -21,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "name",
         nargs="?",
-        help="the experiment, or your own .gin file (research/imitation/README.md); leave it out "
-        "to list the experiments",
+        help="the experiment, or your own .gin file (meta_learning/experiments/README.md); leave "
+        "it out to list the experiments",
     )
     parser.add_argument("--out", metavar="DIR", help="default: runs/NAME")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
@@ -32,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     if args.name is None:
-        width = max(map(len, _experiments())) + 2
-        print("\n".join(f"{name:<{width}}{text}" for name, (_, text) in _experiments().items()))
+        width = max(map(len, EXPERIMENTS)) + 2
+        print("\n".join(f"{name:<{width}}{text}" for name, (_, text) in EXPERIMENTS.items()))
         return
     if not 0 <= args.seed < 2**32:
         raise ConfigError(f"--seed: expected 0 or more and below 2**32, found {args.seed}")
@@ -46,16 +47,12 @@ def run(args: argparse.Namespace) -> None:
         "experiment": found.name,
         "seed": args.seed,
         "seconds": round(time.perf_counter() - start, 1),
-        "versions": _versions(),
+        "versions": _list_versions(),
         "metrics": metrics,
     }
     fs.write_json(out / "report.json", report, _FORMAT_VERSION)
     print(_table(metrics))
     print(f"\nDone in {report['seconds']:.0f} s. The report is in {out}")
-
-
-def _experiments() -> dict[str, tuple[str, str]]:
-    return dict(importlib.import_module("tensor2robot.research").EXPERIMENTS)
 
 
 class Experiment(NamedTuple):
@@ -69,15 +66,16 @@ class Experiment(NamedTuple):
 def find_experiment(typed: str) -> Experiment:
     """Imports a packaged experiment by its name, or the one that a user's gin file configures."""
     if fs.has_suffix(typed, ".gin"):
-        package = importlib.import_module("tensor2robot.research.imitation")
+        from tensor2robot.meta_learning.experiments import run_imitation
+
         name = Path(path := fs.normalize(typed)).stem
-        return Experiment(name, path, functools.partial(package.run_imitation, name=name))
-    if (name := typed.lower().replace("-", "_")) not in _experiments():
+        return Experiment(name, path, functools.partial(run_imitation, name=name))
+    if (name := typed.lower().replace("-", "_")) not in EXPERIMENTS:
         raise ConfigError(
-            f"Expected one of the experiments {list(_experiments())}, found {typed!r}."
-            + did_you_mean(name, _experiments())
+            f"Expected one of the experiments {list(EXPERIMENTS)}, found {typed!r}."
+            + did_you_mean(name, EXPERIMENTS)
         )
-    package = importlib.import_module(f"tensor2robot.research.{_experiments()[name][0]}")
+    package = importlib.import_module(f"tensor2robot.research.{EXPERIMENTS[name][0]}")
     gin_file = Path(package.__path__[0]) / "configs" / f"{name}.gin"
     return Experiment(name, str(gin_file), getattr(package, f"run_{name}"))
 
@@ -112,14 +110,16 @@ def _claim(out: Path, name: str, seed: int) -> None:
     fs.write_json(path, {"settings": settings}, _FORMAT_VERSION)
 
 
-def _versions() -> dict[str, str]:
+def _list_versions() -> dict[str, str]:
     from importlib import metadata
+
+    import tensorflow as tf
 
     found = {name: metadata.version(name) for name in ("keras", "numpy", "mujoco")}
     return {
         "tensor2robot": tensor2robot.__version__,
         "python": platform.python_version(),
-        "tensorflow": importlib.import_module("tensorflow").__version__,
+        "tensorflow": tf.__version__,
         **found,
     }
 

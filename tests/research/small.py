@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from tensor2robot import layers
 from tensor2robot.research import bcz, grasp2vec, qtopt, vrgripper
+from tensor2robot.research.grasp2vec.model import Grasp2VecPreprocessor
+from tensor2robot.research.vrgripper.models import DefaultVRGripperPreprocessor
 from tensor2robot.specs import make_random_numpy
 
 TOWER = functools.partial(layers.VisionTower, strides=(2,), num_channels=3, num_output_maps=2)
@@ -18,7 +20,7 @@ EPISODES = {
     "tower_cls": TOWER,
     "head_cls": functools.partial(layers.PoseHead, hidden_dim=4, num_layers=1),
     "preprocessor_cls": functools.partial(
-        vrgripper.DefaultVRGripperPreprocessor, src_img_res=(10, 12), crop_size=(8, 8)
+        DefaultVRGripperPreprocessor, src_img_res=(10, 12), crop_size=(8, 8)
     ),
 }
 EMBEDDING = {**EPISODES, "embedding_tower_cls": TOWER, "embed_loss_weight": 1.0, "use_film": True}
@@ -43,9 +45,7 @@ def bc_z(**options):
 
 
 def grasp_2_vec(**options):
-    crops = functools.partial(
-        grasp2vec.Grasp2VecPreprocessor, input_size=(12, 16), crop_size=(8, 8)
-    )
+    crops = functools.partial(Grasp2VecPreprocessor, input_size=(12, 16), crop_size=(8, 8))
     return grasp2vec.Grasp2VecModel(
         (8, 8), (6, 6), tower_cls=RESNET, preprocessor_cls=crops, **options
     )
@@ -75,9 +75,6 @@ MODELS = {
         retrial=True, num_mixture_components=2, episode_length=10
     ),
     "GraspingCritic": lambda: qtopt.GraspingCritic(action_batch_size=3, **CRITIC),
-    "Grasping44E2EOpenCloseTerminateGripperStatusHeightToBottom": (
-        lambda: qtopt.Grasping44E2EOpenCloseTerminateGripperStatusHeightToBottom(**CRITIC)
-    ),
     "QTOptModel": qt_opt,
     "Grasp2VecModel": grasp_2_vec,
     "BCZModel": lambda: bc_z(

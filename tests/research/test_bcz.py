@@ -9,8 +9,9 @@ from tensor2robot.checkpoints import default_init_from_checkpoint_fn
 from tensor2robot.errors import ConfigError
 from tensor2robot.layers import SentenceEncoder
 from tensor2robot.research import bcz
-from tensor2robot.research.bcz.components import Component
-from tensor2robot.research.bcz.environment import tasks_of
+from tensor2robot.research.bcz.environment import list_tasks
+from tensor2robot.research.bcz.model import Component
+from tensor2robot.research.bcz.network import MultiHeadMLP
 from tensor2robot.testing.conformance import RandomBatches
 from tests.research import small
 
@@ -58,7 +59,7 @@ def test_later_waypoints_do_not_train_the_features():
     features = tf.ones([1, 4])
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(features)
-        [waypoints] = bcz.MultiHeadMLP([2], num_waypoints=3)(features)
+        [waypoints] = MultiHeadMLP([2], num_waypoints=3)(features)
         first, later = waypoints[:, 0], waypoints[:, 1:]
     assert np.any(tape.gradient(first, features)) and not np.any(tape.gradient(later, features))
 
@@ -87,8 +88,8 @@ def test_a_mistyped_record_key_is_refused():
 
 
 def test_training_sees_every_skill_and_colour_of_the_held_out_tasks():
-    skills, colors = zip(*tasks_of("train"), strict=True)
-    assert all(task.skill in skills and task.color in colors for task in tasks_of("test"))
+    skills, colors = zip(*list_tasks("train"), strict=True)
+    assert all(task.skill in skills and task.color in colors for task in list_tasks("test"))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from PIL import Image
 
 from tensor2robot.bin.t2r import run
 from tensor2robot.research import EXPERIMENTS
-from tensor2robot.research.omniglot.split import split_characters
+from tensor2robot.research.omniglot.experiment import split_characters
 
 ONE_SHOT = ["success", "success_wrong_demo", "success_replay", "success_expert"]
 PUSHING = (
@@ -20,7 +20,7 @@ PUSHING = (
         "STEPS = 2",
         "collect_tasks.num_tasks = 16",
         "collect_pairs.num_tasks = 4",
-        "run_one_shot.num_trials = 3",
+        "run_imitation.num_trials = 3",
     ],
     [*ONE_SHOT, "success_color_rule", "success_same_color", "success_dim_light"],
 )
@@ -37,7 +37,7 @@ TINY = {
         [
             "STEPS = 2",
             "collect_tasks.num_tasks = 3",
-            "run_metaworld_ml1.kinds = ['reach-v3']",
+            "run_metaworld_ml1.task_types = ['reach-v3']",
             "run_metaworld_ml1.num_trials = 3",
             "run_metaworld_ml1.num_validation_trials = 2",
         ],
@@ -51,7 +51,7 @@ TINY = {
     "metaworld_ml10": (
         [
             "STEPS = 2",
-            "run_metaworld_ml10.episodes_per_kind = 3",
+            "run_metaworld_ml10.episodes_per_type = 3",
             "run_metaworld_ml10.num_demos = 1",
             "run_metaworld_ml10.learners = {'maml': [2], 'ridge': [1]}",
             "run_metaworld_ml10.learning_rates = [1e-3]",

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tensor2robot.bin.t2r import run
-from tensor2robot.research.franka import episodes, methods
+from tensor2robot.research.franka import experiment
 from tests.layers.published import tiny_resnet
 
 
@@ -49,9 +49,9 @@ def test_it_reports_every_control_and_draws_the_paths(tmp_path):
 
 
 def test_constant_velocity_is_off_by_the_known_distance_on_the_real_recordings(samples):
-    tasks = episodes.read_tasks(samples / "franka_cameras").values()
-    every = episodes.joined(e.state | {"move": e.move} for task in tasks for e in task)
-    errors = methods.errors(methods.constant_velocity([], every), every)
+    tasks = experiment.read_tasks(samples / "franka_cameras").values()
+    every = experiment.join_samples(e.state | {"move": e.move} for task in tasks for e in task)
+    errors = experiment.measure_errors(experiment.constant_velocity([], every), every)
     assert errors.mean() == pytest.approx(2.738, abs=1e-3)
 
 

@@ -5,8 +5,8 @@ from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
 from tensor2robot.research import grasp2vec
 from tensor2robot.research.grasp2vec import scoring
-from tensor2robot.research.grasp2vec.fetching import fetched
 from tensor2robot.research.grasp2vec.grasps import draw_things, grasp_in_turn
+from tensor2robot.research.grasp2vec.scoring import score_lifting
 from tensor2robot.specs import make_random_numpy
 from tests.research import small
 
@@ -65,10 +65,10 @@ def test_scores_are_perfect_for_the_truth_and_nothing_for_a_constant():
     truth = scoring.Embedded(np.eye(3), np.eye(3), np.array([grasp.mask for grasp in grasps]))
     constant = scoring.Embedded(*(np.ones_like(part) for part in truth))
     for embedded, expected in [(truth, [True] * 3), (constant, [False] * 3)]:
-        assert scoring.retrieved(embedded, grasps, 3, 0) == expected
-        assert scoring.localized(embedded, grasps) == expected
+        assert scoring.score_retrieval(embedded, grasps, 3, 0) == expected
+        assert scoring.score_localization(embedded, grasps) == expected
     with pytest.raises(ConfigError, match="20 different objects"):
-        scoring.retrieved(truth, grasps, 20, 0)
-    assert fetched(scoring.embed_outlines, grasps, 0) == [True] * 3
+        scoring.score_retrieval(truth, grasps, 20, 0)
+    assert score_lifting(scoring.embed_outlines, grasps, 0) == [True] * 3
     others = [grasp._replace(held=(grasp.held + 1) % 4) for grasp in grasps]
-    assert fetched(scoring.embed_outlines, others, 0) == [False] * 3
+    assert score_lifting(scoring.embed_outlines, others, 0) == [False] * 3

@@ -5,12 +5,14 @@ import re
 
 import numpy as np
 
-from tensor2robot.research import qtopt, trials, vrgripper
-from tensor2robot.research.bcz import reading, wordings
+from tensor2robot.meta_learning.experiments import trials
+from tensor2robot.research import qtopt, vrgripper
+from tensor2robot.research.bcz import instructions
 from tensor2robot.research.bcz.environment import Task
-from tensor2robot.research.qtopt import glimpse, rules
+from tensor2robot.research.qtopt import experiment, networks
 from tensor2robot.research.shifts import InDimLight, Late
 from tensor2robot.research.simulation.things import SHAPES, draw_shape
+from tensor2robot.research.vrgripper.environment import BeltPushEnv, HandPushEnv, LookalikePushEnv
 from tensor2robot.rollouts import DemonstrationPolicy
 
 
@@ -25,7 +27,7 @@ def test_training_has_none_of_the_named_shapes_and_the_other_subsets_share_none(
 
 
 def test_a_scene_alone_does_not_tell_which_lookalike_is_the_tasks():
-    env, twins = vrgripper.LookalikePushEnv("validation"), []
+    env, twins = LookalikePushEnv("validation"), []
     env.reset_task(0)
     env.reset(seed=0)
     for task in range(300):
@@ -36,15 +38,17 @@ def test_a_scene_alone_does_not_tell_which_lookalike_is_the_tasks():
 
 
 def test_outlines_tell_objects_of_one_colour_apart_where_colour_cannot():
-    cls = vrgripper.LookalikePushEnv
+    cls = LookalikePushEnv
     by_outline, by_color = (vrgripper.MatchingRule(cls, weight) for weight in (4.0, 0.0))
     env = cls("validation", same_color=True)
-    found, _ = trials.one_shot_trials(env, by_outline, 0, "validation", 12, False, {"c": by_color})
+    found, _ = trials.run_one_shot_trials(
+        env, by_outline, 0, "validation", 12, False, {"c": by_color}
+    )
     assert sum(found["success"]) >= 10 and sum(found["success_c"]) <= 7
 
 
 def test_a_person_does_the_robots_task_and_has_no_sensor():
-    robot, person = vrgripper.LookalikePushEnv(), vrgripper.HandPushEnv()
+    robot, person = LookalikePushEnv(), HandPushEnv()
     for task in range(3):
         robot.reset_task(task), person.reset_task(task)
         demo = trials.play(person, DemonstrationPolicy(person), task)
@@ -53,7 +57,7 @@ def test_a_person_does_the_robots_task_and_has_no_sensor():
 
 
 def test_only_an_attempt_reveals_how_far_the_belt_carries():
-    env, seen = vrgripper.BeltPushEnv(), []
+    env, seen = BeltPushEnv(), []
     env.reset_task(1)
     for env._carry in (-0.17, 0.17):
         expert = DemonstrationPolicy(env)
@@ -70,15 +74,19 @@ def test_the_nearest_blob_is_enough_on_a_clear_table_but_not_in_clutter():
         return sum(trials.play(env, rule(), key).success for key in range(10))
 
     clear, clutter = qtopt.GraspEnv("validation"), qtopt.ClutterGraspEnv("validation")
-    assert wins(clear, rules.NearestBlobRule) >= 8
-    assert wins(clutter, rules.NearestBlobRule) <= 4 < wins(clutter, rules.ClearanceRule)
+    assert wins(clear, experiment.NearestBlobBaseline) >= 8
+    assert (
+        wins(clutter, experiment.NearestBlobBaseline)
+        <= 4
+        < wins(clutter, experiment.ClearanceBaseline)
+    )
 
 
 def test_a_glimpse_reads_the_place_that_a_move_and_a_turn_lead_to():
     maps, ahead = np.zeros((1, 20, 20), np.float32), np.float32([[0, 0.03]])
     maps[0, :10, :10] = 1  # Ahead, and to the left.
     moves = np.float32([[[0, -0.02, 0], [0, 0.02, 0], [np.pi / 2, 0.02, 0.01], [0, 9, 0]]])
-    found = glimpse.glimpses(maps, np.float32([[0.05]]), moves, ahead)
+    found = networks.glimpses(maps, np.float32([[0.05]]), moves, ahead)
     np.testing.assert_allclose(found[0, :, 0], [1, 0, 1, 0.4])
 
 
@@ -86,9 +94,9 @@ def test_no_two_subsets_of_wordings_share_a_verb_a_noun_or_a_synonym():
     def choices(words):
         return set("|".join([*words[:4], *words.names.values()]).split("|")) - {""}
 
-    for first, second in itertools.combinations(wordings._WORDS.values(), 2):
+    for first, second in itertools.combinations(instructions._WORDS.values(), 2):
         assert not choices(first) & choices(second)
-    said = wordings.draw_wording("lift", "red", "test", np.random.default_rng(0))
+    said = instructions.draw_wording("lift", "red", "test", np.random.default_rng(0))
     assert re.search("the (red|crimson) (item|trinket)", said)
 
 
@@ -97,10 +105,10 @@ def test_an_unknown_word_is_read_as_the_known_one_that_it_is_like():
     vectors = dict(zip(known, np.eye(4), strict=True)) | {"navy": np.array([0, 0.1, 0.1, 0.9])}
     lessons = [(f"{s} {c}", Task(s, c)) for s in known[:2] for c in known[2:]]
     texts = [text for text, _ in lessons]
-    reader = reading.Reader(reading.word_likeness(vectors.get, texts), lessons, 0.1)
+    reader = instructions.Reader(instructions.word_likeness(vectors.get, texts), lessons, 0.1)
     assert reader.read("lift navy", ["red", "blue"]) == Task("lift", "blue")
     assert reader("lift navy").round().tolist() == [1, 0, 0, 0, 0, 0, 1, 0, 0, 0]
-    assert reading.bag_of_words(texts)("lift navy").tolist() == [0, 0, 1, 0]
+    assert instructions.bag_of_words(texts)("lift navy").tolist() == [0, 0, 1, 0]
 
 
 class Echo:

@@ -1,4 +1,4 @@
-"""The experiment of `research/imitation/README.md`, run as its reader would."""
+"""The experiment of `meta_learning/experiments/README.md`, run as its reader would."""
 
 import json
 import shlex
@@ -11,10 +11,10 @@ import pytest
 import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ConfigError
-from tensor2robot.research.imitation import collect_episodes, run_imitation
+from tensor2robot.meta_learning.experiments import collect_episodes, run_imitation
 from tests.docs import code_blocks
 
-PAGE = "../research/imitation/README.md"
+PAGE = "../meta_learning/experiments/README.md"
 
 
 @pytest.fixture(scope="module")

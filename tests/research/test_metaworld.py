@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensor2robot.bin.t2r import run
-from tensor2robot.research import trials
+from tensor2robot.meta_learning.experiments import trials
 from tensor2robot.research.metaworld import ml1, ml10
 from tensor2robot.research.metaworld.environment import benchmark
 from tensor2robot.rollouts import DemonstrationPolicy
@@ -12,7 +12,7 @@ from tensor2robot.rollouts import DemonstrationPolicy
 
 @pytest.fixture(scope="module")
 def pushing():
-    return ml1._environments("push-v3", 0)
+    return ml1._create_environments("push-v3", 0)
 
 
 @pytest.mark.metaworld
@@ -33,9 +33,9 @@ def test_an_episode_hides_the_goal_and_draws_a_new_object(pushing):
 
 
 @pytest.mark.metaworld
-def test_the_validation_kinds_are_outside_ml10():
-    kinds = {kind for half in benchmark().env_dict.ML10_V3.values() for kind in half}
-    assert len(kinds) == 15 and not kinds & set(ml10._VALIDATION_KINDS)
+def test_the_validation_types_are_outside_ml10():
+    task_types = {task_type for half in benchmark().env_dict.ML10_V3.values() for task_type in half}
+    assert len(task_types) == 15 and not task_types & set(ml10._VALIDATION_TYPES)
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("metaworld")), reason="the extra is installed")

@@ -18,10 +18,10 @@ TINY = [
     "pretrained/piecewise_linear.boundaries = [0, 1, 2]",
     "eyes/piecewise_linear.boundaries = [0, 1, 2]",
     "train_eyes.width = 4",
-    "record_kinds.demos = 9",
-    "record_kinds.strays = 1",
+    "record_task_types.demos = 9",
+    "record_task_types.noisy = 1",
     "pretrained/fine_tuned.num_steps = 2",
-    "run_metaworld_pixels.training_kinds = ['reach']",
+    "run_metaworld_pixels.training_types = ['reach']",
     "run_metaworld_pixels.num_demos = 1",
     "run_metaworld_pixels.num_draws = 1",
     "run_metaworld_pixels.trials_per_draw = 1",
@@ -47,7 +47,9 @@ def test_a_tiny_run_reports_the_learner_beside_every_control(tmp_path):
 
 @pytest.mark.metaworld
 def test_the_goal_is_drawn_where_it_projects_from_an_episodes_first_picture():
-    env, other = (scene.FilmedEnv(kind, horizon=1) for kind in ("pick-place", "door-open"))
+    env, other = (
+        scene.FilmedEnv(task_type, horizon=1) for task_type in ("pick-place", "door-open")
+    )
     for seed in range(3):
         other.reset(seed=seed)  # Cameras share one GL context.
         episode, _ = demonstrate(env, seed)

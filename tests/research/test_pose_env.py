@@ -8,7 +8,7 @@ from tensor2robot.research.pose_env import (
     PoseEnvRegressionModel,
     PoseEnvRegressionModelMAML,
     PoseToyEnv,
-    rules,
+    experiment,
 )
 
 pytestmark = pytest.mark.both_engines
@@ -30,14 +30,14 @@ def test_it_is_a_gymnasium_environment():
 
 
 def test_the_offset_moves_the_answer_and_not_the_image():
-    drifting, calibrated = PoseToyEnv(), PoseToyEnv(hidden_drift=False)
+    drifting, calibrate = PoseToyEnv(), PoseToyEnv(hidden_drift=False)
     offsets = []
     for task in range(2):
         drifting.reset_task(task)
-        calibrated.reset_task(task)
+        calibrate.reset_task(task)
         for _ in range(2):
-            np.testing.assert_array_equal(drifting.reset()[0], calibrated.reset()[0])
-            offsets.append(drifting.get_demonstration() - calibrated.get_demonstration())
+            np.testing.assert_array_equal(drifting.reset()[0], calibrate.reset()[0])
+            offsets.append(drifting.get_demonstration() - calibrate.get_demonstration())
     np.testing.assert_allclose(offsets[0], offsets[1], atol=1e-6)
     assert np.abs(offsets[0] - offsets[2]).max() > 0.01 and np.abs(offsets).max() <= 0.3
 
@@ -59,9 +59,12 @@ def test_a_turned_frame_keeps_the_shape_of_the_answers_and_defeats_the_mean_resi
     np.testing.assert_allclose(twists, twists[:, :1].repeat(7, 1), atol=1e-4)
     assert 15 < np.abs(np.angle(twists, deg=True)).max() <= 30
     assert 0.1 < np.abs(np.log(np.abs(twists))).max() <= np.log(1.25)
-    answers = rules.with_mean_residual(places, poses[:, :4]), rules.calibrated(images, poses[:, :4])
-    shifted, calibrated = (np.linalg.norm(x - poses[:, 4:], axis=-1).mean() for x in answers)
-    assert shifted > 0.08 and calibrated < 0.025
+    answers = (
+        experiment.add_mean_residual(places, poses[:, :4]),
+        experiment.calibrate(images, poses[:, :4]),
+    )
+    shifted, calibrate = (np.linalg.norm(x - poses[:, 4:], axis=-1).mean() for x in answers)
+    assert shifted > 0.08 and calibrate < 0.025
 
 
 def test_by_default_a_seed_gives_the_released_scene():

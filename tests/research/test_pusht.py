@@ -8,7 +8,7 @@ from PIL import Image
 import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
 from tensor2robot.randomness import seed_scope
-from tensor2robot.research.pusht import goals, model
+from tensor2robot.research.pusht import model
 from tests.layers.published import tiny_resnet
 
 RANDOM = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def test_other_data_is_refused(size, message, tmp_path, capsys):
 
 def preprocessed(state, action, mode="eval", goal=GOAL):
     preprocessor = model.PushTStateModel(chunk=3).preprocessor
-    features = {"state": state, "goals": np.tile(goal, (len(state), 2, goals.NUM_GOALS, 1))}
+    features = {"state": state, "goals": np.tile(goal, (len(state), 2, model.NUM_GOALS, 1))}
     batch = features, {"action": action, "chunk_mask": np.ones((len(state), 3))}
     with seed_scope(0):
         tensors = tf.nest.map_structure(lambda x: tf.constant(x, tf.float32), batch)
@@ -97,7 +97,7 @@ def test_a_training_sample_is_the_scene_with_its_own_goal_or_that_scene_mirrored
 
 def test_goals_in_hindsight_are_a_little_on_at_the_ends_of_pushes_and_at_the_end():
     x = [0, 0, 2, 4, 7, 7, 7, 20, 30, 30, 31]
-    later = goals.later_poses(np.c_[x, np.zeros((11, 2))])[..., 0]
+    later = model.find_later_poses(np.c_[x, np.zeros((11, 2))])[..., 0]
     assert later[0].tolist() == [4, 7, 20, 7, 30, 31, 31, 31]
     assert later[4].tolist() == [20, 20, 20, 30, 31, 31, 31, 31]
     assert later[-1].tolist() == [31] * 8

@@ -7,8 +7,10 @@ import tensor2robot as t2r
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import MAMLModel
-from tensor2robot.research import experiment, qtopt
+from tensor2robot.meta_learning.experiments import runs
+from tensor2robot.research import qtopt
 from tensor2robot.research.qtopt.environment import ACTION_SIZES
+from tensor2robot.research.qtopt.model import cross_entropy_search
 from tests.research import small
 from tests.toys import Reach
 
@@ -33,7 +35,7 @@ def test_the_search_finds_each_examples_own_peak():
     def score(actions):
         return -tf.reduce_sum(tf.square(actions - peaks[:, None]), -1)
 
-    actions, scores = qtopt.cross_entropy_search(score, 2, [0, 0], num_iterations=5)
+    actions, scores = cross_entropy_search(score, 2, [0, 0], num_iterations=5)
     np.testing.assert_allclose(actions, peaks, atol=0.03)
     np.testing.assert_allclose(scores, score(actions[:, None])[:, 0])
 
@@ -50,7 +52,7 @@ def test_a_target_is_the_reward_and_the_lesser_lagged_value_unless_done(logits):
 
 def test_a_time_limit_does_not_stop_the_bootstrap(tmp_path):
     model = small.qt_opt()
-    specs = experiment.record_specs(model.preprocessor)
+    specs = runs.get_record_specs(model.preprocessor)
     step = t2r.specs.make_constant_numpy(specs, 0, batch_size=None)
     del step["terminated"]
 

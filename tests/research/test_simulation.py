@@ -5,10 +5,13 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tensor2robot.errors import ConfigError, SpecError
-from tensor2robot.research import bcz, qtopt, trials, vrgripper
+from tensor2robot.meta_learning.experiments import trials
+from tensor2robot.research import bcz, qtopt, vrgripper
+from tensor2robot.research.bcz.environment import InstructionEnv
 from tensor2robot.research.simulation import GRIPPER, SHAPES, RayCamera, Scene, Thing
-from tensor2robot.research.simulation.things import scatter, shapes_of
-from tensor2robot.research.simulation.tools import FLOOR, OPEN, close_and_lift
+from tensor2robot.research.simulation.scene import FLOOR, OPEN, close_and_lift
+from tensor2robot.research.simulation.things import list_shapes, scatter
+from tensor2robot.research.vrgripper.environment import BeltPushEnv, HandPushEnv, LookalikePushEnv
 from tensor2robot.rollouts import DemonstrationPolicy
 
 pytestmark = pytest.mark.both_engines
@@ -17,11 +20,11 @@ RED = ((1.0, 0.0, 0.0),)
 PUSHING = [
     vrgripper.PushEnv,
     vrgripper.BlockedPushEnv,
-    vrgripper.LookalikePushEnv,
+    LookalikePushEnv,
 ]
 
 
-@pytest.mark.parametrize("items_of", [shapes_of, bcz.environment.tasks_of])
+@pytest.mark.parametrize("items_of", [list_shapes, bcz.environment.list_tasks])
 def test_no_two_subsets_share_anything(items_of):
     for first, second in itertools.combinations(SUBSETS, 2):
         assert items_of(first) and items_of(second)
@@ -60,11 +63,11 @@ def test_too_many_objects_are_refused():
     "create",
     [
         *PUSHING,
-        vrgripper.BeltPushEnv,
-        vrgripper.HandPushEnv,
+        BeltPushEnv,
+        HandPushEnv,
         qtopt.GraspEnv,
         qtopt.ClutterGraspEnv,
-        bcz.InstructionEnv,
+        InstructionEnv,
     ],
 )
 def test_an_environment_keeps_gymnasiums_contract(create):
@@ -75,7 +78,7 @@ def test_an_environment_keeps_gymnasiums_contract(create):
         env.step(np.full(env.action_space.shape, np.nan))
 
 
-@pytest.mark.parametrize("create", [*PUSHING, bcz.InstructionEnv])
+@pytest.mark.parametrize("create", [*PUSHING, InstructionEnv])
 def test_the_expert_succeeds_and_a_replay_in_another_layout_mostly_fails(create):
     env, expert, replayed = create("validation"), [], []
     for task in range(20):

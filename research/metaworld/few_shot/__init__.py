@@ -1,1 +1,1 @@
-"""The few-shot experiment: five demonstrations of a new kind of task."""
+"""The few-shot experiment: five demonstrations of a new task type."""

@@ -1,11 +1,12 @@
-"""The ways to turn five demonstrations into a policy: the learners, and their controls.
+"""The ways to turn five demonstrations into a policy: the learners, and their baselines.
 
-Each takes the `Lab`, trains what it needs, and returns a function from demonstrations to a policy.
+Each takes the `Lab`, trains what it needs, and returns a function from demonstrations to a
+predictor.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,18 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.meta_learning import FineTuner, FunctionTaskInputGenerator
+from tensor2robot.meta_learning.evaluation.baselines import KernelRegression
+from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.models import GeneralRegressionModel, weighted_mean
-from tensor2robot.research import experiment
+from tensor2robot.research.metaworld.acting import BaselinePredictor, Fit, Predict
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.training_data import (
     Arrays,
     FewShotTrainingData,
-    MixedKinds,
+    MixedTypes,
 )
 
-Predict = Callable[[Arrays], Mapping[str, np.ndarray]]
-Adapt = Callable[[Arrays, Arrays], Predict]
+Adapt = Callable[[list[scene.Episode]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,7 @@ def chunk_loss(
     return weighted_mean(errors * (shares / shares.mean()), weights)
 
 
-def _network(lab: Lab) -> GeneralRegressionModel:
+def _create_network(lab: Lab) -> GeneralRegressionModel:
     features = {"state": {"shape": [lab.data.state_size]}}
     labels = {"action": {"shape": [scene.WINDOW.chunk, 4]}}
     return GeneralRegressionModel(features, labels, episode_window=scene.WINDOW)
@@ -57,33 +59,33 @@ def meta_learned(
     lab: Lab,
     name: str,
     task_model: Callable[..., Any],
-    shown: int = 160,
-    asked: int = 96,
-    stray_share: float = 0.33,
+    num_condition: int = 160,
+    num_inference: int = 96,
+    noisy_share: float = 0.33,
     augment: bool = True,
 ) -> Adapt:
     """Meta-trains, and adapts the export.
 
     Args:
-      lab: The data, the run's folder and its seed.
       name: Of the folder for the model. Methods that differ only in their exports share one.
       task_model: Wraps the network, as `TaskModel` and `MAMLModel` do.
-      shown: How many demonstrated steps a training task adapts on.
-      asked: How many steps of other episodes it is judged on.
-      stray_share: The share of those that come from the noisiest episodes.
+      num_condition: How many demonstrated steps a training task adapts on.
+      num_inference: How many steps of other episodes it is judged on.
+      noisy_share: The share of those that come from the noisiest episodes.
       augment: Whether to move and mirror each task's scene.
-
-    Returns:
-      The function that adapts.
     """
 
     def task(rng: np.random.Generator, _: int) -> tuple[Arrays, Arrays]:
-        return lab.data.task(rng, shown, asked, stray_share, augment)
+        return lab.data.draw_task(rng, num_condition, num_inference, noisy_share, augment)
 
-    model, folder = task_model(_network(lab)), lab.out / name
-    experiment.train(model, FunctionTaskInputGenerator(task, shown, asked), folder, lab.seed)
-    predictor = experiment.exported(model, folder)
-    return lambda features, labels: predictor.adapt(features, labels).predict
+    model, folder = task_model(_create_network(lab)), lab.out / name
+    runs.train(
+        model, FunctionTaskInputGenerator(task, num_condition, num_inference), folder, lab.seed
+    )
+    predictor = runs.export(model, folder)
+    return lambda demos: predictor.adapt_to_episodes(
+        [{"state": demo.states, "action": demo.actions[:, 0]} for demo in demos]
+    )
 
 
 @gin.configurable
@@ -92,62 +94,51 @@ def fine_tuned(
     name: str,
     learning_rate: float,
     num_steps: int,
-    stray_share: float = 0.33,
+    noisy_share: float = 0.33,
     augment: bool = True,
 ) -> Adapt:
-    """Trains one policy on all the kinds, and fine-tunes it with Adam.
+    """Trains one policy on all the types, and fine-tunes it with Adam.
 
-    Args:
-      lab: The data, the run's folder and its seed.
-      name: Of the folder for the pre-trained model.
-      learning_rate: Of fine-tuning.
-      num_steps: Of fine-tuning.
-      stray_share: As in `meta_learned`.
-      augment: As in `meta_learned`.
-
-    Returns:
-      The function that adapts.
+    `learning_rate` and `num_steps` are fine-tuning's. The other settings are `meta_learned`'s.
     """
-    model = _network(lab)
-    samples = MixedKinds(lambda rng: lab.data.task(rng, 0, 96, stray_share, augment))
-    experiment.train(model, samples, lab.out / name, lab.seed)
-    tune = FineTuner(model).fine_tune
-    return functools.partial(tune, learning_rate=learning_rate, num_steps=num_steps)
+    model = _create_network(lab)
+    samples = MixedTypes(lambda rng: lab.data.draw_task(rng, 0, 96, noisy_share, augment))
+    runs.train(model, samples, lab.out / name, lab.seed)
+    tuner = FineTuner(model)
+    return _wrap_baseline(
+        functools.partial(tuner.fine_tune, learning_rate=learning_rate, num_steps=num_steps)
+    )
 
 
 @gin.configurable
 def nearest_neighbors(lab: Lab, count: int) -> Adapt:
-    """Returns the function that averages the `count` nearest steps' actions. `lab` is not used."""
+    """Averages the actions of the `count` nearest demonstrated steps."""
 
-    def adapt(features: Arrays, labels: Arrays) -> Predict:
-        def predict(asked: Arrays) -> Arrays:
-            nearest = np.argsort(_distances(asked["state"], features["state"]))[:, :count]
+    def fit(features: Arrays, labels: Arrays) -> Predict:
+        def predict(queries: Arrays) -> Arrays:
+            nearest = np.argsort(_measure_distances(queries, features))[:, :count]
             return {"action": labels["action"][nearest].mean(1)}
 
         return predict
 
-    return adapt
+    return _wrap_baseline(fit)
 
 
 @gin.configurable
 def plain_kernel(lab: Lab, width: float, ridge: float) -> Adapt:
-    """Returns `KernelLearner`'s regression on the states over `width`, with `ridge`; no `lab`."""
+    """`KernelLearner`'s regression on the states themselves."""
 
-    def adapt(features: Arrays, labels: Arrays) -> Predict:
-        def kernel(states: np.ndarray) -> np.ndarray:
-            r = _distances(states, features["state"]) / width
-            return (1 + r) * np.exp(-r)
+    def fit(features: Arrays, labels: Arrays) -> Predict:
+        distances = _measure_distances(features, features)
+        regression = KernelRegression(distances, labels["action"], width, ridge)
+        return lambda queries: {"action": regression.predict(_measure_distances(queries, features))}
 
-        actions, matrix = labels["action"], kernel(features["state"])
-        mean = actions.mean(0)
-        residuals = (actions - mean).reshape(len(actions), -1)
-        solved = np.linalg.solve(matrix + ridge * np.eye(len(matrix)), residuals)
-        return lambda asked: {
-            "action": mean + (kernel(asked["state"]) @ solved).reshape(-1, *mean.shape)
-        }
-
-    return adapt
+    return _wrap_baseline(fit)
 
 
-def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(first[:, None] - second, axis=-1)
+def _measure_distances(first: Arrays, second: Arrays) -> np.ndarray:
+    return np.linalg.norm(first["state"][:, None] - second["state"], axis=-1)
+
+
+def _wrap_baseline(fit: Fit) -> Adapt:
+    return lambda demos: BaselinePredictor(fit, *scene.to_samples(demos), scene.WINDOW)

@@ -1,4 +1,4 @@
-"""The kinds of task, what a policy sees of them, and the expert's demonstrations."""
+"""The task types, what a policy sees of them, and the expert's demonstrations."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,14 +7,14 @@ import gymnasium
 import numpy as np
 
 from tensor2robot.errors import DataError, check_choice
-from tensor2robot.research import experiment, trials
+from tensor2robot.meta_learning.experiments import runs, trials
 from tensor2robot.research.metaworld.environment import CENTRE, MetaWorldEnv, benchmark
 from tensor2robot.research.simulation.environment import box
 from tensor2robot.specs import EpisodeWindow
 
-TEST_KINDS = ("box-close", "disassemble", "hand-insert", "pick-place-wall", "stick-pull")
-# Like the test kinds, each of these has an object to grasp and carry.
-VALIDATION_KINDS = ("assembly", "bin-picking", "push-wall", "shelf-place", "stick-push")
+TEST_TYPES = ("box-close", "disassemble", "hand-insert", "pick-place-wall", "stick-pull")
+# Like the test types, each of these has an object to grasp and carry.
+VALIDATION_TYPES = ("assembly", "bin-picking", "push-wall", "shelf-place", "stick-push")
 HORIZON = 500  # The benchmark's own limit.
 NOISE = 0.2
 WINDOW = EpisodeWindow(chunk=8)
@@ -24,30 +24,26 @@ _POINTS = [slice(0, 3), slice(4, 7), slice(11, 14), slice(36, 39)]
 _ATTEMPTS = 20
 
 
-def all_kinds() -> list[str]:
-    """The benchmark's 50 kinds of task. A kind's place among them keys its seeds."""
+def list_task_types() -> list[str]:
+    """The benchmark's 50 task types. A type's place among them keys its seeds."""
     return sorted(name.removesuffix("-v3") for name in benchmark().ALL_V3_ENVIRONMENTS)
 
 
-def split_kinds(subset: str, chosen: Sequence[str] | None) -> tuple[list[str], Sequence[str]]:
-    """The kinds that train (`chosen`, or all that may), and those that `subset` holds out."""
-    subsets = {"test": TEST_KINDS, "validation": VALIDATION_KINDS}
+def split_task_types(subset: str, chosen: Sequence[str] | None) -> tuple[list[str], Sequence[str]]:
+    """The types that train (`chosen`, or all that may), and those that `subset` holds out."""
+    subsets = {"test": TEST_TYPES, "validation": VALIDATION_TYPES}
     new = subsets[check_choice("subset", subset, subsets)]
-    allowed = [kind for kind in all_kinds() if kind not in (*new, *TEST_KINDS)]
-    return [check_choice("training_kinds", kind, allowed) for kind in chosen or allowed], new
+    allowed = [task_type for task_type in list_task_types() if task_type not in (*new, *TEST_TYPES)]
+    return [
+        check_choice("training_types", task_type, allowed) for task_type in chosen or allowed
+    ], new
 
 
-def state_of(points: np.ndarray, grip: np.ndarray, has_second: bool) -> np.ndarray:
-    """What every policy sees.
+def encode_state(points: np.ndarray, grip: np.ndarray, has_second: bool) -> np.ndarray:
+    """What every policy sees: the points, and the ways between them.
 
-    Args:
-      points: [..., 4, 3], in metres from the table's centre: hand, object, second object and goal.
-      grip: [..., 1], how far the hand is open.
-      has_second: Whether the scene has a second object.
-
-    Returns:
-      Those, and the ways between them: in decimetres, and again squashed, which keeps the last
-      centimetres of an approach apart.
+    `points` are the [..., 4, 3] hand, object, second object and goal, in metres from the table's
+    centre. The ways come twice: squashed, they keep the last centimetres of an approach apart.
     """
     hand, thing, second, goal = np.moveaxis(10 * points, -2, 0)
     ways = np.concatenate([thing - hand, goal - hand, goal - thing], -1)
@@ -56,17 +52,17 @@ def state_of(points: np.ndarray, grip: np.ndarray, has_second: bool) -> np.ndarr
     return np.concatenate(parts, -1).astype(np.float32)
 
 
-def parts_of(state: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The inverse of `state_of`, for the [samples, size] states of one kind."""
+def decode_state(state: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The inverse of `encode_state`, for the [samples, size] states of one type."""
     points = state[:, :12].reshape(-1, 4, 3) / 5
     return points, state[:, 12:13] / 4 + 0.6, bool(points[:, 2].any())
 
 
 class FewShotEnv(MetaWorldEnv):
-    """One kind of task, with a new layout for each episode. It observes `state`."""
+    """One task type, with a new layout for each episode. It observes `state`."""
 
-    def __init__(self, kind: str, horizon: int = HORIZON) -> None:
-        super().__init__(f"{kind}-v3", horizon=horizon)
+    def __init__(self, task_type: str, horizon: int = HORIZON) -> None:
+        super().__init__(f"{task_type}-v3", horizon=horizon)
         self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
         self.frames: list[np.ndarray] = []  # The episode's pictures, if a subclass takes any.
         # Orientations cost up to half of a step, and no policy, expert or success test reads them.
@@ -86,7 +82,7 @@ class FewShotEnv(MetaWorldEnv):
 
     def _observe(self) -> dict[str, np.ndarray]:
         points = np.stack([self._state[part] for part in _POINTS])
-        return {"state": state_of(points - CENTRE, self._state[3:4], bool(points[2].any()))}
+        return {"state": encode_state(points - CENTRE, self._state[3:4], bool(points[2].any()))}
 
 
 class Episode(NamedTuple):
@@ -95,7 +91,7 @@ class Episode(NamedTuple):
     Attributes:
       states: One for each step.
       actions: The chunk that starts at each step, as it was played: with the noise.
-      intended: Likewise, as the expert meant it. Only training kinds may use these.
+      intended: That chunk as the expert meant it. Only training types may use these.
     """
 
     states: np.ndarray
@@ -115,20 +111,20 @@ def demonstrate(env: FewShotEnv, seed: int, noise: float = NOISE) -> tuple[Episo
     return Episode(states, *(chunks[key].astype(np.float32) for key in actions)), played.success
 
 
-def successful(env: FewShotEnv, seed: int, subset: str, *key: int) -> Episode:
+def demonstrate_until_success(env: FewShotEnv, seed: int, subset: str, *key: int) -> Episode:
     """The first successful demonstration among the layouts that the key gives."""
     for attempt in range(_ATTEMPTS):
-        episode, success = demonstrate(env, experiment.seed_of(seed, subset, *key, attempt))
+        episode, success = demonstrate(env, runs.derive_seed(seed, subset, *key, attempt))
         if success:
             return episode
     raise DataError(f"The expert of {env} failed {_ATTEMPTS} times in a row. Raise its horizon.")
 
 
-def joined(episodes: list[Episode]) -> Episode:
+def join_episodes(episodes: list[Episode]) -> Episode:
     return Episode(*map(np.concatenate, zip(*episodes, strict=True)))
 
 
-def samples_of(episodes: list[Episode]) -> tuple[dict[str, Any], dict[str, Any]]:
+def to_samples(episodes: list[Episode]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The features and labels that a learner adapts on."""
-    whole = joined(episodes)
+    whole = join_episodes(episodes)
     return {"state": whole.states}, {"action": whole.actions}

@@ -1,54 +1,130 @@
-"""The tasks that are made from the training kinds' recordings."""
+"""The expert's episodes of the training types, and the tasks that are made from them."""
 
+import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import gin
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot._internal import fs
 from tensor2robot.data import AbstractInputGenerator
+from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.research.metaworld.few_shot import scene
-from tensor2robot.research.metaworld.few_shot.recordings import Recording
+from tensor2robot.research.metaworld.few_shot.scene import Episode, FewShotEnv
 from tensor2robot.specs import TensorSpecStruct
+
+_HIGH_NOISE = 0.5
+_HORIZON = 250  # The expert rarely recovers later than this.
+_FORMAT_VERSION = 1
+
+
+class Recording(NamedTuple):
+    """One type's episodes.
+
+    Attributes:
+      demos: Successful, and recorded as those of a new type are.
+      noisy: With far more noise. They show the states that a policy reaches by its own mistakes.
+      frames: The pictures of each of both, if the environment took any.
+    """
+
+    demos: list[Episode]
+    noisy: list[Episode]
+    frames: list[np.ndarray]
+
+
+@gin.configurable
+def record_task_types(
+    task_types: Sequence[str],
+    folder: Path,
+    make_env: Callable[[str, int], FewShotEnv] = FewShotEnv,
+    demos: int = 20,
+    noisy: int = 12,
+) -> list[Recording]:
+    """Reads each type's recording, or makes it. The same ones serve every training seed.
+
+    Each has `demos` demonstrations and `noisy` episodes with far more noise.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    found = []
+    for index in runs.progress(len(task_types), "Collecting demonstrations"):
+        if not (path := folder / f"{task_types[index]}-{demos}-{noisy}.npz").exists():
+            _record(path, make_env(task_types[index], _HORIZON), task_types[index], demos, noisy)
+        with np.load(path) as file:
+            arrays = [file[name] for name in Episode._fields]
+            spans = itertools.pairwise([0, *file["ends"]])
+            episodes = [Episode(*(a[start:end] for a in arrays)) for start, end in spans]
+            frames = [file[name] for n in range(len(episodes)) if (name := f"frames_{n}") in file]
+        found.append(Recording(episodes[:demos], episodes[demos:], frames))
+    return found
+
+
+def _record(path: Path, env: FewShotEnv, task_type: str, demos: int, noisy: int) -> None:
+    number, episodes = scene.list_task_types().index(task_type), []
+    frames: dict[str, Any] = {}
+    for n in range(demos + noisy):
+        if n < demos:
+            episodes.append(scene.demonstrate_until_success(env, 0, "train", number, 0, n))
+        else:
+            seed = runs.derive_seed(0, "train", number, 1, n - demos)
+            episodes.append(scene.demonstrate(env, seed, _HIGH_NOISE)[0])
+        if env.frames:
+            frames[f"frames_{n}"] = np.array(env.frames)
+    ends, file = np.cumsum([len(episode.states) for episode in episodes]), io.BytesIO()
+    arrays = scene.join_episodes(episodes)._asdict() | frames
+    np.savez(file, format_version=_FORMAT_VERSION, ends=ends, **arrays)
+    fs.write_bytes(path, file.getvalue())
+
 
 Arrays = dict[str, np.ndarray]
 Augmentation = Callable[[np.random.Generator, np.ndarray, np.ndarray], tuple[Any, Any]]
 
-_NUM_DEMOS, _NUM_ASKED = 5, 4  # Episodes on each side of a task.
+_NUM_DEMOS, _NUM_QUERIES = 5, 4  # Episodes on each side of a task.
 _SHIFT = (0.08, 0.08, 0.02)
 
 
 class FewShotTrainingData:
-    """Makes tasks from the training kinds' recordings.
+    """Makes tasks from the training types' recordings, which each need 9 demonstrations.
 
-    Args:
-      kinds: Each needs 9 or more demonstrations.
-      augmentation: Turns one task's states and actions into another's, with the given generator.
+    `augmentation` turns one task's states and actions into another's.
     """
 
-    def __init__(self, kinds: Sequence[Recording], augmentation: Augmentation) -> None:
-        self._demos = [kind.demos for kind in kinds]
-        self._strays = [scene.joined(kind.strays) for kind in kinds]
+    def __init__(self, task_types: Sequence[Recording], augmentation: Augmentation) -> None:
+        self._demos = [task_type.demos for task_type in task_types]
+        self._noisy = [scene.join_episodes(task_type.noisy) for task_type in task_types]
         self._augmentation = augmentation
-        self.state_size = self._strays[0].states.shape[1]
+        self.state_size = self._noisy[0].states.shape[1]
 
-    def task(
-        self, rng: np.random.Generator, shown: int, asked: int, stray_share: float, augment: bool
+    def draw_task(
+        self,
+        rng: np.random.Generator,
+        num_condition: int,
+        num_inference: int,
+        noisy_share: float,
+        augment: bool,
     ) -> tuple[Arrays, Arrays]:
-        """One kind's samples: `shown` from five noisy demonstrations, then `asked` from others."""
-        kind = rng.integers(len(self._demos))
-        episodes = [self._demos[kind][n] for n in rng.permutation(len(self._demos[kind]))]
-        demos, others = scene.joined(episodes[:_NUM_DEMOS]), episodes[_NUM_DEMOS:][:_NUM_ASKED]
-        rows = np.resize(rng.permutation(len(demos.states)), shown)
+        """One type's samples: some from five demonstrations, and then some from other episodes."""
+        task_type = rng.integers(len(self._demos))
+        episodes = [self._demos[task_type][n] for n in rng.permutation(len(self._demos[task_type]))]
+        demos, others = (
+            scene.join_episodes(episodes[:_NUM_DEMOS]),
+            episodes[_NUM_DEMOS:][:_NUM_QUERIES],
+        )
+        rows = np.resize(rng.permutation(len(demos.states)), num_condition)
         states, actions = [demos.states[rows]], [demos.actions[rows]]
-        strays = round(asked * stray_share)
-        for source, count in ((scene.joined(others), asked - strays), (self._strays[kind], strays)):
+        num_noisy = round(num_inference * noisy_share)
+        clean = scene.join_episodes(others)
+        for source, count in (
+            (clean, num_inference - num_noisy),
+            (self._noisy[task_type], num_noisy),
+        ):
             rows = rng.integers(len(source.states), size=count)
             states.append(source.states[rows])
             actions.append(source.intended[rows])
-        order = np.r_[:shown, shown + rng.permutation(asked)]
+        order = np.r_[:num_condition, num_condition + rng.permutation(num_inference)]
         state, action = np.concatenate(states)[order], np.concatenate(actions)[order]
         if augment:
             state, action = self._augmentation(rng, state, action)
@@ -56,13 +132,8 @@ class FewShotTrainingData:
 
 
 @gin.configurable
-class MixedKinds(AbstractInputGenerator):
-    """Batches of samples from all the training kinds, with nothing to tell the kinds apart.
-
-    Args:
-      task: Draws one kind's samples with the generator that it gets.
-      batch_size: The number of samples.
-    """
+class MixedTypes(AbstractInputGenerator):
+    """Batches of samples from all the training types, with nothing to tell the types apart."""
 
     def __init__(
         self, task: Callable[[np.random.Generator], tuple[Arrays, Arrays]], batch_size: int = 256
@@ -91,14 +162,14 @@ class MixedKinds(AbstractInputGenerator):
         return batches.map(lambda x, y: (TensorSpecStruct(state=x), TensorSpecStruct(action=y)))
 
 
-def moved(rng: np.random.Generator, state: np.ndarray, action: np.ndarray) -> tuple[Any, Any]:
-    """A new kind of task: the scene mirrored, turned and shifted, and each object's mark moved."""
+def move_scene(rng: np.random.Generator, state: np.ndarray, action: np.ndarray) -> tuple[Any, Any]:
+    """A new task type: the scene mirrored, turned and shifted, and each object's mark moved."""
     angle = rng.uniform(-0.5, 0.5)
     cos, sin = np.cos(angle), np.sin(angle)
     turn = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]]) * [rng.choice([-1, 1]), 1, 1]
-    points, grip, has_second = scene.parts_of(state)
+    points, grip, has_second = scene.decode_state(state)
     points = points @ turn.T + rng.normal(size=3) * _SHIFT
     points[:, 1:] += rng.normal(size=(3, 3)) * 0.01
     moves = (action[..., :3].reshape(-1, 3) @ turn.T).reshape(action[..., :3].shape)
     action = np.concatenate([moves, action[..., 3:]], -1, dtype=np.float32)
-    return scene.state_of(points, grip, has_second), action
+    return scene.encode_state(points, grip, has_second), action

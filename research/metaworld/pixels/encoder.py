@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.data import GeneratorInputGenerator
+from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.models import Outputs, RegressionModel
-from tensor2robot.research import experiment
-from tensor2robot.research.metaworld.few_shot.recordings import Recording
+from tensor2robot.research.metaworld.few_shot.training_data import Recording
 from tensor2robot.research.metaworld.pixels import camera, scene
 from tensor2robot.research.metaworld.pixels.eyes import CELLS, STRIDE, Eyes, squares
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
@@ -85,12 +85,12 @@ def _colors(image: tf.Tensor) -> tf.Tensor:
 
 @gin.configurable
 def train_eyes(
-    kinds: Sequence[Recording], folder: Path, seed: int, width: int = 24, recolor: float = 0.5
+    task_types: Sequence[Recording], folder: Path, seed: int, width: int = 24, recolor: float = 0.5
 ) -> Eyes:
-    """Trains a `PointFinder` on the training kinds' pictures, shifted and recoloured.
+    """Trains a `PointFinder` on the training types' pictures, shifted and recoloured.
 
     Args:
-      kinds: Recorded in `FilmedEnv`s.
+      task_types: Recorded in `FilmedEnv`s.
       folder: For the model and its export.
       seed: The run's.
       width: The channels of the network's finest maps.
@@ -100,20 +100,23 @@ def train_eyes(
     Returns:
       Eyes on its export.
     """
-    labels = [[scene.true_pixels(e.states) for e in (*k.demos, *k.strays)] for k in kinds]
+    labels = [[scene.true_pixels(e.states) for e in (*k.demos, *k.noisy)] for k in task_types]
 
     def samples(seed: int) -> Iterator[tuple[Any, Any]]:
         rng = np.random.default_rng(seed)
         while True:
-            kind = int(rng.integers(len(kinds)))
-            episode = rng.integers(len(labels[kind]))
+            task_type = int(rng.integers(len(task_types)))
+            episode = rng.integers(len(labels[task_type]))
             # Early pictures count most, since the hand has yet to find the object.
-            step = int(len(labels[kind][episode]) * rng.random() ** 1.5)
-            image, shift = kinds[kind].frames[episode][step], rng.integers(-_SHIFT, _SHIFT + 1, 2)
+            step = int(len(labels[task_type][episode]) * rng.random() ** 1.5)
+            image, shift = (
+                task_types[task_type].frames[episode][step],
+                rng.integers(-_SHIFT, _SHIFT + 1, 2),
+            )
             if rng.random() < recolor:
                 image = image[..., rng.permutation(3)]
-            pixels = labels[kind][episode][step] + shift
+            pixels = labels[task_type][episode][step] + shift
             yield {"image": np.roll(image, shift, (1, 0))}, {"pixels": pixels}
 
     data = GeneratorInputGenerator(samples)
-    return Eyes(experiment.learn(PointFinder(width), data, folder, seed))
+    return Eyes(runs.learn(PointFinder(width), data, folder, seed))

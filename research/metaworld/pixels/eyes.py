@@ -1,4 +1,4 @@
-"""Finding a new kind's object and goal, from where the demonstrations' hand went."""
+"""Finding a new type's object and goal, from where the demonstrations' hand went."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _PICTURES_PER_DEMO = 8
 
 @gin.configurable
 class Eyes:
-    """Gives a heat map of the object and one of the goal, and adapts them to a kind of task.
+    """Gives a heat map of the object and one of the goal, and adapts them to a task type.
 
     In a scene that it never saw, the encoder cannot know which thing is the object. A demonstration
     tells: it is where the hand closes, and then in the hand, and the goal is near where the hand

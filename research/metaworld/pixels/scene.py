@@ -19,7 +19,7 @@ _UNSEEN = np.tile(camera.project(CENTRE), (2, 1))
 _PIXELS = 16  # About a decimetre, at the table's centre.
 
 
-def state_of(hand: np.ndarray, grip: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+def encode_state(hand: np.ndarray, grip: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """What every policy sees.
 
     Args:
@@ -40,36 +40,36 @@ def state_of(hand: np.ndarray, grip: np.ndarray, pixels: np.ndarray) -> np.ndarr
     return np.concatenate([*places, ways, np.tanh(3 * ways)], -1).astype(np.float32)
 
 
-def parts_of(state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The inverse of `state_of`, for [samples, size] states."""
+def decode_state(state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The inverse of `encode_state`, for [samples, size] states."""
     pixels = 2 * _PIXELS * state[:, 4:8].reshape(-1, 2, 2) + _UNSEEN
     return state[:, :3] / 5, state[:, 3:4] / 4 + 0.6, pixels
 
 
 def true_pixels(states: np.ndarray) -> np.ndarray:
     """Where the object and the goal are in each picture of an episode, from its full states."""
-    return camera.project(scene.parts_of(states[::PERIOD])[0][:, [1, 3]] + CENTRE)
+    return camera.project(scene.decode_state(states[::PERIOD])[0][:, [1, 3]] + CENTRE)
 
 
 def own_view(episode: scene.Episode, frames: np.ndarray) -> tuple[np.ndarray, ...]:
     """What `Eyes.adapt` may know of a `FilmedEnv`'s episode: the hand, and the pictures."""
-    points, grip, _ = scene.parts_of(episode.states[::PERIOD])
+    points, grip, _ = scene.decode_state(episode.states[::PERIOD])
     return points[:, 0] + CENTRE, grip[:, 0], frames
 
 
 def as_seen(episode: scene.Episode, frames: np.ndarray, eyes: Eyes | None) -> scene.Episode:
     """A `FilmedEnv`'s episode, as a `SeeingEnv` with those eyes would have observed it."""
-    points, grip, _ = scene.parts_of(episode.states)
+    points, grip, _ = scene.decode_state(episode.states)
     pixels = list(map(Tracker().see, eyes(frames))) if eyes else [_UNSEEN] * len(frames)
     held = np.repeat(pixels, PERIOD, 0)[: len(points)]
-    return episode._replace(states=state_of(points[:, 0], grip, held))
+    return episode._replace(states=encode_state(points[:, 0], grip, held))
 
 
 class FilmedEnv(scene.FewShotEnv):
     """Observes the full state, and keeps each picture of the present episode in `frames`."""
 
-    def __init__(self, kind: str, horizon: int = scene.HORIZON) -> None:
-        super().__init__(kind, horizon)
+    def __init__(self, task_type: str, horizon: int = scene.HORIZON) -> None:
+        super().__init__(task_type, horizon)
         self._camera = camera.Camera(self._env.model)
 
     def _observe(self) -> dict[str, np.ndarray]:
@@ -86,17 +86,17 @@ class FilmedEnv(scene.FewShotEnv):
 class SeeingEnv(FilmedEnv):
     """Observes the hand's own state, and what `eyes` find in the latest picture."""
 
-    def __init__(self, kind: str, horizon: int = scene.HORIZON, *, eyes: Eyes) -> None:
-        super().__init__(kind, horizon)
+    def __init__(self, task_type: str, horizon: int = scene.HORIZON, *, eyes: Eyes) -> None:
+        super().__init__(task_type, horizon)
         self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
         self._eyes, self._tracker, self._pixels = eyes, Tracker(), _UNSEEN
 
     def _observe(self) -> dict[str, np.ndarray]:
-        points, grip, _ = scene.parts_of(super()._observe()["state"][None])
+        points, grip, _ = scene.decode_state(super()._observe()["state"][None])
         if not self._steps % PERIOD:
             self._tracker = self._tracker if self._steps else Tracker()
             self._pixels = self._tracker.see(self._eyes(self.frames[-1][None])[0])
-        return {"state": state_of(points[0, 0], grip[0], self._pixels)}
+        return {"state": encode_state(points[0, 0], grip[0], self._pixels)}
 
     def render(self) -> Any:
         """The latest picture, with a white cross on the object and a white square on the goal."""
@@ -110,9 +110,9 @@ class SeeingEnv(FilmedEnv):
 class BlindEnv(scene.FewShotEnv):
     """Observes the hand's own state, in the form that `SeeingEnv` has."""
 
-    def __init__(self, kind: str, horizon: int = scene.HORIZON) -> None:
-        super().__init__(kind, horizon)
+    def __init__(self, task_type: str, horizon: int = scene.HORIZON) -> None:
+        super().__init__(task_type, horizon)
         self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {"state": state_of(self._state[:3] - CENTRE, self._state[3:4], _UNSEEN)}
+        return {"state": encode_state(self._state[:3] - CENTRE, self._state[3:4], _UNSEEN)}

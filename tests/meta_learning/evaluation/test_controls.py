@@ -5,12 +5,11 @@ import contextlib
 import numpy as np
 import pytest
 
+from tensor2robot.bin.evaluate import _parse_action_kinds
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
-from tensor2robot.meta_learning.evaluation.command import _action_kinds
-from tensor2robot.meta_learning.evaluation.lookup_controls import Lookup, comparable
-from tensor2robot.meta_learning.evaluation.motion_controls import extrapolate
-from tensor2robot.meta_learning.evaluation.tables import describe_report
+from tensor2robot.meta_learning.evaluation.baselines import Lookup, extrapolate, flatten_features
+from tensor2robot.meta_learning.evaluation.report import describe_report
 from tensor2robot.specs.window import EpisodeWindow
 from tests.policies.fakes import spec
 
@@ -105,7 +104,7 @@ def test_the_kind_of_action_is_never_guessed():
     ],
 )
 def test_each_label_and_each_number_may_have_its_own_kind(flag, gripper, joints):
-    report = scores(actions=_action_kinds(flag.split()))
+    report = scores(actions=_parse_action_kinds(flag.split()))
     assert [own["still/0"]["mean"] for own in report["by_label"].values()] == [gripper, joints]
     assert "_if_" not in describe_report(report)
 
@@ -140,7 +139,7 @@ def test_a_chunk_is_extrapolated_from_past_actions_alone(control, is_absolute, e
 def test_the_kernel_interpolates_where_the_nearest_neighbour_steps_whatever_the_units():
     def sample(points):
         features = {"near": points[:, :1], "far": 1e6 + 1e3 * points[:, 1:], "fixed": 0 * points}
-        return comparable(features), {"action": np.sin(points) @ [[1], [2]]}
+        return flatten_features(features), {"action": np.sin(points) @ [[1], [2]]}
 
     random = np.random.default_rng(0)
     points, asked = random.uniform(-1, 1, (80, 2)), random.uniform(-0.8, 0.8, (40, 2))
@@ -154,7 +153,7 @@ def test_the_kernel_interpolates_where_the_nearest_neighbour_steps_whatever_the_
 
 def test_pictures_are_compared_small_and_text_is_not():
     pictures = np.repeat(np.uint8([0, 250, 240]), 40 * 50 * 3).reshape(3, 40, 50, 3)
-    features = comparable({"camera": pictures, "words": np.array([b"a"] * 3, object)})
+    features = flatten_features({"camera": pictures, "words": np.array([b"a"] * 3, object)})
     assert {key: value.shape for key, value in features.items()} == {"camera": (3, 14 * 13 * 3)}
     lookup = Lookup({"camera": features["camera"][:2]}, {"action": np.array([5, 6])})
     assert lookup.predict(features)["nearest_neighbor"]["action"].tolist() == [5, 6, 6]

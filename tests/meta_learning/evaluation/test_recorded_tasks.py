@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 import types
 
 import keras
@@ -9,12 +10,18 @@ from PIL import Image
 
 import tensor2robot as t2r
 from tensor2robot.bin import t2r as command
+from tensor2robot.checkpoints import save_model
 from tensor2robot.errors import ConfigError, DataError, SpecError
-from tensor2robot.meta_learning import KernelLearner, NearestNeighborLearner, TaskModel
+from tensor2robot.meta_learning import (
+    FineTuningControl,
+    KernelLearner,
+    NearestNeighborLearner,
+    TaskModel,
+    load_task_split,
+)
 from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
-from tensor2robot.meta_learning.evaluation.scoring import joined
-from tensor2robot.meta_learning.evaluation.squared_error import SquaredError
-from tensor2robot.meta_learning.evaluation.tables import describe_report
+from tensor2robot.meta_learning.evaluation.report import describe_report
+from tensor2robot.meta_learning.evaluation.scoring import SquaredError, join_records
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
 from tensor2robot.training import BestExporter
 from tensor2robot.training.eval_records import read_evaluation
@@ -101,7 +108,7 @@ def test_the_error_skips_a_chunks_repeats_and_never_broadcasts():
 
 
 def test_sequences_are_padded_to_one_batch():
-    features, _ = joined([({"x": np.ones((1, n))}, {}) for n in (1, 2)])
+    features, _ = join_records([({"x": np.ones((1, n))}, {}) for n in (1, 2)])
     assert features["x"].tolist() == [[1, 0], [1, 1]]
 
 
@@ -117,7 +124,70 @@ def test_the_command_scores_the_runs_test_tasks(export, data, run_dir, capsys):
     assert command.run(["eval", export, *flags]) == 0
     report = json.loads((run_dir / "reports/recorded_gs0.json").read_text())
     assert list(report["tasks"]) == ["a", "b"]
+    assert (report["held_out"], report["chosen_by"]) == (True, "--subset test")
     assert "2.5 ± 19" in capsys.readouterr().out
+
+
+def evaluate(export, data, out, *flags):
+    """The report of `t2r eval`, or None if it refuses."""
+    flags = ["--data", data, "--out", out, "--num_demos", 1, *flags]
+    if command.run(["eval", *map(str, [export, *flags])]):
+        assert not (out / "reports").exists()
+        return None
+    return json.loads((out / "reports/recorded_gs0.json").read_text())
+
+
+def test_with_no_split_the_user_names_the_tasks_and_the_report_says_so(
+    export, data, tmp_path, capsys
+):
+    assert evaluate(export, data, tmp_path) is None
+    assert "Pass --model_dir" in capsys.readouterr().err
+    report = evaluate(export, data, tmp_path, "--tasks", "c")
+    assert (report["subsets"], report["held_out"]) == ({"c": None}, None)
+    assert (report["chosen_by"], report["model_dir"]) == ("--tasks", None)
+    assert "NOT KNOWN to be held out" in capsys.readouterr().out
+    assert list(evaluate(export, data, tmp_path, "--subset", "all")["tasks"]) == list(OFFSETS)
+
+
+def test_training_tasks_are_scored_only_as_training_tasks(export, data, run_dir, capsys):
+    arguments = export, data, run_dir, "--model_dir", run_dir
+    for flags in ["--tasks", "a", "c"], ["--subset", "all"]:
+        assert evaluate(*arguments, *flags) is None
+        assert "such as 'c'" in capsys.readouterr().err
+    report = evaluate(*arguments, "--tasks", "a", "c", "--subset", "train")
+    assert (report["subsets"], report["held_out"]) == ({"a": "test", "c": "train"}, False)
+    assert "NOT held out: the run trained on 1 of them" in capsys.readouterr().out
+
+
+def test_training_tasks_under_other_names_are_not_taken_for_new_ones(export, data, run_dir, capsys):
+    assert evaluate(export, data, run_dir, "--model_dir", run_dir, "--task_key", "") is None
+    assert "the same tasks under other names" in capsys.readouterr().err
+
+
+def test_an_export_takes_no_other_runs_split(export, data, run_dir, capsys):
+    save_model(offset_learner(), run_dir, 7)
+    save_model(offset_learner(), run_dir / "inner", 0)  # A run with no split.
+    for place in "copied", "inner/export/best":
+        assert evaluate(shutil.copytree(export, run_dir / place), data, run_dir) is None
+        assert "Nothing says which tasks trained" in capsys.readouterr().err
+    report = evaluate(shutil.copytree(export, run_dir / "export/best"), data, run_dir)
+    assert (list(report["tasks"]), report["model_dir"]) == (["a", "b"], str(run_dir))
+
+
+def test_a_saved_task_is_not_held_out_from_its_own_episodes(predictor, data, run_dir, capsys):
+    task = predictor.adapt_to_episodes(data, "a").save(run_dir / "task")
+    flags = ["eval", task, "--data", data, "--model_dir", str(run_dir)]
+    assert command.run(flags) == 1
+    assert "one task's policy" in capsys.readouterr().err
+    assert command.run([*flags, "--tasks", "a"]) == 0
+    assert "NOT KNOWN to be held out" in capsys.readouterr().out
+
+
+def test_in_python_only_a_split_makes_tasks_held_out(predictor, data, run_dir):
+    arguments = predictor, TaskDataset(data)
+    report = evaluate_recorded_tasks(*arguments, num_demos=[1], split=load_task_split(run_dir))
+    assert (report["subsets"], report["held_out"]) == ({"a": "test", "b": "test"}, True)
+    assert evaluate_recorded_tasks(*arguments, ["a"], [1])["held_out"] is None
 
 
 @pytest.mark.slow
@@ -127,7 +197,10 @@ def test_the_closed_form_learners_are_scored_and_plotted_by_label(learner, data,
     keras.utils.set_random_seed(0)
     base = t2r.GeneralRegressionModel({"state": {"shape": [2], "name": "joints"}}, labels, [4])
     export = t2r.export_model(TaskModel(base, learner=learner()), None, tmp_path / "export")
-    assert command.run(["eval", export, "--data", data, "--out", str(tmp_path)]) == 0
+    assert (
+        command.run(["eval", export, "--data", data, "--out", str(tmp_path), "--subset", "all"])
+        == 0
+    )
     report = json.loads((tmp_path / "reports/recorded_gs0.json").read_text())
     errors = means(report["by_label"]["action/$x$"])
     assert errors["adapted/2"] < errors["wrong_demos/2"] / 2
@@ -163,6 +236,21 @@ def test_the_fine_tuning_control_pre_trains_on_the_training_tasks_alone(export, 
     t2r.restore_model(pretrained, control)
     # The training tasks' offsets have a mean of 0; with the test tasks' it would be -0.2.
     np.testing.assert_allclose(pretrained.named_variables["dense/bias"].numpy(), 0, atol=0.1)
+    other = FineTuningControl(pretrained, control, {"train": ["a", "b"]}, 300)
+    with pytest.raises(ConfigError, match="could train on its held-out tasks"):
+        evaluate_recorded_tasks(
+            t2r.load_predictor(export), TaskDataset(data), ["c"], [1], fine_tuning=other
+        )
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_baseline_takes_as_many_steps_as_the_task_needs(predictor, data, tmp_path):
+    """At this rate, 100 steps of Adam move the bias by 0.1, and the validation task's is 1.5."""
+    save_model(model := linear_model(gain=1.0), tmp_path)
+    baseline = FineTuningControl(model, tmp_path, {"validation": ["e"]}, learning_rates=[1e-3])
+    report = evaluate_recorded_tasks(predictor, TaskDataset(data), ["c"], [2], fine_tuning=baseline)
+    assert report["fine_tuning"]["chosen"]["2"]["num_steps"] == 1500
+    assert report["metrics"]["fine_tuned/2"]["mean"] < 0.02
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
-"""A Q-network for `GraspEnv` that looks at where each action would take the gripper."""
+"""Q-networks for grasping: the paper's, and one that looks at where each action leads."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,91 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot.errors import check_choice
 from tensor2robot.layers import configurable_layer
 from tensor2robot.research.qtopt.environment import STRIDE, TURN, half_view
 from tensor2robot.research.regions.finding import unlikeness
+
+Stack = Sequence[Sequence[Any]]
+
+_IMAGE_LAYERS = (("same", 6, 2, 64), ("pool", 3, 3), *[("same", 5, 1, 64)] * 6, ("pool", 3, 3))
+_JOINT_LAYERS = (*[("same", 3, 1, 64)] * 6, ("pool", 2, 2), *[("valid", 3, 1, 64)] * 3)
+
+
+@configurable_layer
+class GraspingNetwork(keras.layers.Layer):
+    """Encodes an image once, adds each action's encoding at every pixel, and scores the sums.
+
+    A layer is ("same" or "valid", size, stride, channels), a convolution with that padding, or
+    ("pool", size, stride). The defaults are the paper's.
+
+    Args:
+      image_layers: Before the action joins.
+      action_units: The width of the action's hidden layer.
+      joint_layers: After it has joined.
+      hidden_sizes: The dense layers before the logit.
+      batch_norm_momentum: None: there is no batch norm.
+      weight_decay: The L2 penalty on kernels.
+    """
+
+    def __init__(
+        self,
+        image_layers: Stack = _IMAGE_LAYERS,
+        action_units: int = 256,
+        joint_layers: Stack = _JOINT_LAYERS,
+        hidden_sizes: Sequence[int] = (64, 64),
+        batch_norm_momentum: float | None = 0.9997,
+        weight_decay: float = 7e-5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        layers = keras.layers
+        options = {
+            "use_bias": batch_norm_momentum is None,
+            "kernel_regularizer": keras.regularizers.L2(weight_decay) if weight_decay else None,
+        }
+
+        def activated(layer: Any) -> list[Any]:
+            if batch_norm_momentum is None:
+                return [layer, layers.ReLU()]
+            return [layer, layers.BatchNormalization(momentum=batch_norm_momentum), layers.ReLU()]
+
+        def spatial(kind: str, size: int, stride: int, channels: int = 0) -> list[Any]:
+            if check_choice("GraspingNetwork's layer", kind, ("same", "valid", "pool")) == "pool":
+                return [layers.MaxPooling2D(size, stride, "same")]
+            return activated(layers.Conv2D(channels, size, stride, kind, **options))
+
+        def dense(sizes: Sequence[int]) -> list[Any]:
+            return [layer for size in sizes for layer in activated(layers.Dense(size, **options))]
+
+        channels = [layer[3] for layer in image_layers if len(layer) > 3][-1]
+        self.image = [layer for entry in image_layers for layer in spatial(*entry)]
+        self.action = [*dense([action_units]), layers.Dense(channels)]
+        self.joint = [layer for entry in joint_layers for layer in spatial(*entry)]
+        self.head = [*dense(hidden_sizes), layers.Dense(1)]
+
+    def encode(self, images: tf.Tensor, training: Any = False) -> tf.Tensor:
+        """The maps of [B, H, W, 3] `images` in [0, 1]."""
+        return _apply_layers(self.image, 4 * images - 2, training)
+
+    def score(self, maps: tf.Tensor, vectors: tf.Tensor, training: Any = False) -> tf.Tensor:
+        """[B, A] logits, for `encode`'s maps and [B, A, size] vectors of state and action."""
+        count, size = vectors.shape[1:]
+        added = _apply_layers(self.action, tf.reshape(vectors, [-1, size]), training)
+        x = maps[:, None] + tf.reshape(added, [-1, count, 1, 1, maps.shape[-1]])
+        x = _apply_layers(self.joint, tf.reshape(x, [-1, *maps.shape[1:]]), training)
+        x = tf.reshape(x, [-1, math.prod(x.shape[1:])])
+        return tf.reshape(_apply_layers(self.head, x, training), [-1, count])
+
+    def call(self, images: tf.Tensor, vectors: tf.Tensor, training: Any = None) -> tf.Tensor:
+        return self.score(self.encode(images, training), vectors, training)
+
+
+def _apply_layers(layers: Sequence[Any], x: tf.Tensor, training: Any) -> tf.Tensor:
+    for layer in layers:
+        x = layer(x, training=training)
+    return x
+
 
 _UNSEEN = 0.4  # What lies outside the picture or behind a finger reads as neither table nor object.
 
@@ -62,10 +145,6 @@ class GlimpseNetwork(keras.layers.Layer):
 
     A grasp then looks the same wherever it is and however it is turned, so far fewer episodes teach
     it. It stands in for a `GraspingNetwork`, and has its methods.
-
-    Args:
-      hidden_sizes: The dense layers before the logit.
-      **kwargs: As in `keras.layers.Layer`.
     """
 
     def __init__(self, hidden_sizes: Sequence[int] = (96, 48), **kwargs: Any) -> None:
@@ -74,17 +153,14 @@ class GlimpseNetwork(keras.layers.Layer):
         self.head = keras.Sequential([*hidden, keras.layers.Dense(1)])
 
     def encode(self, images: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """Returns the [B, 2, H, W] occupancy of `images`, blurred twice, in `training` or not."""
+        """The [B, 2, H, W] occupancy of `images`, under two blurs."""
         maps, pixels = occupancy(images), np.arange(images.shape[1], dtype=np.float32)
         blurs = [np.exp(-np.square((pixels[:, None] - pixels) / width) / 2) for width in (0.7, 2.5)]
         blurs = [tf.constant(blur / blur.sum(1, keepdims=True)) for blur in blurs]
         return tf.stack([tf.einsum("ah,bhw,cw->bac", blur, maps, blur) for blur in blurs], 1)
 
     def score(self, maps: tf.Tensor, vectors: tf.Tensor, training: Any = False) -> tf.Tensor:
-        """Returns [B, A] logits for `maps` and `vectors`, in `training` or not.
-
-        A vector is (height, time, close, turn, x, y, z).
-        """
+        """[B, A] logits, for vectors of (height, time, close, turn, x, y, z)."""
         height, moves = vectors[..., 0], vectors[..., 3:6] * [TURN, STRIDE, STRIDE]
         parts = zip(tf.unstack(maps, axis=1), (_FINE, _COARSE), strict=True)
         seen = [glimpses(part, STRIDE * height, moves, points) for part, points in parts]

@@ -1,5 +1,6 @@
-"""Meta-imitation (Finn et al., 2017), and its domain-adaptive form (Yu et al., 2018)."""
+"""Models of whole episodes: meta-imitation (Finn et al., 2017) and DAML (Yu et al., 2018)."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,124 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.layers import ActionDecoder, MDNDecoder, MSEDecoder, PoseHead
-from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
-from tensor2robot.research.vrgripper.episodes import VRGripperModel, motion
+from tensor2robot.errors import ConfigError
+from tensor2robot.layers import ActionDecoder, MDNDecoder, MSEDecoder, PoseHead, VisionTower
+from tensor2robot.meta_learning import (
+    MAMLInnerLoopGradientDescent,
+    MAMLModel,
+    expand_batch_dims,
+    merge_first_n_dims,
+)
+from tensor2robot.models import AbstractT2RModel
+from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
+from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
+
+
+def subtract_mean(steps: tf.Tensor) -> tf.Tensor:
+    """[B, T, D] values less their mean over time. Whatever stands still in a scene cancels."""
+    return steps - tf.reduce_mean(steps, 1, keepdims=True)
+
+
+@gin.configurable
+class DefaultVRGripperPreprocessor(ImagePreprocessor):
+    """An `ImagePreprocessor` with the sizes of the papers' records. A size of None skips a step."""
+
+    def __init__(
+        self,
+        src_img_res: Sequence[int] | None = (220, 300),
+        crop_size: Sequence[int] | None = (200, 280),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_size=src_img_res, crop_size=crop_size, **kwargs)
+
+
+@gin.configurable
+class VRGripperModel(AbstractT2RModel):
+    """The base of models whose sample is an episode of T steps.
+
+    A subclass may describe its own episodes in the two `_episode_*_specification` methods. The
+    feature `image` goes through a tower; every other feature is a [T, size] vector.
+
+    Args:
+      action_size: The length of an action.
+      gripper_pose_size: The length of the feature `gripper_pose`, which may hold any state.
+      episode_length: T.
+      image_size: After preprocessing. None: there is no image.
+      tower_cls: Makes the policy's `VisionTower`.
+      head_cls: Makes its `PoseHead`.
+      image_format: In records: "jpeg", or "png", which keeps the colours of small objects.
+    """
+
+    def __init__(
+        self,
+        action_size: int = 7,
+        gripper_pose_size: int = 14,
+        episode_length: int = 40,
+        image_size: Sequence[int] | None = (100, 100),
+        tower_cls: Callable[..., Any] = VisionTower,
+        head_cls: Callable[..., Any] = PoseHead,
+        image_format: str = "jpeg",
+        **kwargs: Any,
+    ) -> None:
+        if episode_length < 2:
+            raise ConfigError(f"episode_length: expected 2 or more, found {episode_length}")
+        super().__init__(**kwargs)
+        self.action_size, self.episode_length = action_size, episode_length
+        self._pose_size, self._image_size = gripper_pose_size, image_size
+        self._tower_cls, self._head_cls = tower_cls, head_cls
+        self._image_format = image_format
+
+    def _episode_feature_specification(self, mode: str) -> TensorSpecStruct:
+        """One episode's features, each [T, ...]."""
+        specs = TensorSpecStruct(gripper_pose=self._steps(self._pose_size, "world_pose_gripper"))
+        if self._image_size:
+            shape = (self.episode_length, *self._image_size, 3)
+            specs.image = ExtendedTensorSpec(
+                shape, tf.float32, name="image0", data_format=self._image_format
+            )
+        return specs
+
+    def _episode_label_specification(self, mode: str) -> TensorSpecStruct:
+        """One episode's labels, with `action` among them."""
+        return TensorSpecStruct(action=self._steps(self.action_size, "action_world"))
+
+    def get_feature_specification(self, mode: str) -> TensorSpecStruct:
+        return self._episode_feature_specification(mode)
+
+    def get_label_specification(self, mode: str) -> TensorSpecStruct:
+        return self._episode_label_specification(mode)
+
+    @property
+    def default_preprocessor_cls(self) -> Callable[..., AbstractPreprocessor]:
+        return DefaultVRGripperPreprocessor
+
+    def _steps(self, size: int, name: str) -> ExtendedTensorSpec:
+        return ExtendedTensorSpec((self.episode_length, size), tf.float32, name=name)
+
+    def _create_tower(self, name: str, tower_cls: Callable[..., Any]) -> dict[str, Any]:
+        has_image = "image" in self._episode_feature_specification("train")
+        return {name: tower_cls()} if has_image else {}
+
+    def _see(
+        self, name: str, features: Any, mode: str, film: Any = None, moments: bool = False
+    ) -> list[tf.Tensor]:
+        """What that tower makes of each frame, [B, T, size], in a list that is empty with none."""
+        if name not in self.network:
+            return []
+        if film is not None:
+            film = merge_first_n_dims(self._at_each_step(film), 2)
+        frames = merge_first_n_dims(features["image"], 2)
+        tower = self.network[name]
+        look = tower.moments if moments else functools.partial(tower, film_params=film)
+        seen = look(frames, training=mode == "train")
+        return [expand_batch_dims(seen, [tf.shape(features["image"])[0], self.episode_length])]
+
+    def _states(self, features: Any) -> list[tf.Tensor]:
+        return [features[key] for key in sorted(features) if key != "image"]
+
+    def _at_each_step(self, vectors: tf.Tensor) -> tf.Tensor:
+        return tf.tile(vectors[:, None], [1, self.episode_length, 1])
+
 
 Outputs = dict[str, tf.Tensor]
 
@@ -29,7 +145,6 @@ class VRGripperRegressionModel(VRGripperModel):
       two_head: Whether an inner loop has a decoder of its own, straight on the feature points.
       adapt_on_motion: Whether an inner loop sees those points less their mean over the episode. Its
         gradient then comes from what moved, and meta-training starts to learn far sooner.
-      **kwargs: As in `VRGripperModel`.
     """
 
     def __init__(
@@ -48,7 +163,7 @@ class VRGripperRegressionModel(VRGripperModel):
         self._has_two_heads, self._adapts_on_motion = two_head, adapt_on_motion
         self._uses_pose, self._multiplier = use_gripper_input, outer_loss_multiplier
         self._mean, self._stddev = (np.asarray(v, np.float32) for v in (output_mean, output_stddev))
-        self._decoder_cls = action_decoder_cls or decoder_of(num_mixture_components)
+        self._decoder_cls = action_decoder_cls or choose_decoder(num_mixture_components)
 
     def create_network(self) -> dict[str, Any]:
         policy = {"head": self._head_cls(), "decoder": self._decoder_cls(self.action_size)}
@@ -61,7 +176,7 @@ class VRGripperRegressionModel(VRGripperModel):
     ) -> Outputs:
         is_inner = bool((params or {}).get("is_inner_loop"))
         seen = self._see("tower", features, mode)
-        seen = [motion(x) for x in seen] if is_inner and self._adapts_on_motion else seen
+        seen = [subtract_mean(x) for x in seen] if is_inner and self._adapts_on_motion else seen
         states = self._poses(features, seen, is_inner) if self._uses_pose or not seen else []
         if is_inner and self._has_two_heads:
             decoded = self.network["inner_decoder"](tf.concat(seen or states, -1))
@@ -93,7 +208,7 @@ class VRGripperRegressionModel(VRGripperModel):
         return loss if (params or {}).get("is_inner_loop") else self._multiplier * loss
 
 
-def decoder_of(num_mixture_components: int) -> Callable[[int], ActionDecoder]:
+def choose_decoder(num_mixture_components: int) -> Callable[[int], ActionDecoder]:
     """Squared error for one component, and a mixture density for more."""
     if num_mixture_components == 1:
         return MSEDecoder
@@ -111,7 +226,6 @@ class VRGripperDomainAdaptiveModel(VRGripperRegressionModel):
       predict_con_gripper_pose: Whether a prediction stands in for those poses, rather than zeros.
       learned_loss_conv1d_layers: The channels of the convolutions. The last is one step wide.
       learned_loss_kernel_size: The width of the others.
-      **kwargs: As in `VRGripperRegressionModel`.
     """
 
     def __init__(
@@ -159,13 +273,7 @@ class VRGripperDomainAdaptiveModel(VRGripperRegressionModel):
 
 @gin.configurable
 class VRGripperEnvRegressionModelMAML(MAMLModel):
-    """MAML over either model. By default the domain-adaptive one descends its learned loss.
-
-    Args:
-      base_model: A `VRGripperRegressionModel` or a `VRGripperDomainAdaptiveModel`. None: the first.
-      inner_loop: None: gradient descent, on the learned loss if the base model has one.
-      **kwargs: As in `MAMLModel`.
-    """
+    """MAML over either model. By default the domain-adaptive one descends its learned loss."""
 
     def __init__(self, base_model: Any = None, inner_loop: Any = None, **kwargs: Any) -> None:
         base_model = base_model or VRGripperRegressionModel()

@@ -1,4 +1,4 @@
-"""The steps that experiments share."""
+"""The steps that experiments share: seeds, collecting, training and exporting."""
 
 import contextlib
 import math
@@ -24,14 +24,14 @@ _STREAMS = {"train": 0, "validation": 1, "test": 2}
 _SHARD_SIZE = 200
 
 
-def stream(subset: str) -> int:
+def get_stream(subset: str) -> int:
     """A number to seed a subset's generated tasks with, so that no two subsets share any."""
     return _STREAMS[check_choice("subset", subset, _STREAMS)]
 
 
-def seed_of(seed: int, subset: str, *positions: int) -> int:
+def derive_seed(seed: int, subset: str, *positions: int) -> int:
     """The seed of one task or episode of a run."""
-    key = [seed, stream(subset), *positions]
+    key = [seed, get_stream(subset), *positions]
     return int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
 
 
@@ -40,7 +40,7 @@ def progress(count: int, title: str) -> Iterable[int]:
     return tqdm.trange(count, desc=title, disable=None)
 
 
-def record_specs(preprocessor: Any) -> dict[str, Any]:
+def get_record_specs(preprocessor: Any) -> dict[str, Any]:
     """The features and labels of a training record, as one dict."""
     features = preprocessor.get_in_feature_specification("train")
     return {**features, **preprocessor.get_in_label_specification("train")}
@@ -77,7 +77,7 @@ def train(model: Any, tasks: Any, folder: Path, seed: int, **settings: Any) -> N
     train_eval_model(model, tasks, model_dir=folder / "model", seed=seed, **settings)
 
 
-def exported(model: Any, folder: Path, name: str = "export") -> Any:
+def export(model: Any, folder: Path, name: str = "export") -> Any:
     """Exports what `train` left in `folder`, and loads it as a robot would."""
     return load_predictor(export_model(model, folder / "model", folder / name))
 
@@ -85,14 +85,14 @@ def exported(model: Any, folder: Path, name: str = "export") -> Any:
 def learn(model: Any, data: Any, folder: Path, seed: int, **settings: Any) -> Any:
     """Trains, exports, and returns the export's predictor."""
     train(model, data, folder, seed, **settings)
-    return exported(model, folder)
+    return export(model, folder)
 
 
-def summarized(results: Mapping[str, Iterable[Any]]) -> Metrics:
+def summarize_results(results: Mapping[str, Iterable[Any]]) -> Metrics:
     """Each metric's mean and interval, from its value in each trial."""
     return {metric: summarize(values) for metric, values in results.items()}
 
 
-def new_figure(width: float, height: float) -> Figure:
+def create_figure(width: float, height: float) -> Figure:
     """A figure of that many inches, which needs no display."""
     return Figure((width, height), dpi=110, layout="constrained")
