@@ -1,8 +1,8 @@
 """Whole systems, one folder each, built on the library."""
 
 # Each experiment's folder and summary. The folder holds `configs/<name>.gin`, and its package has
-# `run_<name>(out, seed)`, which returns the metrics. It does not make again what the folder `out`
-# holds. Its `subset` is "test", or "validation" to tune settings.
+# `run_<name>(out, seed)`, which returns the metrics that its README lists. It does not make again
+# what the folder `out` holds. Its `subset` is "test", or "validation" to tune settings.
 EXPERIMENTS = {
     "pose_env": ("pose_env", "a camera policy corrects its calibration from 4 demonstrations"),
     "sinusoid": ("sinusoid", "few-shot regression with MAML, Meta-SGD and a ridge head"),

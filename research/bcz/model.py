@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, check_choice
-from tensor2robot.models import AbstractT2RModel, weighted_mean
+from tensor2robot.models import AbstractT2RModel, Outputs, weighted_mean
 from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
 from tensor2robot.research.bcz.network import FilmResNetTorso, MultiHeadMLP
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
@@ -107,8 +107,6 @@ class BCZPreprocessor(ImagePreprocessor):
                 labels[key] = tf.cast(labels[key] > 0.4, tf.float32)
         return super()._preprocess_fn(features, labels, mode)
 
-
-Outputs = dict[str, tf.Tensor]
 
 _ACTIONS = (("xyz", 3, True, 100.0), (QUATERNION, 4, False, 10.0), (GRIPPER, 1, False, 1.0))
 _RECORD_KEYS = {

@@ -230,9 +230,6 @@ def run_franka(
       folder: Has a folder for each task. None: `franka_cameras` in `$T2R_SAMPLES`.
       left_out: The tasks to leave out, one at a time. None: all of them.
       view_size: How many principal components of the cameras' features the models get.
-
-    Returns:
-      For each method, the mean distance in centimetres from the hand's position four steps on.
     """
     default = Path(os.environ.get("T2R_SAMPLES", ""), "franka_cameras")
     tasks = read_tasks(Path(folder or default).expanduser())

@@ -34,10 +34,6 @@ def run_grasp2vec(
       num_train_scenes: Each gives up to three grasps.
       num_trials: Each is one grasp from a scene of its own, with 4 to 6 objects.
       num_candidates: How many objects retrieval chooses among.
-
-    Returns:
-      The rates of retrieval, of localisation and of lifting the pictured object (`success`):
-        trained, untrained, by two baselines, and trained with the scenes in dim light.
     """
     model = Grasp2VecModel()
     sizes = model.scene_size[0], model.goal_size[0]

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.layers import ResNet, configurable_layer, triplet_semihard_loss
-from tensor2robot.models import AbstractT2RModel, weighted_mean
+from tensor2robot.models import AbstractT2RModel, Outputs, weighted_mean
 from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
 from tensor2robot.research.regions import RegionTower
 from tensor2robot.research.regions.finding import IS_FOUND, PLACE
@@ -108,8 +108,6 @@ def CosineArithmeticLoss(
     change, goal = (tf.nn.l2_normalize(x, -1) for x in (pregrasp - postgrasp, goal))
     return weighted_mean(1 - tf.reduce_sum(change * goal, -1), mask)
 
-
-Outputs = dict[str, tf.Tensor]
 
 _RECORD_KEYS = {
     "pregrasp_image": "image",

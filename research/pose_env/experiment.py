@@ -88,10 +88,6 @@ def run_pose_env(
       num_test_tasks: Each counts once, as the mean of its scenes.
       num_demos: What each test task adapts on.
       num_trials: The scenes of each test task.
-
-    Returns:
-      The mean distance, in metres, with no, the right, and another task's demonstrations; that of
-      two baselines; and the adapted policy's in light 30% dimmer than it ever saw.
     """
     env, records = PoseToyEnv(), out / "demonstrations.tfrecord"
     if not records.exists():

@@ -68,10 +68,6 @@ def run_pusht(
       source: Diffusion Policy's `pusht_cchi_v7_replay.zarr`. None: `pusht` in `$T2R_SAMPLES`.
       heads: Those of "flow" and "mse" to run.
       num_trials: Each head gets the same starts.
-
-    Returns:
-      The mean of each episode's best reward, and the share that covered 95% of the goal.
-        `success_late` is the flow's on half of the starts, when observations are a step old.
     """
     suffixes = {head: _SUFFIXES[check_choice("run_pusht.heads", head, _SUFFIXES)] for head in heads}
     results: dict[str, list[Any]] = {}

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, check_choice
-from tensor2robot.models import CriticModel, Gradients, log_loss
+from tensor2robot.models import CriticModel, Gradients, Outputs, log_loss
 from tensor2robot.preprocessors import ImagePreprocessor, flip_examples
 from tensor2robot.research.qtopt.networks import GraspingNetwork
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, copy_tensorspec
@@ -122,9 +122,6 @@ def cross_entropy_search(
         drawn = tf.clip_by_value(mean + tf.sqrt(variance) * noises[iteration], -1, 1)
         actions = tf.concat([elites[:, :1], drawn], 1)  # So the best score never falls.
     return elites[:, 0], best[:, 0]
-
-
-Outputs = dict[str, tf.Tensor]
 
 
 @gin.configurable

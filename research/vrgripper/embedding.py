@@ -18,12 +18,10 @@ from tensor2robot.layers import (
     VisionTower,
     compute_embedding_contrastive_loss,
 )
-from tensor2robot.models import AdaptiveT2RModel
+from tensor2robot.models import AdaptiveT2RModel, Outputs
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.research.vrgripper.models import VRGripperModel, choose_decoder, subtract_mean
 from tensor2robot.specs import TensorSpecStruct
-
-Outputs = dict[str, tf.Tensor]
 
 _GAIN = 12.0  # An embedding has unit length, so its entries are small beside the 1 of FiLM.
 

@@ -17,7 +17,7 @@ from tensor2robot.meta_learning import (
     expand_batch_dims,
     merge_first_n_dims,
 )
-from tensor2robot.models import AbstractT2RModel
+from tensor2robot.models import AbstractT2RModel, Outputs
 from tensor2robot.preprocessors import AbstractPreprocessor, ImagePreprocessor
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
 
@@ -126,9 +126,6 @@ class VRGripperModel(AbstractT2RModel):
 
     def _at_each_step(self, vectors: tf.Tensor) -> tf.Tensor:
         return tf.tile(vectors[:, None], [1, self.episode_length, 1])
-
-
-Outputs = dict[str, tf.Tensor]
 
 
 @gin.configurable

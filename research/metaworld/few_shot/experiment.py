@@ -62,9 +62,6 @@ def run_metaworld_few_shot(
       training_types: Limits training to these. None: all that are not held out.
       horizon: The most steps in a trial.
       demonstrations_dir: Keeps the training types' recordings, so that runs can share them.
-
-    Returns:
-      The success rates, overall and by type, and how well novelty does.
     """
     training, task_types = scene.split_task_types(subset, training_types)
     recorded = record_task_types(training, Path(demonstrations_dir or out / "demonstrations"))

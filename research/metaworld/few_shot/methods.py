@@ -18,13 +18,9 @@ from tensor2robot.meta_learning import FineTuner, FunctionTaskInputGenerator
 from tensor2robot.meta_learning.evaluation.baselines import KernelRegression
 from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.models import GeneralRegressionModel, weighted_mean
-from tensor2robot.research.metaworld.acting import BaselinePredictor, Fit, Predict
+from tensor2robot.research.metaworld.acting import Arrays, BaselinePredictor, Fit, Predict
 from tensor2robot.research.metaworld.few_shot import scene
-from tensor2robot.research.metaworld.few_shot.training_data import (
-    Arrays,
-    FewShotTrainingData,
-    MixedTypes,
-)
+from tensor2robot.research.metaworld.few_shot.training_data import FewShotTrainingData, MixedTypes
 
 Adapt = Callable[[list[scene.Episode]], Any]
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensor2robot._internal import fs
 from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.meta_learning.experiments import runs
+from tensor2robot.research.metaworld.acting import Arrays
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.scene import Episode, FewShotEnv
 from tensor2robot.specs import TensorSpecStruct
@@ -79,7 +80,6 @@ def _record(path: Path, env: FewShotEnv, task_type: str, demos: int, noisy: int)
     fs.write_bytes(path, file.getvalue())
 
 
-Arrays = dict[str, np.ndarray]
 Augmentation = Callable[[np.random.Generator, np.ndarray, np.ndarray], tuple[Any, Any]]
 
 _NUM_DEMOS, _NUM_QUERIES = 5, 4  # Episodes on each side of a task.
