@@ -35,7 +35,8 @@ class MetaLearningPolicy(Policy):
     _unadapted: AbstractPredictor | None = None
 
     def reset_task(self) -> None:
-        """Forgets the task: the policy acts as it did before `adapt`."""
+        """Forgets the task: the policy is as it was before `adapt`."""
+        self._may_act_unadapted = False
         self._replace(None)
 
     def adapt(self, episode_data: Iterable[Episode] | PathLike) -> None:
@@ -44,7 +45,8 @@ class MetaLearningPolicy(Policy):
         Args:
           episode_data: A list of episodes, or the path of recorded ones. An episode is a list of
             (obs, action, reward, next_obs, done, debug), of which the first two are enough, or a
-            dict of [steps, ...] arrays by the specs' paths or record keys.
+            dict of [steps, ...] arrays by the specs' paths or record keys. With an empty list, the
+            policy acts as the model does before adapting, as a first attempt in meta-RL must.
 
         Raises:
           DataError: If an episode has neither form.
@@ -53,11 +55,13 @@ class MetaLearningPolicy(Policy):
         if isinstance(episode_data, str | os.PathLike):
             return self._replace(predictor_of(self).adapt_to_episodes(episode_data))
         episodes = [episode_data] if isinstance(episode_data, Mapping) else list(episode_data)
-        return self._replace(self._adapt([_checked(e) for e in episodes]) if episodes else None)
+        self._replace(self._adapt([_checked(e) for e in episodes]) if episodes else None)
+        self._may_act_unadapted = not episodes
+        return None
 
     @property
     def report(self) -> dict[str, Any]:
-        """How adapting went, such as `diverged`. Empty before adapting."""
+        """How adapting went, such as `best_step`. Empty before adapting."""
         return {} if self._adapted is None else self._adapted.report
 
     def reset(self) -> None:

@@ -1,13 +1,14 @@
 """Adapt an export to one task's recorded demonstrations, or teach a saved task further."""
 
 import argparse
+import dataclasses
 from typing import TYPE_CHECKING
 
 from tensor2robot.bin import export
-from tensor2robot.errors import ConfigError, ExportError
+from tensor2robot.errors import ConfigError
 
 if TYPE_CHECKING:
-    from tensor2robot.predictors import AbstractPredictor, Demonstration
+    from tensor2robot.predictors import Demonstration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).required = False
     parser.add_argument("--out", help="a .tflite or .onnx file, or a folder that gets a version")
     parser.add_argument("--task", help="which task's episodes to use, if DEMOS holds several")
-    parser.add_argument(
-        "--allow_diverged", action="store_true", help="save the policy even if adapting diverged"
-    )
     teaching = parser.add_argument_group("teaching a task further, for which DEMOS is optional")
     teaching.add_argument(
         "--keep_demonstrations",
@@ -49,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tensor2robot.predictors import load_predictor
+    from tensor2robot.predictors.demonstrations import read_one_task
 
     if not args.out and (args.demos or args.drop or not args.list):
         raise ConfigError("Name where to save the task with --out")
@@ -57,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
     if args.out:
         export.check_format_arguments(args, args.out, args.demos)
     predictor = load_predictor(args.export)
-    earlier = (load_predictor(args.add_to) if args.add_to else predictor).demonstrations
+    task = load_predictor(args.add_to) if args.add_to else predictor
+    earlier = task.demonstrations
     if not earlier and (args.add_to or not args.demos):
         raise ConfigError(
             f"{args.add_to or args.export} holds no demonstrations. Name them as DEMOS, and save "
@@ -66,12 +66,10 @@ def run(args: argparse.Namespace) -> None:
     if not args.out:
         _list(earlier)
         return
-    policy = _taught(predictor, earlier, args)
-    if policy.report.get("diverged") and not args.allow_diverged:
-        raise ExportError(
-            "Nothing was saved. To keep the best step's policy, add --allow_diverged."
-        )
-    keep = args.keep_demonstrations or bool(earlier)
+    learner = dataclasses.replace(predictor.adaptable_manifest, description=task.description)
+    more = read_one_task(args.demos, learner, args.task) if args.demos else []
+    policy = predictor.edit(more, args.drop, task)
+    keep = True if args.keep_demonstrations or earlier else None
     path = export.save(policy, args, args.out, args.demos, args.task, keep)
     print(f"Adapted {policy.model_path} (step {policy.global_step})")
     for name, value in policy.report.items():
@@ -81,18 +79,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved {path}")
 
 
-def _taught(
-    predictor: "AbstractPredictor", earlier: "tuple[Demonstration, ...]", args: argparse.Namespace
-) -> "AbstractPredictor":
-    from tensor2robot.predictors.demonstrations import without
-    from tensor2robot.predictors.episodes import one_task
-
-    shown = without(earlier, args.drop)
-    if args.demos:
-        shown += one_task(args.demos, predictor.adaptable_manifest, args.task)
-    return predictor.adapt_to_demonstrations(shown)
-
-
 def _list(demonstrations: "tuple[Demonstration, ...]") -> None:
-    for number, shown in enumerate(demonstrations):
-        print(f"{number:>4}  {shown}")
+    for number, demonstration in enumerate(demonstrations):
+        print(f"{number:>4}  {demonstration}")

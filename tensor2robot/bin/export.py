@@ -54,6 +54,9 @@ def add_format_arguments(parser: argparse.ArgumentParser, default: str) -> None:
         type=float,
         help="how much of an output's range --quantize may change it by; default: 0.05",
     )
+    group.add_argument(
+        "--overwrite", action="store_true", help="discard demonstrations that the file at OUT has"
+    )
 
 
 def check_format_arguments(args: argparse.Namespace, out: str, demos: Any = None) -> str:
@@ -77,16 +80,20 @@ def save(
     out: str,
     demos: Any = None,
     task: str | None = None,
-    keep_demonstrations: bool = False,
+    keep_demonstrations: bool | None = None,
 ) -> str:
     """Writes what `predictor` serves, as the format's flags say, and returns the path."""
     if not args.quantize:
-        return predictor.save(out, args.format, keep_demonstrations=keep_demonstrations)
+        return predictor.save(
+            out, args.format, keep_demonstrations=keep_demonstrations, overwrite=args.overwrite
+        )
     from tensor2robot.predictors import quantize
 
     episodes, task = (args.calibration, None) if args.calibration else (demos, task)
     options = {} if args.tolerance is None else {"tolerance": args.tolerance}
-    report = quantize(predictor, out, episodes, args.quantize, task=task, **options)
+    report = quantize(
+        predictor, out, episodes, args.quantize, task=task, overwrite=args.overwrite, **options
+    )
     print(report, file=sys.stderr)  # Scripts read the path from stdout.
     return report.path
 
@@ -131,7 +138,7 @@ def _export(args: argparse.Namespace) -> str:
     out = out or os.path.join(os.path.dirname(checkpoint.path), "export", folder)
     if args.quantize:
         return save(load_predictor(checkpoint.path, model), args, out)
-    return str(export_model(model, checkpoint.path, out, format))
+    return str(export_model(model, checkpoint.path, out, format, overwrite=args.overwrite))
 
 
 def _operative_config(checkpoint: "Checkpoint") -> list[str]:

@@ -1,13 +1,22 @@
 """Serve an export or a saved task to robots over a WebSocket."""
 
 import argparse
-import os
 import signal
 import threading
 
 from tensor2robot.errors import ConfigError
 
-_OPTIONS = ("host", "port", "output_key", "max_message_mb", "max_task_mb", "max_clients")
+_OPTIONS = (
+    "host",
+    "port",
+    "key",
+    "allow_open",
+    "max_novelty",
+    "output_key",
+    "max_message_mb",
+    "max_task_mb",
+    "max_clients",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--key", help="what clients must send (default: $T2R_API_KEY, which `ps` does not show)"
     )
     parser.add_argument(
+        "--allow_open", action="store_true", help="listen beyond loopback with no key"
+    )
+    parser.add_argument(
         "--poll_secs", type=float, default=1.0, help="how often to look for a new version"
     )
     parser.add_argument(
@@ -28,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for openpi's clients")
     group.add_argument(
         "--output_key", nargs="+", metavar="KEY", help="the predictions to join as `actions`"
+    )
+    group.add_argument(
+        "--max_novelty", type=float, help="hold still or refuse above this (default: 1; inf: never)"
     )
     group.add_argument(
         "--rename",
@@ -47,14 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tensor2robot.predictors import load_predictor
-    from tensor2robot.predictors.remote_protocol import KEY_VARIABLE
     from tensor2robot.serving import PolicyServer
 
     if bad := [pair for pair in args.rename if "=" not in pair]:
         raise ConfigError(f"--rename: expected ROBOT=MODEL, found {bad[0]!r}")
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     options["rename"] = dict(pair.split("=", 1) for pair in args.rename)
-    options["key"] = os.environ.get(KEY_VARIABLE) if args.key is None else args.key
     predictor = load_predictor(
         args.export, follow=True, poll_secs=args.poll_secs, timeout=args.timeout
     )

@@ -11,6 +11,7 @@ from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import restore_model
 from tensor2robot.errors import ConfigError, NonFiniteError
 from tensor2robot.export import formats
+from tensor2robot.export.reading import check_nothing_is_lost
 from tensor2robot.export.runtime import Export
 from tensor2robot.export.signatures import manifest_of, model_signatures
 from tensor2robot.export.writing import write_export
@@ -25,6 +26,7 @@ def export_model(
     *,
     global_step: int | None = None,
     warmup_batch_sizes: Sequence[int] = (1,),
+    overwrite: bool = False,
 ) -> str:
     """Exports a model with its specs and preprocessing. The export appears whole or not at all.
 
@@ -36,6 +38,7 @@ def export_model(
         None: that of the file's suffix, or else "savedmodel".
       global_step: The step to record when there is no checkpoint.
       warmup_batch_sizes: A SavedModel gets a TensorFlow Serving warm-up request of each size.
+      overwrite: Whether to discard demonstrations that a task in that file has.
 
     Returns:
       The version's folder, or the file.
@@ -47,6 +50,8 @@ def export_model(
       ExportError: If the format cannot hold the model, or the export cannot be written.
     """
     chosen = formats.choose(format, export_dir)
+    if not overwrite:
+        check_nothing_is_lost(export_dir)
     if model_dir is not None:
         if global_step is not None:
             raise ConfigError("export_model: a checkpoint has its own step; drop global_step")

@@ -1,6 +1,7 @@
 """What an export says about itself, and the names of its signatures. Needs no TensorFlow."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -8,11 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensor2robot.errors import ExportError
-from tensor2robot.export.array_spec import ArraySpec, JsonSpecs, input_specs
+from tensor2robot.export.array_spec import Arrays, ArraySpec, JsonSpecs, input_specs, made_up_batch
+from tensor2robot.specs.description import Camera, Description
 from tensor2robot.specs.keys import NOISE
+from tensor2robot.specs.motion import find_vectors, normalize_quaternions
 from tensor2robot.specs.window import EpisodeWindow
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILENAME = "t2r_export.json"
 
 SERVING, TF_EXAMPLE, ADAPT, ACT = "serving_default", "tf_example", "adapt", "act"
@@ -26,6 +29,11 @@ T = TypeVar("T")
 def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
     """The entries whose keys start with `prefix`, without it."""
     return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+
+
+def add_prefix(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
+    """The inverse of `under`."""
+    return {prefix + key: value for key, value in named.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +50,17 @@ class Manifest:
         is one task's policy.
       sample_label_spec: The labels of one sample.
       adapts_with_labels: Whether `adapt` takes those labels.
-      adapted_on: For one task's policy, `num_samples` and the `report` of adapting.
+      adapted_on: For one task's policy, the `report` of adapting, `num_samples`, a `digest` of
+        the demonstrations, and their `description`.
       teachable: Whether that task's export still has `adapt` and `act`.
       noise_shape: The shape of the standard normal noise that the model takes with each sample.
       sentences: For each string feature that predictors encode, its `data_format` and `size`.
-      max_samples: The most samples that `adapt` uses. It thins more, evenly.
+      max_samples: The most samples that `adapt` uses.
+      description: What the training data's streams mean, and their ranges.
+      binary_values: For a label with columns that the model only opens or closes: each such
+        column, with the two values that the model gives.
+      graph_version: The format version that the signatures were written in. Before 3, they also
+        report `diverged` for a loss that rose a little after its best step.
     """
 
     feature_spec: JsonSpecs
@@ -62,6 +76,79 @@ class Manifest:
     noise_shape: Sequence[int] | None = None
     sentences: JsonSpecs = dataclasses.field(default_factory=dict)
     max_samples: int | None = None
+    description: Description = dataclasses.field(default_factory=Description)
+    binary_values: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
+    graph_version: int = FORMAT_VERSION
+
+    @functools.cached_property
+    def task_description(self) -> Description:
+        """What the task's demonstrations say of the streams, and else the training data."""
+        own = Description.from_json((self.adapted_on or {}).get("description"))
+        return own.fill(self.description)
+
+    @property
+    def task_digest(self) -> str | None:
+        """Tells one task from another. None: this is no task. "": its file is too old to say."""
+        return None if self.adapted_on is None else str(self.adapted_on.get("digest", ""))
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """How adapting went. Empty before adapting."""
+        return dict((self.adapted_on or {}).get("report", {}))
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether adapting failed."""
+        is_wobble = self.graph_version < 3 and self.report.get("best_step")
+        return bool(self.report.get("diverged")) and not is_wobble
+
+    @property
+    def lacks_task(self) -> bool:
+        """Whether this is a learner that has been given no demonstrations."""
+        return self.adapts or (self.adapted_on or {}).get("num_samples") == 0
+
+    @property
+    def takes_tasks(self) -> bool:
+        """Whether `predict` takes a task's demonstrations with every call."""
+        return self.adapts and self.feature_spec != self.sample_feature_spec
+
+    @property
+    def interface(self) -> dict[str, Any]:
+        """What a caller relies on. One version can stand in for another only if these agree."""
+        inputs = {key: str(spec) for key, spec in self.inputs(SERVING).items()}
+        return {"inputs": inputs, "episode windows": self.episode_window}
+
+    @functools.cached_property
+    def vectors(self) -> tuple[dict[str, ArraySpec], dict[str, ArraySpec]]:
+        """The `find_vectors` of one sample's features, and of its labels."""
+        window, samples = self.episode_window or EpisodeWindow(), self
+        if self.adapts:
+            samples = self.for_samples()
+        return (
+            find_vectors(input_specs(samples.feature_spec), window.history),
+            find_vectors(input_specs(samples.label_spec), window.chunk),
+        )
+
+    def find_cameras(self, signature: str, description: Description) -> dict[str, Camera]:
+        """The camera of each input that `description` has one for."""
+        found = {}
+        for key, spec in self.inputs(signature).items():
+            name = spec.name or (key if signature == SERVING else key.partition("/")[2])
+            is_sized = len(spec.shape) >= 3 and None not in spec.shape[-3:]
+            if is_sized and name in description.cameras:
+                found[key] = description.cameras[name]
+        return found
+
+    def make_up(self, signature: str, size: int) -> Arrays:
+        """A batch that the input checks accept."""
+        batch = made_up_batch(self.inputs(signature), size)
+        for prefix, vectors in zip((FEATURES, LABELS), self.vectors, strict=True):
+            for path, spec in vectors.items():
+                key = path if signature == SERVING else prefix + path
+                if key in batch:
+                    parts = self.task_description.parts.get(str(spec.name), ())
+                    normalize_quaternions(batch[key], parts)
+        return batch
 
     @property
     def adapts(self) -> bool:
@@ -132,10 +219,8 @@ class Manifest:
         )
 
     def to_json(self) -> str:
-        """Returns the manifest as text, with the oldest format version that can hold it."""
-        grows = self.max_samples and self.learner
-        version = 2 if self.teachable or self.noise_shape or self.sentences or grows else 1
-        return json.dumps({"format_version": version, **dataclasses.asdict(self)}, indent=2)
+        """Returns the manifest as text."""
+        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes, where: str) -> "Manifest":
@@ -155,7 +240,9 @@ class Manifest:
                 fields = {name: value for name, value in data.items() if name in known}
                 if fields.get("episode_window"):
                     fields["episode_window"] = EpisodeWindow(**fields["episode_window"])
-                manifest = cls(**fields)
+                fields["description"] = Description.from_json(fields.get("description"))
+                manifest = cls(**{"graph_version": version, **fields})
+                _ = manifest.task_description
                 for signature in (SERVING, ADAPT):
                     manifest.graph_inputs(signature)
                 return manifest
@@ -165,3 +252,14 @@ class Manifest:
             f"{where}: expected format version {FORMAT_VERSION} or older, found {version}. "
             "Upgrade Tensor2Robot to read it."
         )
+
+
+def check_interface(expected: Manifest, found: Manifest, who: str) -> None:
+    """Raises unless `found`'s model takes the calls that `expected`'s takes, in the same sense."""
+    for what, value in expected.interface.items():
+        if found.interface[what] != value:
+            raise ExportError(
+                f"{who} has other {what}: expected {value}, found {found.interface[what]}"
+            )
+    if orders := found.task_description.column_orders(expected.task_description, who):
+        raise ExportError(f"{who} has the columns of {list(orders)} in another order")

@@ -3,10 +3,13 @@
 import os
 import tempfile
 import weakref
+from collections.abc import Collection
 
 from tensor2robot._internal import fs
-from tensor2robot.errors import ExportError
-from tensor2robot.export import formats
+from tensor2robot._internal.fs import PathLike
+from tensor2robot.errors import ExportError, T2RError
+from tensor2robot.export import formats, versions
+from tensor2robot.export.demonstrations import Demonstration, unpack
 from tensor2robot.export.runtime import Runtime
 
 
@@ -28,6 +31,35 @@ def read_export(path: str) -> tuple[formats.Format, Runtime]:
         raise ExportError(str(error).replace(local, path)) from error
     weakref.finalize(runtime, copy.cleanup)  # A model may open its assets later.
     return format, runtime
+
+
+def list_exports(path: PathLike) -> list[str]:
+    """The file or the version at `path`, or else its versions, oldest first."""
+    path = fs.normalize(path)
+    return [path] if formats.find(path) else versions.list_versions(path)
+
+
+def read_demonstrations(path: PathLike) -> tuple[Demonstration, ...]:
+    """Those of the task at `path`. None if nothing that loads is there."""
+    try:
+        found = list_exports(path)
+        return unpack(read_export(found[-1])[1].arrays) if found else ()
+    except T2RError:
+        return ()
+
+
+def check_nothing_is_lost(path: PathLike, kept: Collection[str] = ()) -> None:
+    """Raises if `path` is a file with demonstrations whose digests are not among `kept`."""
+    if fs.is_dir(fs.normalize(path)):  # A folder keeps its earlier versions.
+        return
+    lost = [str(d) for d in read_demonstrations(path) if d.digest not in kept]
+    if lost:
+        raise ExportError(
+            f"{os.fspath(path)} holds {len(lost)} demonstration(s) that writing over it would "
+            f"discard, such as {lost[0]}. Nothing was written. Save to another file; or add to "
+            "that task, with add_episodes or --add_to, and keep its demonstrations; or to discard "
+            "them, save with overwrite=True or --overwrite."
+        )
 
 
 def _load(format: formats.Format, path: str) -> Runtime:

@@ -25,6 +25,7 @@ from tensor2robot.export.manifest import (
     SYSTEM,
     TF_EXAMPLE,
     Manifest,
+    add_prefix,
     under,
 )
 from tensor2robot.export.names import graph_names
@@ -88,6 +89,8 @@ def manifest_of(model: Any, global_step: int) -> Manifest:
         model.episode_window,
         noise_shape=None if noise is None else noise.shape.as_list(),
         sentences=_sentences(whole) | _sentences(samples),
+        description=samples.describe(model.description),
+        binary_values=samples.binary_values,
     )
     for key, fields in manifest.feature_spec.items():
         if fields["shape"] is None:
@@ -192,7 +195,7 @@ def frozen_signature(act: Signature, state: Mapping[str, Any]) -> Signature:
 
     def predict(inputs: Tensors) -> Tensors:
         constants = {key: tf.constant(value) for key, value in state.items()}
-        return act.function({FEATURES + key: value for key, value in inputs.items()} | constants)
+        return act.function(add_prefix(FEATURES, inputs) | constants)
 
     return Signature(under(FEATURES, act.inputs), predict)
 

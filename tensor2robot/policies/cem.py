@@ -9,10 +9,10 @@ import numpy as np
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.policies.actions import ActionLayout, is_action
+from tensor2robot.policies.guard import MARGIN
 from tensor2robot.policies.observations import ObservationReader, step_specs
 from tensor2robot.policies.outputs import pick_output
-from tensor2robot.policies.policy import Policy
-from tensor2robot.policies.regression import check_takes_samples
+from tensor2robot.policies.policy import Policy, check_has_task, describe
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, check_finite
 
@@ -25,7 +25,8 @@ class CEMPolicy(Policy):
     """Maximises a critic by the cross-entropy method, in one batched call for each iteration.
 
     Each iteration scores draws from a Gaussian, and fits the next Gaussian to the best of them.
-    The first spans the action limits, or is N(0, 1). The action is the best that was scored.
+    The first spans the action space, or else the data's actions, or is N(0, 1).
+    The action is the best that was scored.
 
     A critic with `action_batch_size` gets the state once for that many actions, so its image is
     encoded once. Any other gets a copy of the state with each action.
@@ -95,6 +96,11 @@ class CEMPolicy(Policy):
 
         limits = self._limits
         low, high = (np.broadcast_to(x.ravel(), layout.size) for x in (limits.low, limits.high))
+        known = _find_data_limits(predictor, layout)
+        low, high = (
+            np.where(np.isfinite(low), low, known[0]),
+            np.where(np.isfinite(high), high, known[1]),
+        )
         mean, deviation = _first_gaussian(low, high)
         best_value, best = -np.inf, (mean, carried)
         for _ in range(self._iterations):
@@ -111,7 +117,8 @@ class CEMPolicy(Policy):
         return limits(best[0].reshape(limits.shape or -1)), best[1]
 
     def _layout(self, predictor: AbstractPredictor) -> ActionLayout:
-        check_takes_samples(predictor, "MAMLCEMPolicy")
+        if not self._may_act_unadapted:
+            check_has_task(predictor)
         if predictor.episode_window and predictor.episode_window.history:
             raise ConfigError("CEM takes a critic of one step. For memory, use LSTMCEMPolicy.")
         shape, size = self._limits.shape, self._action_size
@@ -197,6 +204,18 @@ def _last_part(path: str) -> str:
     return path.rpartition("/")[2]
 
 
+def _find_data_limits(predictor: AbstractPredictor, layout: ActionLayout) -> np.ndarray:
+    """The least and the greatest actions that the critic has seen, with the usual margin."""
+    pieces = []
+    for path, spec in layout.specs.items():
+        size = math.prod(n or 0 for n in spec.shape)
+        known = describe(predictor).ranges.get(spec.name or path)
+        low, high = (-np.inf, np.inf) if known is None else np.array([known.low, known.high])
+        slack = MARGIN * (high - low)
+        pieces.append([np.resize(low - slack, size), np.resize(high + slack, size)])
+    return np.concatenate(pieces, 1)
+
+
 def _first_gaussian(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     is_bounded = np.isfinite(low) & np.isfinite(high)
     start, end = np.where(is_bounded, low, -1), np.where(is_bounded, high, 1)
@@ -210,7 +229,9 @@ def _packer(
     specs = step_specs(predictor.feature_specs, None)
     given = {key: carried[_last_part(key)] for key in specs if _last_part(key) in carried}
     observed = {k: s for k, s in specs.items() if k not in layout.specs and k not in given}
-    features = (ObservationReader(observed)(state) if observed else {}) | given
+    features = (
+        ObservationReader(observed, describe(predictor).cameras)(state) if observed else {}
+    ) | given
     rows = math.ceil(count / (layout.batch_size or 1))
     states = {key: np.repeat(value[None], rows, 0) for key, value in features.items()}
     shape = (rows, layout.batch_size, layout.size) if layout.batch_size else (rows, layout.size)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,14 @@ def match(observation: Any, specs: Mapping[str, ArraySpec]) -> dict[str, Any]:
 class ObservationReader:
     """Picks one step's features out of an observation, checks them and copies them."""
 
-    def __init__(self, specs: Mapping[str, ArraySpec]) -> None:
-        self.specs = specs
-        self._check = InputChecker(specs, "The observation's values")
+    def __init__(self, specs: Mapping[str, ArraySpec], cameras: Collection[str] = ()) -> None:
+        self.specs = dict(specs)
+        for path, spec in specs.items():
+            if (spec.name or path) in cameras and len(spec.shape) >= 3:
+                self.specs[path] = spec.replace(
+                    shape=(*spec.shape[:-3], None, None, spec.shape[-1])
+                )
+        self._check = InputChecker(self.specs, "The observation's values")
 
     def __call__(self, observation: Any) -> Arrays:
         try:
@@ -98,11 +103,14 @@ class History:
     Args:
       specs: The predictor's features that come from observations.
       size: The `history` of its `EpisodeWindow`. A spec that is a sequence gets every step so far.
+      cameras: The record keys of pictures that the predictor resizes.
     """
 
-    def __init__(self, specs: Mapping[str, ArraySpec], size: int | None) -> None:
+    def __init__(
+        self, specs: Mapping[str, ArraySpec], size: int | None, cameras: Collection[str] = ()
+    ) -> None:
         self._specs, self._size = specs, size
-        self._read = ObservationReader(step_specs(specs, size))
+        self._read = ObservationReader(step_specs(specs, size), cameras)
         self.is_sequence = any(spec.is_sequence for spec in specs.values())
         self._steps: collections.deque[Arrays] = collections.deque(
             maxlen=None if self.is_sequence else size or 1
@@ -112,9 +120,10 @@ class History:
         """How many steps it holds."""
         return len(self._steps)
 
-    def add(self, observation: Any) -> None:
-        """Adds a step. One that is refused changes nothing."""
+    def add(self, observation: Any) -> Arrays:
+        """Adds a step, and returns its features. One that is refused changes nothing."""
         self._steps.append(self._read(observation))
+        return self._steps[-1]
 
     def features(self) -> Arrays:
         """One sample, with no batch axis."""

@@ -10,8 +10,8 @@ from tensor2robot.errors import ConfigError, SpecError, did_you_mean
 from tensor2robot.policies.actions import is_action
 from tensor2robot.policies.observations import find, step_specs
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.keys import DEFAULT_OUTPUT
 
-DEFAULT_OUTPUT = "inference_output"
 OUTCOMES = ("reward", "done", "terminated", "truncated", "success")
 
 OutputKey = str | Sequence[str] | None
@@ -65,6 +65,7 @@ class ActionOutputs:
         self._keys, self._by_label = list(keys), by_label
         self._labels = action_labels(labels)
         self._has_others = len(step_specs(labels, None)) > 1
+        self._names = {path: spec.name or path for path, spec in labels.items()}
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def join(self, outputs: Mapping[str, np.ndarray], has_steps: bool) -> np.ndarray:
@@ -79,6 +80,18 @@ class ActionOutputs:
             shapes = {key: list(outputs[key].shape) for key in keys}
             raise SpecError(f"The action's parts: expected one number of steps, found {shapes}")
         return np.concatenate([part.reshape(*part.shape[:has_steps], -1) for part in parts], -1)
+
+    def find_layout(
+        self, outputs: Mapping[str, np.ndarray], size: int
+    ) -> list[tuple[str | None, int]]:
+        """The record key of the label behind each piece of one action of `size`, and its size."""
+        keys = self._keys or self._default_keys(outputs)
+        total = sum(outputs[key].size for key in keys)
+        if keys == [DEFAULT_OUTPUT]:
+            same = [k for k in self._names if np.array_equal(outputs.get(k, ()), outputs[keys[0]])]
+            labels = same or self._labels
+            return [(self._names[labels[0]] if same or len(labels) == 1 else None, size)]
+        return [(self._names.get(key), outputs[key].size * size // total) for key in keys]
 
     @property
     def parts(self) -> list[str]:

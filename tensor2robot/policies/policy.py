@@ -9,6 +9,9 @@ from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies.limits import ActionLimits
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.specs.description import Description
+
+_UNKNOWN = Description()
 
 
 @configurable
@@ -27,6 +30,8 @@ class Policy(abc.ABC):
     Raises:
       ConfigError: If `predictor` or `action_space` is something else.
     """
+
+    _may_act_unadapted = False  # A policy that adapts sets it, when it is given no episodes.
 
     def __init__(
         self,
@@ -77,7 +82,7 @@ class Policy(abc.ABC):
         return action, None
 
     def reset(self) -> None:
-        """Starts an episode. A version that `swap_between_episodes` held back takes over here."""
+        """Starts an episode. A version that was held back until now takes over here."""
         if self._predictor is not None:
             self._predictor.start_episode()
 
@@ -160,6 +165,27 @@ class Policy(abc.ABC):
 def needs_task(predictor: AbstractPredictor) -> bool:
     """Whether it adapts and has no task yet. A task that can be taught further adapts too."""
     return predictor.can_adapt and not getattr(predictor, "demonstrations", ())
+
+
+def check_has_task(predictor: AbstractPredictor) -> None:
+    """Raises for a learner with no demonstrations, or one that failed on them."""
+    manifest = getattr(predictor, "manifest", None)
+    if manifest is not None and manifest.lacks_task:
+        raise ConfigError(
+            f"{predictor.model_path} holds a model that adapts, and has no task yet. Use what "
+            "predictor.adapt(...) returns or `t2r adapt` saves, or call a MAMLRegressionPolicy's "
+            "or a MAMLCEMPolicy's adapt."
+        )
+    if manifest is not None and manifest.has_diverged:
+        raise ConfigError(
+            f"{predictor.model_path} holds a task whose adapting diverged ({manifest.report}). "
+            "Check its demonstrations' units, and adapt again."
+        )
+
+
+def describe(predictor: AbstractPredictor) -> Description:
+    """What a predictor's streams mean. One of the user's own may not say."""
+    return getattr(predictor, "description", _UNKNOWN)
 
 
 def seed_noise(predictor: AbstractPredictor | None, seed: int | None) -> None:

@@ -10,16 +10,24 @@ import numpy as np
 
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError
-from tensor2robot.policies.background import BackgroundPlayer
-from tensor2robot.policies.caution import Caution, Hold, OnUnsure, Status
-from tensor2robot.policies.chunks import ChunkPlayer
+from tensor2robot.policies.chunks import BackgroundPlayer, ChunkPlayer
+from tensor2robot.policies.guard import (
+    MARGIN,
+    ActionBounds,
+    Caution,
+    Hold,
+    ObservationWatch,
+    OnUnsure,
+    Status,
+)
 from tensor2robot.policies.limits import Action
 from tensor2robot.policies.observations import History
 from tensor2robot.policies.outputs import DEFAULT_OUTPUT, ActionOutputs, OutputKey, output_keys
-from tensor2robot.policies.policy import Policy
+from tensor2robot.policies.policy import Policy, check_has_task, describe
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
-from tensor2robot.specs.keys import CONDITION_FEATURES
+from tensor2robot.specs.description import Description
+from tensor2robot.specs.motion import find_vectors
 from tensor2robot.specs.window import EpisodeWindow
 
 _JOIN_STEPS = 4
@@ -30,7 +38,7 @@ class RegressionPolicy(Policy):
     """Acts as the model predicts, with the history and action chunks that it was trained with.
 
     An observation is an array if the model has one feature. Otherwise it is a dict, keyed by the
-    specs' paths or record keys. Likewise, an action that has several labels is a dict by label.
+    specs' paths or record keys. An action that has several labels is a dict by label.
 
     Args:
       predictor: Of a model that does not adapt, or one that `adapt` returned.
@@ -46,12 +54,15 @@ class RegressionPolicy(Policy):
       background: Whether a thread predicts the next chunk while this one plays. Only an episode's
         first step then waits. A chunk's actions for steps that were played meanwhile are skipped.
       join_steps: Over how many steps such a chunk fades in. None: 4, or 0 for discrete actions.
-      max_novelty: The policy is unsure above this `novelty`. None: 1 with `on_unsure`, else never.
+      max_novelty: The policy is unsure above this `novelty`. None: 1. With `math.inf` it acts
+        regardless.
       on_unsure: Called with (observation, novelty) at each unsure step. What it returns is the
-        action; after None, the policy holds still if it has `hold`, and otherwise acts as usual.
+        action; after None, the policy holds still.
       hold: How to hold still while unsure, or when the background's actions run out: "zero" for
         relative actions, "last" for absolute ones, or a function of (observation, last action).
-        None: running out raises `NoActionError`.
+        None: as the data's description says. If it does not say, `NoActionError` is raised.
+      margin: Actions stay within the range of the demonstrations and the training data, and a
+        target within their largest step from the present pose, each widened by this share.
       **kwargs: `action_space` and `seed`, as in `Policy`.
 
     Raises:
@@ -72,6 +83,7 @@ class RegressionPolicy(Policy):
         max_novelty: float | None = None,
         on_unsure: OnUnsure = None,
         hold: Hold = None,
+        margin: float = MARGIN,
         **kwargs: Any,
     ) -> None:
         super().__init__(predictor, **kwargs)
@@ -82,13 +94,20 @@ class RegressionPolicy(Policy):
             raise ConfigError(f"blend: expected None or a number such as 0.01, found {blend!r}")
         if (blend if background else join_steps) is not None:
             raise ConfigError("With background=True, join_steps joins chunks; without it, blend")
+        if not isinstance(margin, int | float) or not margin >= 0:
+            raise ConfigError(f"margin: expected a share such as 0.1, found {margin!r}")
+        self._margin = margin
         self._pack_fn = pack_fn or getattr(t2r_model, "pack_features", None)
         self._output_keys = output_keys(output_key)
         self._replan_every, self._blend = replan_every, blend
         self._background, self._join_steps = background, join_steps
-        self._caution = Caution(max_novelty, on_unsure, hold, background)
+        self._caution = Caution(max_novelty, on_unsure, hold)
         self._history: History | None = None
         self._player, self._outputs = ChunkPlayer(), ActionOutputs((), {})
+        self._description = Description()
+        self._watch = ObservationWatch(self._description, {})
+        self._bounds: ActionBounds | None = None
+        self._is_bounds_stale = True
         self._zero = np.zeros(())
         self._last: Action | None = None
         self._last_joined: np.ndarray | None = None
@@ -102,21 +121,19 @@ class RegressionPolicy(Policy):
 
     def SelectAction(self, state: Any, context: Any = None, timestep: int | None = None) -> Any:
         predictor = self.acting_predictor
-        if self._history is None:
-            self._outputs = ActionOutputs(
-                self._output_keys, predictor.label_specs, self._limits.has_parts
-            )
-            self._history, self._player = self._start(predictor)
+        if not self._may_act_unadapted and self._caution.max_novelty < math.inf:
+            check_has_task(predictor)
+        if self._history is None or describe(predictor) is not self._description:
+            self._prepare(predictor)
+        assert self._history is not None
         timestep = self._timestep if timestep is None else timestep
-        self._history.add(self.pack(state, context, timestep))
+        observed = self._watch.read(self._history.add(self.pack(state, context, timestep)))
         self._timestep += 1
         features = functools.partial(self._features, self._history)
-        if (outputs := self._player.fetch(predictor.predict, features)) is not None:
-            self._caution.read(outputs)
-            chunk = self._player.checked(self._actions(predictor, outputs))
-            self._player.add(chunk, self._last_joined)
-            self._zero = np.zeros(chunk.shape[1:])
-        action = self._limits(self._choose(state))
+        outputs = self._player.fetch(predictor.predict, features)
+        if outputs is not None:
+            self._plan(predictor, outputs)
+        action = self._limits(self._choose(state, observed))
         self._last = copy.deepcopy(action)  # The caller may change the one that it gets.
         return action
 
@@ -137,31 +154,71 @@ class RegressionPolicy(Policy):
         """The latest step's: "acting", "unsure", or "waiting" for the background's next chunk."""
         return self._caution.status
 
-    def _choose(self, state: Any) -> Action:
-        """This step's action before the limits: the planned one, or what caution says."""
-        zero = self._outputs.split(self._zero)
-        if (action := self._caution.instead(state, self._last, zero)) is not None:
+    def _prepare(self, predictor: AbstractPredictor) -> None:
+        """Readies the policy for an episode, or for the new weights that it has met in one."""
+        if self._history is None:
+            self._outputs = ActionOutputs(
+                self._output_keys, predictor.label_specs, self._limits.has_parts
+            )
+            self._history, self._player = self._start(predictor)
+        window = predictor.episode_window or EpisodeWindow()
+        self._description, self._is_bounds_stale = describe(predictor), True
+        vectors = find_vectors(predictor.feature_specs, window.history)
+        self._watch = ObservationWatch(self._description, vectors)
+
+    def _plan(self, predictor: AbstractPredictor, outputs: Arrays) -> None:
+        self._caution.read(outputs)
+        chunk = self._player.to_steps(self._actions(predictor, outputs))
+        self._zero = np.zeros(chunk.shape[1:])
+        if self._is_bounds_stale:
+            layout = self._outputs.find_layout(outputs, self._zero.size)
+            # Scores for a choice are not in their label's units.
+            known = self._description if self._limits.is_continuous else Description()
+            self._bounds, self._is_bounds_stale = ActionBounds(known, layout, self._margin), False
+            self._player.parts = self._bounds.parts
+        self._player.add(chunk, self._last_joined)
+
+    def _choose(self, state: Any, observed: Arrays) -> Action:
+        """This step's action before the action space's limits."""
+        assert self._bounds is not None
+        caution = self._caution
+        doubt = caution.find_doubt(*self._watch.score(observed))
+        if doubt and not self._may_act_unadapted:  # With no demonstrations, everything is new.
             self._player.clear()
+            action = caution.on_unsure(state, caution.novelty or 0) if caution.on_unsure else None
+            if action is None:
+                action = self._hold_still("unsure", doubt, state, observed)
+            caution.status = "unsure"
         elif (planned := self._player.pop()) is None:
-            action = self._caution.waiting(state, self._last, zero)
+            reason = "The actions ran out before the next chunk came"
+            action = self._hold_still("waiting", reason, state, observed)
         else:
-            self._caution.acting()
-            self._last_joined = planned
+            caution.status = "acting"
+            planned = self._last_joined = self._bounds.limit(planned, observed, self._last_joined)
             return self._outputs.split(self._perturbed(planned) if self.explore else planned)
         if action is not self._last:
             self._last_joined = self._outputs.joined_like(action, self._zero)
         return action
 
+    def _hold_still(self, status: Status, reason: str, state: Any, observed: Arrays) -> Action:
+        def by_description() -> Action | None:
+            held = self._bounds.hold(observed, self._last_joined) if self._bounds else None
+            return None if held is None else self._outputs.split(held.reshape(self._zero.shape))
+
+        zero = self._outputs.split(self._zero)
+        return self._caution.hold_still(status, reason, state, self._last, zero, by_description)
+
     def drop_plan(self) -> None:
         self._player.restart()
+        self._last_joined = None  # Someone may have moved the robot since.
 
     def _perturbed(self, action: np.ndarray) -> np.ndarray:
         return action
 
     def _start(self, predictor: AbstractPredictor) -> tuple[History, ChunkPlayer]:
-        check_takes_samples(predictor, "MAMLRegressionPolicy")
         window = predictor.episode_window or EpisodeWindow()
-        return History(predictor.feature_specs, window.history), self._new_player(window.chunk)
+        history = History(predictor.feature_specs, window.history, describe(predictor).cameras)
+        return history, self._new_player(window.chunk)
 
     def _new_player(self, chunk: int | None) -> ChunkPlayer:
         if chunk is None:
@@ -187,18 +244,3 @@ class RegressionPolicy(Policy):
         if is_sequence and any(spec.is_sequence for spec in predictor.label_specs.values()):
             return self._outputs.join(outputs, True)[-1, ...]  # It has one for every step so far.
         return self._outputs.join(outputs, self._player.has_steps)
-
-
-def takes_tasks(predictor: AbstractPredictor) -> bool:
-    """Whether `predict` wants a task's demonstrations with every call."""
-    keys = predictor.feature_specs
-    return predictor.can_adapt and any(key.startswith(f"{CONDITION_FEATURES}/") for key in keys)
-
-
-def check_takes_samples(predictor: AbstractPredictor, meta_policy: str) -> None:
-    """Raises unless the predictor takes plain samples."""
-    if takes_tasks(predictor):
-        raise ConfigError(
-            f"{predictor.model_path} holds a model that adapts. Give the policy what "
-            f"predictor.adapt(...) returns, or use {meta_policy}."
-        )

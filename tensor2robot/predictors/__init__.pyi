@@ -1,10 +1,8 @@
 from .abstract_predictor import AbstractPredictor
-from .checkpoint_predictor import CheckpointPredictor
 from .demonstrations import Demonstration
-from .describing import describe_export
 from .ensemble_predictor import EnsembleExportedSavedModelPredictor
-from .exported_predictor import ExportedSavedModelPredictor
-from .loading import load_predictor
+from .loading import describe_export, load_predictor
+from .local import CheckpointPredictor, ExportedSavedModelPredictor
 from .quantization import QuantizationReport, quantize
 from .remote import RemotePredictor
 

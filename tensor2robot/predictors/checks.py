@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot.errors import NonFiniteError, SpecError, did_you_mean
-from tensor2robot.export.array_spec import Arrays, full_lengths, length_keys
-from tensor2robot.specs.array_spec import ArraySpec
-from tensor2robot.specs.keys import CONDITION_MASK
+from tensor2robot.errors import ConfigError, NonFiniteError, SpecError, did_you_mean
+from tensor2robot.export.array_spec import Arrays, batch_size, full_lengths, length_keys
+from tensor2robot.export.manifest import SERVING, Manifest
+from tensor2robot.specs.array_spec import ArraySpec, to_array
+from tensor2robot.specs.description import Camera
+from tensor2robot.specs.keys import CONDITION_MASK, NOISE
 
 
 def is_finite(array: np.ndarray) -> bool:
@@ -50,17 +52,24 @@ def flatten(nested: Any, what: str, prefix: str = "") -> dict[str, Any]:
 class InputChecker:
     """Turns a caller's values into the batch that a signature takes, or says all that is wrong."""
 
-    def __init__(self, specs: Mapping[str, ArraySpec], what: str, rows: str = "batch size") -> None:
-        self.specs, self._what, self._rows = specs, what, rows
+    def __init__(
+        self,
+        specs: Mapping[str, ArraySpec],
+        what: str,
+        rows: str = "batch size",
+        cameras: Mapping[str, Camera] | None = None,
+    ) -> None:
+        self.specs, self._what, self._rows, self._cameras = specs, what, rows, cameras or {}
         self._plan = [(key, spec.dtype, spec.sample_shape) for key, spec in specs.items()]
         self._lengths = length_keys(specs)
-        self._is_numeric = all(spec.dtype.kind != "O" for spec in specs.values())
+        is_numeric = all(spec.dtype.kind != "O" for spec in specs.values())
+        self._has_short_way = is_numeric and not any(c.turn for c in self._cameras.values())
 
     def __call__(self, values: Any) -> tuple[Arrays, bool]:
         """Returns the batch, and whether `values` was one sample with no batch axis."""
-        if self._is_numeric and isinstance(values, dict) and (found := self._as_given(values)):
+        if self._has_short_way and isinstance(values, dict) and (found := self._as_given(values)):
             return found
-        return self._converted(flatten(values, self._what))
+        return self._convert(flatten(values, self._what))
 
     def _as_given(self, values: dict[str, Any]) -> tuple[Arrays, bool] | None:
         """The short way, for arrays that have their specs' dtypes and shapes already."""
@@ -79,13 +88,31 @@ class InputChecker:
     def _advice(self, extras: list[str]) -> list[str]:
         return []
 
-    def _converted(self, values: dict[str, Any]) -> tuple[Arrays, bool]:
+    def _convert_value(self, key: str, value: Any) -> np.ndarray:
+        spec, camera = self.specs[key], self._cameras.get(key)
+        if camera is not None:
+            value = to_array(value)
+            if value.shape[-3:-1] == camera.size:
+                value = camera.prepare(value, [side or 0 for side in spec.shape[-3:-1]])
+            elif value.shape[-3:-1] != spec.shape[-3:-1]:
+                raise SpecError(
+                    f"expected the camera's own frames of {list(camera.size)}, or {spec} resized "
+                    f"as the training data was; found the shape {list(value.shape)}"
+                )
+        array = spec.convert(value, leading_axes=(0, 1))
+        if spec.is_depth and not is_finite(array):
+            is_reading = np.isfinite(array)
+            if is_reading.any((-3, -2, -1)).all():  # A frame that is all holes is a dead camera.
+                return np.where(is_reading, array, array.dtype.type(0))
+        return array
+
+    def _convert(self, values: dict[str, Any]) -> tuple[Arrays, bool]:
         arrays, problems = {}, []
         extras = [key for key in values if key not in self.specs]
         for key, spec in self.specs.items():
             if key in values:
                 try:
-                    arrays[key] = spec.convert(values[key], leading_axes=(0, 1))
+                    arrays[key] = self._convert_value(key, values[key])
                 except SpecError as mismatch:
                     problems.append(f"{key}: {mismatch}")
             elif key not in self._lengths:
@@ -132,6 +159,41 @@ class TaskChecker(InputChecker):
         return [
             "This model adapts. To predict from plain samples, call predictor.adapt(...) first."
         ]
+
+
+class FeatureReader:
+    """Makes the batch that `predict` runs, on this machine or on a server."""
+
+    def __init__(self, manifest: Manifest, cameras: Mapping[str, Camera]) -> None:
+        specs = manifest.inputs(SERVING)
+        checker = TaskChecker if manifest.takes_tasks else InputChecker
+        self._check = self._check_with_noise = checker(specs, "The features", cameras=cameras)
+        self._noise_shape = () if manifest.takes_tasks else tuple(manifest.noise_shape or ())
+        if self._noise_shape:
+            specs = specs | {NOISE: ArraySpec(self._noise_shape, np.dtype(np.float32))}
+            self._check_with_noise = InputChecker(specs, "The features", cameras=cameras)
+
+    def __call__(self, features: Any, random: np.random.Generator) -> tuple[Arrays, bool]:
+        """Returns the batch, with any noise drawn, and whether `features` was one sample."""
+        if isinstance(features, Mapping) and NOISE in features:
+            return self._check_with_noise(features)
+        batch, is_single = self._check(features)
+        return self.add_noise(batch, random), is_single
+
+    def add_noise(self, batch: Arrays, random: np.random.Generator) -> Arrays:
+        """Adds the standard normals of a model that samples its actions."""
+        if not self._noise_shape:
+            return batch
+        shape = (batch_size(batch), *self._noise_shape)
+        return batch | {NOISE: random.standard_normal(shape, np.float32)}
+
+
+def create_generator(seed: int | None) -> np.random.Generator:
+    """NumPy's generator, or a `ConfigError` if `seed` cannot seed it."""
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"seed: expected None, or 0 or more, found {seed!r}") from error
 
 
 def _hint(key: str, spec: ArraySpec, extras: list[str]) -> str:

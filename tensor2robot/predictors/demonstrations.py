@@ -1,104 +1,101 @@
-"""What a task keeps of its demonstrations, and the samples that `adapt` takes from them."""
+"""Demonstrations from recordings on disk or arrays in memory. Needs no TensorFlow."""
 
 import dataclasses
-import json
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensor2robot.errors import ConfigError, DataError, SpecError
-from tensor2robot.export.array_spec import Arrays, ArraySpec, batch_size, made_up_batch
-from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, under
-from tensor2robot.predictors.checks import InputChecker
+from tensor2robot._internal.fs import PathLike
+from tensor2robot.errors import ConfigError, DataError, SpecError, did_you_mean
+from tensor2robot.export.array_spec import Arrays, ArraySpec, length_keys
+from tensor2robot.export.demonstrations import Demonstration
+from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, add_prefix, under
+from tensor2robot.predictors.checks import InputChecker, flatten
+from tensor2robot.specs.array_spec import step_specs
+from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK, EpisodeWindow
 
-_PREFIX = "demonstrations/"
-_INDEX = f"{_PREFIX}index"
-
-_log = logging.getLogger("tensor2robot")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Demonstration:
-    """One episode, or one batch of samples, that a task was adapted on.
-
-    Args:
-      name: Where it came from, such as a file and a record's number.
-      task: The name of the task that it was recorded for, or "".
-      is_episode: Whether its rows are steps in order, which are windowed as in training.
-        Otherwise they are samples as the model takes them.
-      arrays: Read-only arrays with one row each, as `features/<key>` and `labels/<key>`.
-    """
-
-    name: str
-    task: str
-    is_episode: bool
-    arrays: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
-
-    @property
-    def num_steps(self) -> int:
-        """The number of steps or samples."""
-        return batch_size(dict(self.arrays))
-
-    def __str__(self) -> str:
-        rows = f"{'step' if self.is_episode else 'sample'}{'s' * (self.num_steps != 1)}"
-        return f"{self.name}: {self.num_steps} {rows}" + f" of {self.task!r}" * bool(self.task)
+Episodes = PathLike | Iterable[PathLike | Mapping[str, Any]]
+_TASK = "task"
+_MAX_LISTED = 10
 
 
-def checked(
-    values: Mapping[str, Any], manifest: Manifest, name: str, is_episode: bool, task: str = ""
-) -> Demonstration:
-    """A demonstration with its own copy of `features/...` and `labels/...`, as the specs ask."""
-    batch = _check(values, manifest, name, is_episode)
-    arrays = {key: np.array(value) for key, value in batch.items()}  # Control loops reuse buffers.
-    return _read_only(name, task, is_episode, arrays)
+def read_samples(features: Any, labels: Any, manifest: Manifest) -> list[Demonstration]:
+    """One demonstration, or none if there are no samples."""
+    features = flatten({} if features is None else features, "The features")
+    labels = flatten({} if labels is None else labels, "The labels")
+    if not features and not labels:
+        return []
+    name = "the demonstration"
+    values = add_prefix(FEATURES, features) | add_prefix(LABELS, labels)
+    task = _task_of(features, manifest, name)
+    demonstration = _make_demonstration(values, manifest, name, task, is_episode=False)
+    return [demonstration] if demonstration.num_steps else []
 
 
-def as_tuple(items: Iterable[Demonstration]) -> tuple[Demonstration, ...]:
-    """Raises `ConfigError` for anything but demonstrations."""
-    found = tuple(items) if isinstance(items, Iterable) else (items,)
-    if strays := [item for item in found if not isinstance(item, Demonstration)]:
-        raise ConfigError(
-            f"Expected a predictor's demonstrations, found a {type(strays[0]).__name__}. For "
-            "arrays or a path, call adapt_to_episodes."
+def read_one_task(episodes: Episodes, manifest: Manifest, task: str | None) -> list[Demonstration]:
+    """The demonstrations of `task`, or of the only task that there is."""
+    demonstrations = []
+    tasks: dict[str, None] = {}
+    must_agree = task is None and not _takes_task(manifest)
+    for demonstration in read_episodes(episodes, manifest, task):
+        tasks[demonstration.task] = None
+        if len(tasks) > _MAX_LISTED and must_agree:
+            break
+        if task is None or demonstration.task == str(task):
+            demonstrations.append(demonstration)
+    if len(tasks) > 1 and must_agree:
+        raise DataError(
+            f"Expected one task's episodes, found {_listed(tasks)}. Pick one with task= or --task."
         )
-    return found
-
-
-def count_samples(demonstrations: Sequence[Demonstration]) -> int:
-    """One for each step, or for each sequence."""
-    return sum(shown.num_steps for shown in demonstrations)
-
-
-def to_samples(demonstrations: Sequence[Demonstration], manifest: Manifest) -> Arrays:
-    """One batch of `features/...` and `labels/...`.
-
-    Only the rows that `adapt` would keep are joined, so memory is bounded by `max_samples`.
-    """
-    specs, window = manifest.inputs(ADAPT), manifest.episode_window or EpisodeWindow()
+    if not tasks:
+        raise DataError("Expected episodes, found none. For the unadapted policy, call adapt().")
+    if list(tasks) == [""] and not demonstrations:
+        raise ConfigError(f"Cannot pick the task {task!r}: these episodes do not name theirs.")
     if not demonstrations:
-        return made_up_batch(specs, 0)
-    batches = [_check(d.arrays, manifest, d.name, d.is_episode) for d in demonstrations]
-    count = sum(map(batch_size, batches))
-    size = min(count, manifest.max_samples or count)
-    kept = np.arange(size) * count // max(size, 1)
-    columns: dict[str, list[np.ndarray]] = {key: [] for key in specs}
-    for shown, batch in zip(demonstrations, batches, strict=True):
-        steps = batch_size(batch)
-        rows = kept[(kept >= 0) & (kept < steps)] if size < count else slice(None)
-        kept -= steps
-        if shown.is_episode:
-            features = window.window_features(under(FEATURES, batch))
-            labels = window.window_labels(under(LABELS, batch))
-            batch = prefixed(FEATURES, features) | prefixed(LABELS, labels)
-        for key, column in columns.items():
-            column.append(batch[key][rows].astype(specs[key].dtype, copy=False))
-    return {key: join(column, specs[key], key) for key, column in columns.items()}
+        hint = did_you_mean(str(task), tasks)
+        raise DataError(f"The episodes have no task {task!r}, only {_listed(tasks)}.{hint}")
+    return demonstrations
 
 
-def without(demonstrations: Sequence[Demonstration], indices: Sequence[int]) -> list[Demonstration]:
+def read_episodes(
+    episodes: Episodes, manifest: Manifest, task: str | None
+) -> Iterator[Demonstration]:
+    """Yields each episode. Recordings of other tasks than `task` are not even decoded."""
+    if isinstance(episodes, str | os.PathLike | Mapping) or not isinstance(episodes, Iterable):
+        episodes = [episodes]
+    for number, episode in enumerate(episodes):
+        if isinstance(episode, str | os.PathLike):
+            yield from _read_recording(os.fspath(episode), manifest, task)
+        else:
+            name = f"episode {number}"
+            values = flatten(episode, name)
+            own = _pick_inputs(values, manifest, name, by_path=True)
+            is_episode = not _takes_sequences(manifest)
+            yield _make_demonstration(
+                own, manifest, name, _task_of(values, manifest, name), is_episode
+            )
+
+
+def extend(
+    demonstrations: Sequence[Demonstration], more: Sequence[Demonstration], manifest: Manifest
+) -> list[Demonstration]:
+    """A task's demonstrations and `more`, which must be of the same task."""
+    tasks = dict.fromkeys(d.task for d in demonstrations if d.task)
+    others = dict.fromkeys(d.task for d in more if d.task and d.task not in tasks)
+    if tasks and others and not _takes_task(manifest):
+        raise DataError(
+            f"Expected more episodes of {_listed(tasks)}, found {_listed(others)}. A policy taught "
+            "two tasks does neither. Adapt on them apart or, if they are one task, record them "
+            "under one name."
+        )
+    return [*demonstrations, *more]
+
+
+def remove(demonstrations: Sequence[Demonstration], indices: Sequence[int]) -> list[Demonstration]:
     """All but those at these positions."""
     count = len(demonstrations)
     for index in indices:
@@ -106,66 +103,13 @@ def without(demonstrations: Sequence[Demonstration], indices: Sequence[int]) -> 
             known = f"one of 0 to {count - 1}" if count else "a task that has some"
             raise ConfigError(f"Cannot drop the demonstration {index!r}: expected {known}")
     dropped = {index % count for index in indices}
-    return [shown for number, shown in enumerate(demonstrations) if number not in dropped]
+    return [kept for number, kept in enumerate(demonstrations) if number not in dropped]
 
 
-def warn_of_problems(demonstrations: Sequence[Demonstration], adapted: Manifest) -> None:
-    """Says whatever makes a task less than its demonstrations promise."""
-    facts = adapted.adapted_on or {}
-    report, count = facts.get("report", {}), facts.get("num_samples", 0)
-    if len(tasks := sorted({shown.task for shown in demonstrations} - {""})) > 1:
-        _log.warning("These demonstrations were recorded for several tasks: %s.", tasks)
-    if (used := report.get("samples_used", min(count, adapted.max_samples or count))) < count:
-        _log.warning(
-            "The demonstrations were thinned from %d samples to %d, this model's max_samples.",
-            count,
-            used,
-        )
-    if report.get("diverged"):
-        _log.warning(
-            "Adapting diverged, so the policy may not fit this task (%s). Check the "
-            "demonstrations and their units.",
-            report,
-        )
-
-
-def pack(demonstrations: Sequence[Demonstration]) -> Arrays:
-    """Flat arrays, none of objects, for a file or a message."""
-    arrays = {
-        f"{_PREFIX}{number}/{key}": _fixed_width(value) if value.dtype == object else value
-        for number, shown in enumerate(demonstrations)
-        for key, value in shown.arrays.items()
-    }
-    index = json.dumps([[shown.name, shown.task, shown.is_episode] for shown in demonstrations])
-    return arrays | {_INDEX: np.frombuffer(index.encode(), np.uint8)} if demonstrations else {}
-
-
-def unpack(arrays: Mapping[str, np.ndarray]) -> tuple[Demonstration, ...]:
-    """The inverse of `pack`. Other keys are ignored."""
-    if not (packed := under(_PREFIX, arrays)):
-        return ()
-    groups: dict[str, Arrays] = {}
-    try:
-        for path, value in packed.items():
-            number, _, key = path.partition("/")
-            groups.setdefault(number, {})[key] = (
-                _strings(value) if value.dtype.kind == "S" else value
-            )
-        index = json.loads(groups.pop("index")[""].tobytes())
-        demonstrations = tuple(
-            _read_only(str(name), str(task), bool(is_episode), groups.pop(str(number)))
-            for number, (name, task, is_episode) in enumerate(index)
-        )
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise DataError(f"The demonstrations are damaged ({error!r})") from error
-    if groups:
-        raise DataError("The demonstrations are damaged: some are missing from their index")
-    return demonstrations
-
-
-def prefixed(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `under`."""
-    return {prefix + key: value for key, value in named.items()}
+def check_arrays(demonstration: Demonstration, manifest: Manifest) -> Arrays:
+    """A demonstration's arrays as this model takes them. They may have been made for another."""
+    checker = _create_checker(manifest, demonstration.name, demonstration.is_episode, Description())
+    return checker(dict(demonstration.arrays))[0]
 
 
 def join(arrays: list[np.ndarray], spec: ArraySpec, key: str) -> np.ndarray:
@@ -185,14 +129,76 @@ def join(arrays: list[np.ndarray], spec: ArraySpec, key: str) -> np.ndarray:
     return joined
 
 
-def _check(values: Mapping[str, Any], manifest: Manifest, name: str, is_episode: bool) -> Arrays:
-    specs = manifest.inputs(ADAPT)
+def _read_recording(path: str, manifest: Manifest, task: str | None) -> Iterator[Demonstration]:
+    from tensor2robot.data import arrays
+
+    specs, description = _stored_specs(manifest), arrays.read_description(path)
+    # An import has prepared its pictures. A recording holds the camera's own frames.
+    raw = {k: c for k, c in manifest.description.cameras.items() if k not in description.cameras}
+    for key, spec in specs.items():
+        if spec.name in raw and len(spec.shape) >= 3:
+            specs[key] = spec.replace(shape=(*spec.shape[:-3], None, None, spec.shape[-1]))
+    manifest = dataclasses.replace(manifest, description=Description(cameras=raw))
+    if not arrays.is_episodic(path):
+        by_task: dict[str, list[Mapping[str, np.ndarray]]] = {}
+        for record in arrays.load_samples(path, specs, task):
+            by_task.setdefault(record.task, []).append(record.steps)
+        for name, rows in by_task.items():
+            batch = {k: join([row[k][None] for row in rows], specs[k], k) for k in rows[0]}
+            yield _make_demonstration(batch, manifest, path, name, False, description)
+        return
+    is_whole = _takes_sequences(manifest)
+    window = None if is_whole else manifest.episode_window
+    steps = step_specs(under(FEATURES, specs), under(LABELS, specs), window)
+    constants = {name for name, spec in steps.items() if is_whole and not spec.is_sequence}
+    steps = {name: spec.replace(is_sequence=False) for name, spec in steps.items()}
+    for episode in arrays.load_episodes(path, steps, task=task):
+        _require_steps(episode.steps.values(), episode.source)
+        values = {k: v[0] if k in constants else v for k, v in episode.steps.items()}
+        own = _pick_inputs(values, manifest, episode.source, by_path=False)
+        yield _make_demonstration(
+            own, manifest, episode.source, episode.task, not is_whole, description
+        )
+
+
+def _pick_inputs(
+    values: Mapping[str, Any], manifest: Manifest, name: str, by_path: bool
+) -> dict[str, Any]:
+    """`values` are under the specs' record keys or, if `by_path`, their paths."""
+    specs, found = manifest.inputs(ADAPT), {}
+    for key, spec in specs.items():
+        path = key.partition("/")[2]
+        given = path if by_path and path in values else spec.name or path
+        if given in values:
+            found[key] = values[given]
+    is_whole = _takes_sequences(manifest)
+    _require_steps((v for k, v in found.items() if specs[k].is_sequence or not is_whole), name)
+    return {**values, **found}  # Keys that are no inputs go too, so that an error can suggest them.
+
+
+def _make_demonstration(
+    values: Mapping[str, Any],
+    manifest: Manifest,
+    name: str,
+    task: str,
+    is_episode: bool,
+    description: Description | None = None,
+) -> Demonstration:
+    batch, _ = _create_checker(manifest, name, is_episode, manifest.description)(dict(values))
+    arrays = {key: np.array(value) for key, value in batch.items()}  # Control loops reuse buffers.
+    return Demonstration(name, task, is_episode, arrays, description or Description())
+
+
+def _create_checker(
+    manifest: Manifest, name: str, is_episode: bool, description: Description
+) -> InputChecker:
+    specs, cameras = manifest.inputs(ADAPT), manifest.find_cameras(ADAPT, description)
     if not is_episode:
-        return InputChecker(specs, f"The samples of {name}")(dict(values))[0]
+        return InputChecker(specs, f"The samples of {name}", cameras=cameras)
     window = manifest.episode_window or EpisodeWindow()
     steps = _per_step(specs, FEATURES, window.history, HISTORY_MASK)
     steps |= _per_step(specs, LABELS, window.chunk, CHUNK_MASK)
-    return InputChecker(steps, f"The steps of {name}", rows="number of steps")(dict(values))[0]
+    return InputChecker(steps, f"The steps of {name}", "number of steps", cameras)
 
 
 def _per_step(
@@ -201,19 +207,45 @@ def _per_step(
     own = under(side, specs)
     if size is not None:
         own = {key: spec.replace(shape=spec.shape[1:]) for key, spec in own.items() if key != mask}
-    return prefixed(side, own)
+    return add_prefix(side, own)
 
 
-def _read_only(name: str, task: str, is_episode: bool, arrays: Arrays) -> Demonstration:
-    for array in arrays.values():
-        array.flags.writeable = False
-    return Demonstration(name, task, is_episode, arrays)
+def _require_steps(columns: Iterable[Any], name: str) -> None:
+    sized = (c for c in columns if not isinstance(c, str | bytes) and np.iterable(c))
+    if any(operator.length_hint(column, 1) == 0 for column in sized):
+        raise DataError(f"Expected steps in {name}, found none. Leave it out.")
 
 
-def _fixed_width(strings: np.ndarray) -> np.ndarray:
-    """NumPy drops a string's last bytes if they are zeros, so each gets a full stop."""
-    return np.array([item + b"." for item in strings.flat], "S").reshape(strings.shape)
+def _stored_specs(manifest: Manifest) -> dict[str, ArraySpec]:
+    """The inputs of `adapt` that records hold, each with its record key."""
+    specs = manifest.inputs(ADAPT)
+    return {
+        key: spec.replace(name=spec.name or key.partition("/")[2])
+        for key, spec in specs.items()
+        if key not in length_keys(specs)
+    }
 
 
-def _strings(array: np.ndarray) -> np.ndarray:
-    return np.array([bytes(item)[:-1] for item in array.flat], object).reshape(array.shape)
+def _takes_sequences(manifest: Manifest) -> bool:
+    return any(spec.is_sequence for spec in manifest.inputs(ADAPT).values())
+
+
+def _takes_task(manifest: Manifest) -> bool:
+    """Whether the model is told the task, and so may learn from several at once."""
+    return any(spec.name == _TASK for spec in _stored_specs(manifest).values())
+
+
+def _task_of(values: Mapping[str, Any], manifest: Manifest, name: str) -> str:
+    if _TASK not in values or _takes_task(manifest):
+        return ""
+    from tensor2robot.data.schema import name_of
+
+    tasks = dict.fromkeys(map(name_of, np.asarray(values[_TASK], object).flat))
+    if len(tasks) > 1:
+        raise DataError(f"Expected one task in {name}, found {_listed(tasks)}. Pass one's steps.")
+    return next(iter(tasks), "")
+
+
+def _listed(tasks: Mapping[str, None]) -> str:
+    names = str(list(tasks)[:_MAX_LISTED])
+    return f"{names} and more" if len(tasks) > _MAX_LISTED else names

@@ -9,10 +9,12 @@ import numpy as np
 from tensor2robot._internal.fs import PathLike
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, ExportError
-from tensor2robot.export.manifest import SERVING, Manifest
+from tensor2robot.export.demonstrations import Demonstration
+from tensor2robot.export.manifest import Manifest, check_interface
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.predictors.demonstrations import Demonstration
-from tensor2robot.predictors.exported_predictor import ExportedSavedModelPredictor
+from tensor2robot.predictors.local import ExportedSavedModelPredictor
+from tensor2robot.predictors.snapshot import find_predictions
+from tensor2robot.specs.motion import mix
 
 
 @configurable
@@ -65,7 +67,15 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
         shapes = [{key: value.shape for key, value in output.items()} for output in outputs]
         if any(other != shapes[0] for other in shapes):
             raise ExportError(f"An ensemble's members must have the same outputs, found {shapes}")
-        return {key: _combine(np.stack([first[key], *(o[key] for o in rest)])) for key in first}
+        combined = {key: _combine(np.stack([first[key], *(o[key] for o in rest)])) for key in first}
+        labels = self.manifest.vectors[1]
+        for label, spec in labels.items():
+            parts = self.description.parts.get(str(spec.name), ())
+            for key in find_predictions(first, label, len(labels)):
+                if parts and first[key].shape[-1:] == spec.shape:
+                    mixed = mix([output[key] for output in outputs], np.ones(len(outputs)), parts)
+                    combined[key] = mixed.astype(first[key].dtype)
+        return combined
 
     def adapt_to_demonstrations(
         self, demonstrations: Sequence[Demonstration]
@@ -74,9 +84,7 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
         adapted = [member.adapt_to_demonstrations(demonstrations) for member in self._members]
         return EnsembleExportedSavedModelPredictor(adapted, None)
 
-    def save(
-        self, path: PathLike, format: str | None = None, *, keep_demonstrations: bool = False
-    ) -> str:
+    def _write(self, path: PathLike, format: str | None, keep_demonstrations: bool) -> str:
         raise ExportError(
             "An ensemble is not one export. Save each of its `members`, and give load_predictor "
             "the list of their paths."
@@ -106,12 +114,6 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
         return list(self._members)
 
     @property
-    def report(self) -> dict[str, Any]:
-        """The report of the first member that diverged, or else of the first member."""
-        reports = [member.report for member in self._members]
-        return next((report for report in reports if report.get("diverged")), reports[0])
-
-    @property
     def demonstrations(self) -> tuple[Demonstration, ...]:
         """The first member's."""
         return self._members[0].demonstrations
@@ -133,25 +135,17 @@ class EnsembleExportedSavedModelPredictor(AbstractPredictor):
         return ",".join(member.model_path for member in self._members)
 
     @property
-    def _manifest(self) -> Manifest:
-        return self._members[0]._manifest
+    def manifest(self) -> Manifest:
+        return self._members[0].manifest
 
     @property
-    def _adaptable_manifest(self) -> Manifest:
-        return self._members[0]._adaptable_manifest
+    def adaptable_manifest(self) -> Manifest:
+        return self._members[0].adaptable_manifest
 
     def _check_specs(self) -> None:
-        def interface(member: AbstractPredictor) -> tuple[Any, ...]:
-            inputs = member._manifest.inputs(SERVING)
-            return {key: str(spec) for key, spec in inputs.items()}, member.episode_window
-
         first, *rest = self._pool
         for member in rest:
-            if interface(member) != interface(first):
-                raise ExportError(
-                    f"{member.model_path}: expected the inputs and window of {first.model_path}, "
-                    f"{interface(first)}, found {interface(member)}"
-                )
+            check_interface(first.manifest, member.manifest, member.model_path)
 
 
 def _combine(stacked: np.ndarray) -> np.ndarray:

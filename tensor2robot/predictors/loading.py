@@ -1,6 +1,7 @@
 """From a path to the predictor that suits it."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
 from tensor2robot._internal.optional import configurable
-from tensor2robot.errors import ExportError, T2RError
+from tensor2robot.errors import ConfigError, ExportError, T2RError
 from tensor2robot.export import versions
+from tensor2robot.export.demonstrations import unpack
+from tensor2robot.export.reading import list_exports, read_export
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.predictors.checkpoint_predictor import CheckpointPredictor
 from tensor2robot.predictors.ensemble_predictor import EnsembleExportedSavedModelPredictor
-from tensor2robot.predictors.exported_predictor import ExportedSavedModelPredictor
-from tensor2robot.predictors.sources import ExportSource
-from tensor2robot.predictors.versioned_predictor import VersionedPredictor
+from tensor2robot.predictors.local import (
+    CheckpointPredictor,
+    ExportedSavedModelPredictor,
+    VersionedPredictor,
+)
+from tensor2robot.predictors.remote import RemotePredictor
 
 
 @configurable
@@ -39,7 +44,7 @@ def load_predictor(
       follow: Whether to load new versions in the background and swap them in. A broken one is
         logged and skipped. Predictors adapted from this one follow too, each adapting anew.
       poll_secs: How often to look for a new version.
-      swap_between_episodes: Whether a new version waits for `start_episode`.
+      swap_between_episodes: Whether new weights wait for `start_episode`, as a new task does.
       timeout: How many seconds to wait for a first version.
       seed: Seeds the noise of a model that samples its actions. None: an unpredictable seed.
 
@@ -71,12 +76,15 @@ def _is_server(path: PathLike) -> bool:
 
 def _load(path: PathLike, model: Any, options: dict[str, Any]) -> AbstractPredictor:
     if _is_server(path):
-        from tensor2robot.predictors import remote
-
-        return remote.load(str(path), options)
+        if options["swap_between_episodes"]:
+            raise ConfigError(
+                f"swap_between_episodes: {path} gives its clients new weights at once. To choose "
+                "the moment, serve one version's folder."
+            )
+        return RemotePredictor(str(path), timeout=options["timeout"])
     path = fs.normalize(path)
     predictor: VersionedPredictor
-    if model is None or ExportSource(path).candidates():
+    if model is None or list_exports(path):
         predictor = ExportedSavedModelPredictor(path, **options)
     else:
         predictor = CheckpointPredictor(model, path, **options)
@@ -110,3 +118,22 @@ def _inside(folders: list[str]) -> list[str]:
         with contextlib.suppress(OSError):  # A folder that is not ours to read.
             paths += [os.path.join(folder, name) for name in fs.list_dir(folder)]
     return paths
+
+
+def describe_export(path: PathLike) -> dict[str, Any] | None:
+    """The newest version's format, signatures, manifest and demonstrations. None: there is none."""
+    versions = list_exports(path)
+    if not versions:
+        return None
+    format, runtime = read_export(versions[-1])
+    kept = [str(demonstration) for demonstration in unpack(runtime.arrays)]
+    return {
+        "path": versions[-1],
+        "format": format.name,
+        "versions": len(versions),
+        "signatures": runtime.signature_names,
+        **dataclasses.asdict(runtime.manifest),
+        "description": runtime.manifest.task_description.to_json() or None,
+        "binary_values": runtime.manifest.binary_values or None,
+        "demonstrations": kept or None,
+    }

@@ -14,16 +14,17 @@ from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, DataError, ExportError, SpecError, check_choice
 from tensor2robot.export import formats
 from tensor2robot.export.array_spec import Arrays, rows_of
-from tensor2robot.export.manifest import ACT, FEATURES, under
+from tensor2robot.export.manifest import ACT, FEATURES, Manifest, under
+from tensor2robot.export.reading import check_nothing_is_lost
 from tensor2robot.export.runtime import Export
 from tensor2robot.export.writing import publish, write_export
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.predictors.demonstrations import count_samples, to_samples
-from tensor2robot.predictors.episodes import Episodes, read
-from tensor2robot.predictors.saving import as_export
-from tensor2robot.predictors.snapshot import Snapshot
-from tensor2robot.predictors.versioned_predictor import VersionedPredictor
+from tensor2robot.predictors.demonstrations import Episodes, read_episodes
+from tensor2robot.predictors.local import VersionedPredictor
+from tensor2robot.predictors.samples import prepare_samples
+from tensor2robot.predictors.snapshot import Snapshot, find_predictions
 from tensor2robot.specs.keys import NOVELTY
+from tensor2robot.specs.motion import align
 
 _MAX_EPISODES, _MAX_SAMPLES = 50, 500
 
@@ -72,6 +73,7 @@ def quantize(
     precision: str = "int8",
     tolerance: float = 0.05,
     task: str | None = None,
+    overwrite: bool = False,
 ) -> QuantizationReport:
     """Writes a smaller LiteRT policy, unless its outputs on your episodes change too much.
 
@@ -87,6 +89,7 @@ def quantize(
       tolerance: The most that any number of any output may change, as a fraction of its range
         over the samples.
       task: Which task's episodes to use. None: all.
+      overwrite: Whether to discard demonstrations that the file at `path` has.
 
     Returns:
       The change in size, speed and outputs.
@@ -100,12 +103,14 @@ def quantize(
     if not tolerance >= 0:
         raise ConfigError(f"tolerance: expected 0 or more, found {tolerance}")
     litert = formats.choose(formats.LITERT, path)
+    if not overwrite:
+        check_nothing_is_lost(path)
     snapshot = _source(predictor)
     export, samples = _export(snapshot), _samples(snapshot, episodes, task)
     with tempfile.TemporaryDirectory() as folder:
         before = Snapshot.load(write_export(os.path.join(folder, "float.tflite"), litert, export))
         random = np.random.default_rng(0)
-        rows = [before.graph_inputs(row, random) for row in samples]
+        rows = [before.to_graph_inputs(before.read.add_noise(row, random)) for row in samples]
         expected, time_before = _measure(before, rows)
         # Quantised activations are clipped to the calibrated range, where nothing looks novel.
         calibrates = precision == "int8" and not before.state and NOVELTY not in expected
@@ -119,7 +124,7 @@ def quantize(
                 if not calibration:
                     raise
                 continue
-            gaps = {key: np.abs(found[key] - value) for key, value in expected.items()}
+            gaps = _measure_gaps(expected, found, snapshot.manifest)
             report = QuantizationReport(
                 "",
                 precision,
@@ -141,10 +146,10 @@ def quantize(
 
 
 def _source(predictor: AbstractPredictor) -> Snapshot:
-    snapshot = predictor._snapshot if isinstance(predictor, VersionedPredictor) else None
+    snapshot = predictor.snapshot if isinstance(predictor, VersionedPredictor) else None
     if snapshot is None or snapshot.runtime.signatures is None:
         raise ExportError("Quantising starts from load_predictor of a SavedModel or a checkpoint")
-    if snapshot.manifest.adapts:
+    if snapshot.manifest.lacks_task:
         raise ExportError(
             f"{snapshot.path} holds a model that adapts, and only one task's policy can be "
             "quantised. Adapt it first, or run t2r adapt with --quantize."
@@ -154,7 +159,7 @@ def _source(predictor: AbstractPredictor) -> Snapshot:
 
 def _export(snapshot: Snapshot) -> Export:
     """A state that grows stays in float32, since its large entries cancel one another."""
-    export = as_export(snapshot, {})
+    export = snapshot.to_export({})
     act = (snapshot.runtime.signatures or {}).get(ACT)
     if act and not all(act.inputs[key].shape.is_fully_defined() for key in snapshot.state):
         return Export({ACT: act}, export.manifest, snapshot.state)
@@ -163,13 +168,18 @@ def _export(snapshot: Snapshot) -> Export:
 
 def _samples(snapshot: Snapshot, episodes: Episodes, task: str | None) -> list[Arrays]:
     manifest = dataclasses.replace(
-        snapshot.manifest, adapts_with_labels=False, max_samples=_MAX_SAMPLES
+        snapshot.manifest,
+        adapts_with_labels=False,
+        max_samples=_MAX_SAMPLES,
+        description=snapshot.manifest.task_description,
     )
-    wanted = (d for d in read(episodes, manifest, task) if task is None or d.task == str(task))
+    found = read_episodes(episodes, manifest, task)
+    wanted = (episode for episode in found if task is None or episode.task == str(task))
     demonstrations = list(itertools.islice(wanted, _MAX_EPISODES))
-    if (total := count_samples(demonstrations)) < 2:
+    total = sum(demonstration.num_steps for demonstration in demonstrations)
+    if total < 2:
         raise DataError(f"Expected 2 or more samples to calibrate on, found {total}")
-    return rows_of(under(FEATURES, to_samples(demonstrations, manifest)))
+    return rows_of(under(FEATURES, prepare_samples(demonstrations, manifest)[0]))
 
 
 def _measure(snapshot: Snapshot, rows: list[Arrays]) -> tuple[Arrays, float]:
@@ -188,7 +198,19 @@ def _measure(snapshot: Snapshot, rows: list[Arrays]) -> tuple[Arrays, float]:
     return flat, 1e3 * float(np.median(times))
 
 
+def _measure_gaps(expected: Arrays, found: Arrays, manifest: Manifest) -> Arrays:
+    """How far each number moved. Another spelling of the same pose is no change."""
+    found, labels = dict(found), manifest.vectors[1]
+    for label, spec in labels.items():
+        parts = manifest.task_description.parts.get(str(spec.name), ())
+        for key in find_predictions(expected, label, len(labels)):
+            if expected[key].shape[-1:] == spec.shape:
+                found[key] = align(found[key], expected[key], parts)
+    return {key: np.abs(found[key] - value) for key, value in expected.items()}
+
+
 def _ranges(key: str, values: np.ndarray) -> np.ndarray:
-    """The range of each number on the last axis, or a tenth of the widest if that is more."""
-    ranges = np.ptp(values.reshape(-1, values.shape[-1]), axis=0)
-    return np.maximum(ranges, 1.0 if key == NOVELTY else max(ranges.max() / 10, 1e-6))
+    """The range of each number on the last axis. One that never moves is judged by its size."""
+    rows = values.reshape(-1, values.shape[-1])
+    least = 1.0 if key == NOVELTY else np.maximum(0.01 * np.abs(rows).max(0), 1e-6)
+    return np.maximum(np.ptp(rows, axis=0), least)

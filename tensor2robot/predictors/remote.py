@@ -15,22 +15,13 @@ from tensor2robot._internal.fs import PathLike
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, ExportError, RemoteError, check_choice
 from tensor2robot.export import formats
-from tensor2robot.export.array_spec import batch_size
+from tensor2robot.export.demonstrations import Demonstration, pack, unpack
 from tensor2robot.export.manifest import Manifest
 from tensor2robot.export.writing import publish
 from tensor2robot.predictors import remote_protocol as protocol
-from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.predictors.checks import one_sample
-from tensor2robot.predictors.demonstrations import (
-    Demonstration,
-    as_tuple,
-    pack,
-    unpack,
-    warn_of_problems,
-)
+from tensor2robot.predictors.abstract_predictor import AbstractPredictor, to_demonstrations
+from tensor2robot.predictors.checks import create_generator, one_sample
 from tensor2robot.predictors.remote_line import Line, Settings
-from tensor2robot.predictors.versioned_predictor import seeded
-from tensor2robot.specs.keys import NOISE
 
 
 @configurable
@@ -38,7 +29,8 @@ class RemotePredictor(AbstractPredictor):
     """Calls the model that `t2r serve` serves. It needs no TensorFlow.
 
     It keeps its own demonstrations, so after a lost connection it reconnects with its task. It
-    moves to a new version when the server does. `load_predictor("ws://...")` returns one.
+    moves to new weights when the server does, and to another task only at `start_episode`.
+    `load_predictor("ws://...")` returns one.
 
     Args:
       url: Such as "ws://127.0.0.1:8000".
@@ -67,8 +59,7 @@ class RemotePredictor(AbstractPredictor):
                 raise ConfigError(
                     f"{name}: expected a number of seconds above 0, found {seconds!r}"
                 )
-        key = os.environ.get(protocol.KEY_VARIABLE) or None if key is None else key
-        self._settings = Settings(url.strip(), key, deadline, adapt_deadline)
+        self._settings = Settings(url.strip(), protocol.find_key(key), deadline, adapt_deadline)
         self._seed: int | None = None
         self._start(None, timeout)
 
@@ -80,25 +71,19 @@ class RemotePredictor(AbstractPredictor):
         self._close = weakref.finalize(self, self._line.close)
 
     def predict(self, features: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        model = self._line.model
-        batch, is_single = model.checker(features)(features)
-        if model.noise_shape and NOISE not in batch:  # Drawn here, so each client has its own seed.
-            shape = (batch_size(batch), *model.noise_shape)
-            batch = batch | {NOISE: self._random.standard_normal(shape, np.float32)}
+        # Noise is drawn here, so each client has its own seed.
+        batch, is_single = self._line.model.read(features, self._random)
         reply = self._line.call("predict", self._settings.deadline, features=batch)
         outputs = {key: np.array(value) for key, value in reply.items()}  # Those are read-only.
         return one_sample(outputs) if is_single else outputs
 
     def adapt_to_demonstrations(self, demonstrations: Sequence[Demonstration]) -> "RemotePredictor":
-        _ = self._adaptable_manifest
+        _ = self.adaptable_manifest
         adapted = copy.copy(self)
-        adapted._start(as_tuple(demonstrations))
-        warn_of_problems(adapted.demonstrations, adapted.manifest)
+        adapted._start(to_demonstrations(demonstrations))
         return adapted
 
-    def save(
-        self, path: PathLike, format: str | None = None, *, keep_demonstrations: bool = False
-    ) -> str:
+    def _write(self, path: PathLike, format: str | None, keep_demonstrations: bool) -> str:
         is_chosen = format or formats.of_file_name(path)
         saved = self._line.call(
             "save",
@@ -117,10 +102,14 @@ class RemotePredictor(AbstractPredictor):
         return publish(path, formats.get(name), write)
 
     def seed(self, seed: int | None) -> None:
-        self._random, self._seed = seeded(seed), seed
+        self._random, self._seed = create_generator(seed), seed
 
     def restore(self) -> bool:
         return bool(self._line.call("restore", self._settings.adapt_deadline))
+
+    def start_episode(self) -> None:
+        if self._taught is None:  # A task of its own cannot change.
+            self._line.call("start_episode", self._settings.deadline)
 
     def close(self) -> None:
         self._close()
@@ -138,7 +127,7 @@ class RemotePredictor(AbstractPredictor):
 
     @property
     def global_step(self) -> int:
-        return self._manifest.global_step if self._close.alive else -1
+        return self.manifest.global_step if self._close.alive else -1
 
     @property
     def model_version(self) -> int:
@@ -149,14 +138,14 @@ class RemotePredictor(AbstractPredictor):
         return self._settings.url
 
     @property
-    def _manifest(self) -> Manifest:
+    def manifest(self) -> Manifest:
         self._line.check_is_open()
         return self._line.model.manifest
 
     @property
-    def _adaptable_manifest(self) -> Manifest:
+    def adaptable_manifest(self) -> Manifest:
         served = "a model that does not adapt"
-        if self._manifest.adapted_on is not None:
+        if self.manifest.adapted_on is not None:
             served = "one task's frozen policy"
         if (manifest := self._line.model.adaptable_manifest) is None:
             raise ExportError(
@@ -164,13 +153,3 @@ class RemotePredictor(AbstractPredictor):
                 "saved with keep_demonstrations=True."
             )
         return manifest
-
-
-def load(url: str, options: Mapping[str, Any]) -> RemotePredictor:
-    """Returns the predictor for `load_predictor`'s arguments."""
-    if options["swap_between_episodes"]:
-        raise ConfigError(
-            f"swap_between_episodes: {url} moves all its clients to a new version at once. To "
-            "choose the moment, serve one version's folder."
-        )
-    return RemotePredictor(url, timeout=options["timeout"])

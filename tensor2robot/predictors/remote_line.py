@@ -5,18 +5,14 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from tensor2robot.errors import ExportError, RemoteError
-from tensor2robot.export.array_spec import Arrays, ArraySpec
-from tensor2robot.export.manifest import SERVING, Manifest
-from tensor2robot.predictors.checks import InputChecker, TaskChecker
+from tensor2robot.errors import ExportError, RemoteError, T2RError
+from tensor2robot.export.array_spec import Arrays
+from tensor2robot.export.manifest import SERVING, Manifest, check_interface
+from tensor2robot.predictors.checks import FeatureReader
 from tensor2robot.predictors.remote_link import Link, LostError
 from tensor2robot.predictors.remote_protocol import Message, encode
-from tensor2robot.specs.keys import NOISE
 
 _ENVELOPE_BYTES = 64
 _RETRY_SECS = 0.1
@@ -50,31 +46,14 @@ class Model:
         manifest = Manifest.from_json(fields["manifest"], url)
         return cls(manifest, adaptable, fields["version"], fields["num_demonstrations"])
 
-    @property
-    def interface(self) -> tuple[dict[str, str], object]:
-        inputs = {key: str(spec) for key, spec in self.manifest.inputs(SERVING).items()}
-        return inputs, self.manifest.episode_window
-
     @functools.cached_property
-    def noise_shape(self) -> tuple[int, ...]:
-        """Of one sample's noise. Empty if `predict` takes none."""
-        return () if self._takes_tasks else tuple(self.manifest.noise_shape or ())
-
-    def checker(self, features: object) -> InputChecker:
-        """What a local predictor would check these features with."""
-        if self.noise_shape and isinstance(features, Mapping) and NOISE in features:
-            noise = ArraySpec(self.noise_shape, np.dtype(np.float32))
-            return InputChecker({**self._checker.specs, NOISE: noise}, "The features")
-        return self._checker
-
-    @functools.cached_property
-    def _checker(self) -> InputChecker:
-        kind = TaskChecker if self._takes_tasks else InputChecker
-        return kind(self.manifest.inputs(SERVING), "The features")
-
-    @property
-    def _takes_tasks(self) -> bool:
-        return self.manifest.adapts and self.manifest != self.manifest.for_samples()
+    def read(self) -> FeatureReader:
+        """Resizes frames before they are sent. The server turns one that keeps its size."""
+        manifest, inputs = self.manifest, self.manifest.inputs(SERVING)
+        cameras = manifest.find_cameras(SERVING, manifest.task_description).items()
+        return FeatureReader(
+            manifest, {k: c for k, c in cameras if c.size != inputs[k].shape[-3:-1]}
+        )
 
 
 class Line:
@@ -136,22 +115,29 @@ class Line:
             link = self._link.result(end - time.monotonic())
         except concurrent.futures.TimeoutError:
             raise RemoteError(f"{self.settings.url} did not answer within the deadline") from None
+        if link.model is not self._described and name not in ("start_episode", "restore"):
+            self._check_same_task(Model.of(link.model, link.url))  # The server has restarted.
         result = link.call(name, end - time.monotonic(), **arguments)
         if link.model is not self._described:
             self._described, self.model = link.model, Model.of(link.model, link.url)
         return result
 
+    def _check_same_task(self, found: Model) -> None:
+        if found.manifest.task_digest != self.model.manifest.task_digest:
+            raise RemoteError(
+                f"{self.settings.url} has come back with another task, or with none. To go on with "
+                "what it serves now, start a new episode: policy.reset(), or start_episode()."
+            )
+
     def _reopen(self, made: concurrent.futures.Future[Link]) -> None:
         try:
             link = self._open()
-            found = Model.of(link.model, link.url).interface
-            if found != self.model.interface or self._is_closed:
+            try:
+                self.check_is_open()
+                check_interface(self.model.manifest, Model.of(link.model, link.url).manifest, "It")
+            except T2RError as error:
                 link.close()
-            if found != self.model.interface:
-                raise RemoteError(
-                    f"{link.url} now serves another model: expected the inputs and window "
-                    f"{self.model.interface}, found {found}"
-                )
+                raise RemoteError(f"{link.url} now serves another model. {error}") from None
             made.set_result(link)
         except Exception as error:
             made.set_exception(error)

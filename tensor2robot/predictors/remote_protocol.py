@@ -1,5 +1,6 @@
 """The messages between a policy server and its clients: openpi's, and our calls on top of them."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from tensor2robot import errors
 from tensor2robot.errors import DataError, RemoteError, T2RError, import_extra
 
-VERSION = 1
+VERSION = 2
 KEY_VARIABLE = "T2R_API_KEY"
 # A key of bytes, which no observation has. It marks one of our calls, and holds the call's name.
 CALL = b"__t2r__"
@@ -57,6 +58,11 @@ def decode(data: bytes | bytearray | str) -> Message:
     if not isinstance(message, dict):
         raise DataError(f"Expected one MessagePack map, found {type(message).__name__}")
     return message
+
+
+def find_key(key: str | None) -> str | None:
+    """The key that was given, or else the environment's. Servers and clients both ask this."""
+    return (os.environ.get(KEY_VARIABLE) or None) if key is None else key
 
 
 def authorization(key: str) -> str:

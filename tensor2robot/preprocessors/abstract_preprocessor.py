@@ -8,7 +8,13 @@ import tensorflow as tf
 
 from tensor2robot._internal.settings import Recorded
 from tensor2robot.preprocessors import text
-from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
+from tensor2robot.specs import (
+    ArraySpec,
+    Description,
+    TensorSpecStruct,
+    flatten_spec_structure,
+    validate_and_flatten,
+)
 from tensor2robot.specs.images import is_encoded_image_spec, scale_image
 from tensor2robot.specs.structure import flat_specs
 from tensor2robot.specs.validation import pack_batch
@@ -78,7 +84,7 @@ class AbstractPreprocessor(Recorded, abc.ABC):
         name, out_specs = type(self).__name__, self.get_out_feature_specification(mode)
         in_specs = text.as_given(self.get_in_feature_specification(mode), out_specs, features)
         features, labels = self._preprocess_fn(
-            pack_batch(in_specs, features, f"{name}'s input features"),
+            pack_batch(in_specs, _fill_holes(in_specs, features), f"{name}'s input features"),
             pack_batch(self.get_in_label_specification(mode), labels, f"{name}'s input labels"),
             mode,
         )
@@ -95,6 +101,15 @@ class AbstractPreprocessor(Recorded, abc.ABC):
     def mixes_examples(self) -> bool:
         """Whether one example's result depends on the others in its batch, as with mixup."""
         return False
+
+    def describe(self, data: Description) -> Description:
+        """Returns the description of the `data`, with what this preprocessor was told of it."""
+        return data
+
+    @property
+    def binary_values(self) -> dict[str, list[list[float]]]:
+        """By label, [column, low, high] for each column that `postprocess` makes one of the two."""
+        return {}
 
     @property
     def needs_fit(self) -> bool:
@@ -121,3 +136,18 @@ def _finish(out_specs: Any, batch: Any, what: str) -> TensorSpecStruct:
         elif text.is_text_spec(spec) and key in batch and batch[key].dtype == tf.string:
             batch[key] = text.encoded(batch[key], spec)
     return validate_and_flatten(out_specs, batch, ignore_batch=True, what=what)
+
+
+def _fill_holes(in_specs: Any, features: Any) -> Any:
+    """A depth camera marks no reading with NaN or infinity in floats, and with 0 in integers."""
+    specs = {key: spec for key, spec in flat_specs(in_specs).items() if (spec.shape.rank or 0) >= 3}
+    keys = [key for key, spec in specs.items() if ArraySpec.of(spec).is_depth]
+    if not keys or features is None:
+        return features
+    features = flatten_spec_structure(features).copy()
+    for key in keys:
+        if key in features and specs[key].dtype == features[key].dtype:
+            depth = tf.convert_to_tensor(features[key])
+            is_reading = tf.abs(depth) < depth.dtype.max  # LiteRT has no `is_finite`.
+            features[key] = tf.where(is_reading, depth, tf.zeros_like(depth))
+    return features

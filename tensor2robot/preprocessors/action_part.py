@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from tensor2robot.errors import DataError
 from tensor2robot.preprocessors import rotations
+from tensor2robot.specs.description import QUATERNIONS, Part
+from tensor2robot.specs.motion import check_rotations
 
-QUATERNIONS = ("quaternion_xyzw", "quaternion_wxyz")
 KINDS = ("vector", "angle", "binary", *QUATERNIONS)
 
 
@@ -57,19 +58,15 @@ class ActionPart:
         if self.kind == "vector":
             return x + origin
         cosines, sines = tf.split(x, 2, -1)
-        angles = tf.atan2(sines, cosines) + origin - middle
+        if self.relative_to:
+            return tf.atan2(sines, cosines) + origin
+        angles = tf.atan2(sines, cosines) - middle
         return angles - 2 * math.pi * tf.floor(angles / (2 * math.pi) + 0.5) + middle
 
     def check_data(self, key: str, rows: np.ndarray) -> None:
         """Refuses training values, [N, size], that cannot be of this kind."""
-        if self.kind in QUATERNIONS:
-            lengths = np.linalg.norm(rows, axis=-1)
-            if (wrong := lengths[np.abs(lengths - 1) > 0.1]).size:
-                raise DataError(
-                    f"{key!r}: expected quaternions of length 1, found one of {wrong[0]:.3g}. "
-                    "Check the kind and the place of that part in action_parts."
-                )
-        elif self.kind == "angle" and (largest := np.abs(rows).max(initial=0)) > 4 * math.pi:
+        check_rotations(key, rows, [Part(self.size, self.kind)], DataError)
+        if self.kind == "angle" and (largest := np.abs(rows).max(initial=0)) > 4 * math.pi:
             raise DataError(
                 f"{key!r}: expected angles in radians, found {largest:.4g}. Convert degrees, or "
                 "give a joint of many turns the kind 'vector' in action_parts."

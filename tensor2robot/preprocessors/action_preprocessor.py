@@ -1,5 +1,6 @@
 """Turns the parts of actions into plain vectors, and predictions back into actions."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from tensor2robot.preprocessors.abstract_preprocessor import AbstractPreprocesso
 from tensor2robot.preprocessors.action_part import ActionPart
 from tensor2robot.preprocessors.statistics import Affine, RunningStatistics, real_rows
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
+from tensor2robot.specs.description import Description, Part, change_columns
 from tensor2robot.specs.keys import ORIGIN
 from tensor2robot.specs.structure import flat_specs
 from tensor2robot.specs.window import CHUNK_MASK
@@ -139,6 +141,38 @@ class ActionPreprocessor(AbstractPreprocessor):
                 "call preprocessor.fit(input_generator.fit_batches())."
             )
         return self._fitted[key]
+
+    def describe(self, data: Description) -> Description:
+        features, parts = self.get_in_feature_specification("train"), dict(data.parts)
+        for key, own in self._parts.items():
+            name, start = self._labels[key].name or key, 0
+            unknown = [Part(sum(part.size for part in own))]
+            for part in own:
+                changes: dict[str, Any] = {} if part.kind == "vector" else {"kind": part.kind}
+                if part.relative_to:
+                    spec, first = features[part.relative_to], part.relative_start or 0
+                    pose = spec.name or part.relative_to
+                    if changes:
+                        observed = parts.get(pose, [Part(spec.shape[-1])])
+                        parts[pose] = change_columns(observed, first, part.size, **changes)
+                    changes |= {"control": "target", "observation": pose, "start": first}
+                if changes:
+                    known = parts.get(name, unknown)
+                    parts[name] = change_columns(known, start, part.size, **changes)
+                start += part.size
+        return dataclasses.replace(data, parts=parts)
+
+    @property
+    def binary_values(self) -> dict[str, list[list[float]]]:
+        found: dict[str, list[list[float]]] = {}
+        for key, parts in self._parts.items():
+            start = 0
+            for part, (limits, _) in zip(parts, self._statistics(key), strict=True):
+                if part.kind == "binary":
+                    pairs = enumerate(limits.T.tolist(), start)
+                    found.setdefault(key, []).extend([column, *pair] for column, pair in pairs)
+                start += part.size
+        return found
 
     @property
     def needs_fit(self) -> bool:

@@ -24,8 +24,8 @@ _FIX = "Set NormalizingPreprocessor.outputs = {'prediction': 'label'}, or its la
 class NormalizingPreprocessor(AbstractPreprocessor):
     """Normalises features and labels by the training data, and maps predictions back.
 
-    Each entry of a tensor's last axis becomes (x - offset) / scale. One that never changes gets a
-    scale of 1. The trainer fits the statistics, checkpoints keep them, and exports hold them.
+    Each entry of a tensor's last axis becomes (x - offset) / scale. One that is idle keeps its
+    scale. The trainer fits the statistics, checkpoints keep them, and exports hold them.
 
     Args:
       model_feature_specification_fn: Given by the model.
@@ -165,12 +165,17 @@ class NormalizingPreprocessor(AbstractPreprocessor):
             batch = dict(zip(_MASKS, self._first.preprocess(features, labels, "eval"), strict=True))
             for (part, key), statistics in running.items():
                 if (tensors := batch[part]) and key in tensors:
-                    statistics.add(*real_rows(tensors, key, _MASKS[part], len(statistics.count)))
+                    rows, is_real = real_rows(tensors, key, _MASKS[part], len(statistics.count))
+                    if chosen[part][key].is_optional:  # A record that lacks it is read as zeros.
+                        is_real = is_real & rows.any(1, keepdims=True)
+                    statistics.add(rows, is_real)
         fitted: dict[str, dict[str, Affine]] = {part: {} for part in _MASKS}
         for (part, key), statistics in running.items():
             spec = chosen[part][key]
             if statistics.count.any():
-                fitted[part][key] = statistics.affine(self._method, spec.shape[-1:])
+                fitted[part][key] = statistics.affine(
+                    self._method, spec.shape[-1:], part == "features"
+                )
             elif not spec.is_optional:
                 raise DataError(f"Cannot normalise {key!r}: the training data has no value of it")
         self._fitted = fitted

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor2robot.errors import NonFiniteError
+from tensor2robot.specs.motion import FEW_LEVELS, find_idle_scales
 
 METHODS = ("standard", "range")
 # A spread this small, beside 1 or beside the value itself, is rounding and not motion.
@@ -35,6 +36,7 @@ class RunningStatistics:
         self.minimum = np.full(columns, np.inf)
         self.maximum = np.full(columns, -np.inf)
         self._squares = np.zeros(columns)
+        self._levels: list[set[float]] = [set() for _ in range(columns)]  # The first few values.
 
     def add(self, values: np.ndarray, is_real: np.ndarray) -> None:
         """Takes in the entries of float64 [rows, columns] `values` where `is_real` holds."""
@@ -48,17 +50,23 @@ class RunningStatistics:
         self.count += count
         self.minimum = np.minimum(self.minimum, values.min(0, where=is_real, initial=np.inf))
         self.maximum = np.maximum(self.maximum, values.max(0, where=is_real, initial=-np.inf))
+        for column, levels in enumerate(self._levels):
+            if len(levels) <= FEW_LEVELS:
+                levels.update(np.unique(values[is_real[:, column], column])[: FEW_LEVELS + 1])
 
     @property
     def deviation(self) -> np.ndarray:
         return np.sqrt(self._squares / np.maximum(self.count, 1))
 
-    def affine(self, method: str, shape: Sequence[int]) -> Affine:
+    def affine(self, method: str, shape: Sequence[int], is_sensor: bool = False) -> Affine:
         """The map to mean 0 and deviation 1 ("standard"), or onto [-1, 1] ("range")."""
         offset, scale = self.mean, self.deviation
         if method == "range":
             low, high = np.where(self.count, self.minimum, 0), np.where(self.count, self.maximum, 0)
             offset, scale = (high + low) / 2, (high - low) / 2
+        if is_sensor:
+            levels = np.array([len(levels) for levels in self._levels])
+            scale = np.maximum(scale, find_idle_scales(self.mean, self.deviation, levels))
         scale = np.where(scale > _CONSTANT * np.maximum(1, np.abs(offset)), scale, 1.0)
         return Affine(offset.reshape(shape), scale.reshape(shape))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensor2robot.errors import ConfigError, DataError, NonFiniteError
+from tensor2robot.errors import ConfigError, DataError, NoActionError, NonFiniteError
 from tensor2robot.policies import Transition
 from tensor2robot.policies.transitions import success_of
 
@@ -34,7 +34,8 @@ def run_episode(
       options: For the environment's `reset`.
 
     Returns:
-      Each step. The last is `terminated` or `truncated`; a policy that stops truncates.
+      Each step. The last is `terminated` or `truncated`; a policy that stops truncates. One
+      that raises `NoActionError` also sets `stopped` in that step's `debug`, and may leave no step.
 
     Raises:
       ConfigError: If the environment does not follow Gymnasium's interface.
@@ -52,15 +53,15 @@ def run_episode(
             watch(observation)
         if transitions and transitions[-1].done:
             return transitions
-        action, debug = policy.sample_action(observation, explore_prob)
+        try:
+            action, debug = policy.sample_action(observation, explore_prob)
+        except NoActionError as error:
+            _log.info("Step %d ends the episode. %s", len(transitions), error)
+            return _truncate(transitions, stopped=True)
         if action is None:
             if not transitions:
                 raise DataError(f"{type(policy).__name__} gave no action for the first step")
-            last = transitions.pop()
-            return [
-                *transitions,
-                last._replace(done=True, debug={**(last.debug or {}), "truncated": True}),
-            ]
+            return _truncate(transitions)
         taken = copy.deepcopy(action)
         following, reward, terminated, truncated, info = _unpacked(env.step(action), "step", 5)
         if not math.isfinite(reward):
@@ -79,11 +80,20 @@ def run_episode(
 def score(transitions: list[Transition]) -> dict[str, Any]:
     """An episode's total `reward`, its `length`, and whether any step was a `success`."""
     verdicts = {success_of(step.debug or {}) for step in transitions} - {None}
+    is_stopped = not transitions or (transitions[-1].debug or {}).get("stopped")
     return {
         "reward": sum(step.reward for step in transitions),
         "length": len(transitions),
         **({"success": True in verdicts} if verdicts else {}),
+        **({"stopped": True} if is_stopped else {}),
     }
+
+
+def _truncate(transitions: list[Transition], **notes: bool) -> list[Transition]:
+    if transitions:
+        debug = {**(transitions[-1].debug or {}), "truncated": True, **notes}
+        transitions[-1] = transitions[-1]._replace(done=True, debug=debug)
+    return transitions
 
 
 def _copied(value: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError
 from tensor2robot.policies import RandomPolicy, Transition
+from tensor2robot.policies.policy import needs_task
 from tensor2robot.rollouts.environments import DemonstrationPolicy, method_of
 from tensor2robot.rollouts.session import Session, check_counts
 from tensor2robot.rollouts.statistics import summarize, summarize_rate
@@ -196,14 +197,20 @@ def run_meta_env(
                 title = None if index and num_rounds else f"task {number}, demonstration"
                 episodes.append(session.episode(expert, title, name, is_demo=True))
             for step in range(num_rounds):
-                if episodes and hasattr(policy, "adapt"):
-                    policy.adapt(list(episodes))
+                known = [episode for episode in episodes if episode]
+                if hasattr(policy, "adapt") and (known or _needs_task(policy)):
+                    policy.adapt(known)  # With none, it acts as the model does unadapted.
                 for _ in range(num_episodes_per_adaptation):
                     title = f"task {number}, policy's round {step}"
                     episodes.append(session.episode(policy, title, name, step=step))
             session.end_task()
             by_task.append(session.episodes[first:])
     return session.report(_round_metrics(by_task, _has_success(session)), write_tf_summary)
+
+
+def _needs_task(policy: Any) -> bool:
+    predictor = getattr(policy, "predictor", None)
+    return predictor is not None and needs_task(predictor)
 
 
 def _next_task(reset_task: Callable[..., Any], session: Session) -> str:
@@ -234,6 +241,8 @@ def _metrics(groups: Sequence[Sequence[Mapping[str, Any]]], has_success: bool) -
     metrics = {key: summarize(_means(groups, key)) for key in ("reward", "length")}
     if has_success:
         metrics["success"] = summarize_rate(_means(groups, "success").mean(), len(groups))
+    if _means(groups, "stopped").any():
+        metrics["stopped"] = summarize_rate(_means(groups, "stopped").mean(), len(groups))
     return metrics
 
 

@@ -145,7 +145,7 @@ class Session:
         if title and watch:
             self._video.end_episode(title, result)
             self._videos_left -= 1
-        if self._recorder:
+        if self._recorder and transitions:
             self._recorder.write(transitions, task, is_demo)
         self._bar.update()
         return transitions

@@ -32,9 +32,12 @@ class PolicyServer:
     Args:
       predictor: What to serve. Load it with `follow=True` to serve new exports as they come. A
         client's `restore` restores it too. The server does not close it.
-      host: The address to listen on. Any but loopback is open to other machines.
+      host: The address to listen on. Any but loopback needs a key, or `allow_open`.
       port: 0 picks a free one, which `url` then tells.
-      key: If given, clients must send it.
+      key: What clients must send. None: the environment's `T2R_API_KEY`, if there is one.
+      allow_open: Whether to listen beyond loopback with no key, so that anyone who can connect may
+        use the model, and read its weights and demonstrations.
+      max_novelty: Above this, an openpi client is held still or refused, as in `RegressionPolicy`.
       output_key: The predictions that make up openpi's `actions`, as in `RegressionPolicy`.
       rename: For keys of an openpi client's observation, the model's names for them.
       max_message_mb: A larger message is refused before it is read.
@@ -56,6 +59,8 @@ class PolicyServer:
         port: int = 8000,
         *,
         key: str | None = None,
+        allow_open: bool = False,
+        max_novelty: float | None = None,
         output_key: OutputKey = None,
         rename: Mapping[str, str] | None = None,
         max_message_mb: float = 64,
@@ -70,17 +75,17 @@ class PolicyServer:
                 f"{max_clients}"
             )
         self._predictor, self._limits = predictor, Limits.of(max_message_mb, max_task_mb)
-        self._openpi = OpenpiPolicy(predictor, output_key, rename or {})
+        self._openpi = OpenpiPolicy(predictor, output_key, rename or {}, max_novelty)
+        key = protocol.find_key(key)
         self._authorization = None if key is None else protocol.authorization(key).encode()
         self._max_clients = max_clients
         self._connections: set[Any] = set()
         family, address = _address(host, port)
-        if key is None and not ipaddress.ip_address(address[0]).is_loopback:
-            _log.warning(
-                "Serving on %s with no key: anyone on the network can use this model, and read its "
-                "weights and demonstrations. Set %s or --key.",
-                address[0],
-                protocol.KEY_VARIABLE,
+        if key is None and not allow_open and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ConfigError(
+                f"Serving on {address[0]} needs a key, or anyone on the network could use this "
+                f"model and read its weights and demonstrations. Set {protocol.KEY_VARIABLE}, or "
+                "allow that with --allow_open."
             )
         try:
             listener = socket.create_server(address, family=family)

@@ -13,8 +13,7 @@ import numpy as np
 
 from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError, DataError, RemoteError, T2RError, check_choice
-from tensor2robot.export import formats
-from tensor2robot.predictors import demonstrations
+from tensor2robot.export import demonstrations, formats
 from tensor2robot.predictors import remote_protocol as protocol
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.remote_protocol import Message
@@ -41,10 +40,14 @@ class Limits:
 
 
 class Session:
-    """Answers one connection, from the served predictor until the client adapts its own."""
+    """Answers one connection, from the served predictor until the client adapts its own.
+
+    It gets the served predictor's new weights at once, and another task only as an episode starts.
+    """
 
     def __init__(self, served: AbstractPredictor, openpi: OpenpiPolicy, limits: Limits) -> None:
-        self._served = self._predictor = served
+        self._served, self._has_own_task = served, False
+        self._start_episode()
         self._openpi, self._limits = openpi, limits
         self._uploaded = bytearray()
         self._described: object = None
@@ -55,7 +58,8 @@ class Session:
             "upload": self._upload,
             "adapt": self._adapt,
             "demonstrations": lambda: demonstrations.pack(self._predictor.demonstrations),
-            "restore": lambda: self._predictor.restore(),
+            "restore": self._restore,
+            "start_episode": self._start_episode,
             "save": self._save,
         }
 
@@ -69,6 +73,7 @@ class Session:
         is_ours = False
         try:
             message = protocol.decode(data)
+            self._take_new_weights()
             if is_ours := protocol.CALL in message:
                 return protocol.encode({"result": self._call(message), **self._news()})
             return protocol.encode(self._infer(message))
@@ -82,8 +87,25 @@ class Session:
         return protocol.encode(protocol.from_error(refusal)) if is_ours else str(refusal)
 
     def close(self) -> None:
-        if self._predictor is not self._served:
+        if self._has_own_task:
             self._predictor.close()
+
+    def _start_episode(self) -> None:
+        if not self._has_own_task:
+            self._served.start_episode()
+            self._predictor = self._served.pin()
+
+    def _take_new_weights(self) -> None:
+        own = self._predictor.manifest
+        if not self._has_own_task and self._served.manifest is not own:
+            newest = self._served.pin()
+            if newest.manifest.task_digest == own.task_digest != "":
+                self._predictor = newest
+
+    def _restore(self) -> bool:
+        is_newest = (self._predictor if self._has_own_task else self._served).restore()
+        self._start_episode()
+        return is_newest
 
     def _news(self) -> Message:
         """Describes the model if the client has not been told of this version yet."""
@@ -104,7 +126,7 @@ class Session:
 
     def _infer(self, observation: Message) -> Message:
         start = time.perf_counter()
-        reply = self._openpi.infer(observation)
+        reply = self._openpi.infer(self._predictor, observation)
         end = time.perf_counter()
         took = {"infer_ms": (end - start) * 1e3}
         reply |= {"policy_timing": took, "server_timing": took | self._timing}
@@ -134,10 +156,10 @@ class Session:
 
     def _adapt(self) -> None:
         arrays, self._uploaded = protocol.decode(self._uploaded), bytearray()
-        shown = demonstrations.unpack(arrays and _arrays(arrays))
-        adapted = self._served.adapt_to_demonstrations(shown)
+        taught = demonstrations.unpack(arrays and _arrays(arrays))
+        adapted = self._served.adapt_to_demonstrations(taught)
         self.close()
-        self._predictor, self._described = adapted, None
+        self._predictor, self._described, self._has_own_task = adapted, None, True
 
     def _save(self, format: Any, keep_demonstrations: Any) -> Message:
         """The client writes the files, so no path or module of its choosing is ever opened here."""

@@ -10,6 +10,7 @@ from tensor2robot.errors import SpecError, did_you_mean
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK, EpisodeWindow
 
 _PIXELS = (np.uint8, np.uint16)
+_MIN_SIDE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +125,13 @@ class ArraySpec:
     def is_floating(self) -> bool:
         """Whether the dtype is a float, which to NumPy bfloat16 is not."""
         return "float" in self.dtype.name
+
+    @property
+    def is_depth(self) -> bool:
+        """Whether it is float frames of one channel, in which NaN and infinity are holes."""
+        sides = [side or _MIN_SIDE for side in self.shape[-3:-1]]
+        is_frame = len(sides) == 2 and min(sides) >= _MIN_SIDE and self.shape[-1] == 1
+        return is_frame and self.is_floating and not self.is_image
 
     @property
     def _is_float_image(self) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from tensor2robot.errors import ConfigError, DataError, check_choice
 
+Columns = Sequence[float] | np.ndarray
 QUATERNIONS = ("quaternion_xyzw", "quaternion_wxyz")
-KINDS = ("vector", "angle", "binary", "rotation_vector", *QUATERNIONS)
+_BY_COLUMN = ("vector", "angle", "binary")
+KINDS = (*_BY_COLUMN, "rotation_vector", *QUATERNIONS)
 # Clocks drift and drop frames. Rates further apart than this are different rates.
 _RATE_TOLERANCE = 0.1
 
@@ -61,6 +62,22 @@ def slice_parts(parts: Sequence[Part]) -> Iterator[tuple[Part, slice]]:
         start += part.size
 
 
+def change_columns(parts: Sequence[Part], first: int, size: int, /, **changes: Any) -> list[Part]:
+    """Makes `size` columns one part, which is like the first of them but for `changes`."""
+
+    def cut(start: int, stop: float) -> Iterator[Part]:
+        for part, columns in slice_parts(parts):
+            skipped = max(start - columns.start, 0)
+            count = int(min(stop, columns.stop)) - columns.start - skipped
+            if count > 0:
+                kind = part.kind if count == part.size or part.kind in _BY_COLUMN else "vector"
+                start_there = part.start + skipped if part.observation else 0
+                yield dataclasses.replace(part, size=count, kind=kind, start=start_there)
+
+    changed = dataclasses.replace(next(cut(first, first + size)), size=size, **changes)
+    return [*cut(0, first), changed, *cut(first + size, math.inf)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Camera:
     """How a camera's own frames became the stored pictures.
@@ -108,9 +125,33 @@ class Camera:
             rows = (2 * np.arange(height) + 1) * frame.shape[0] // (2 * height)
             columns = (2 * np.arange(width) + 1) * frame.shape[1] // (2 * width)
             return frame[rows[:, None], columns]
+        from PIL import Image  # A policy with no camera needs NumPy alone.
+
         image = Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame)
         method = Image.Resampling.BILINEAR if self.resize == "pad" else Image.Resampling.LANCZOS
         return np.atleast_3d(np.asarray(image.resize((width, height), method)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """What a vector did in some data. Each field has one number for each column.
+
+    Args:
+      low: The least values.
+      high: The greatest values.
+      middle: Angles and rotations are spelled as near to this as they can be, in `low` and `high`
+        and whenever a model sees them. So a wrap lies where the data never went.
+      step: For a target, how far it ever was from the present pose. None: unknown.
+    """
+
+    low: Columns
+    high: Columns
+    middle: Columns
+    step: Columns | None = None
+
+    def __post_init__(self) -> None:
+        for name, values in vars(self).items():
+            vars(self)[name] = None if values is None else tuple(map(float, values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,28 +171,26 @@ class Description:
       columns: For a vector, the name of each column.
       parts: For a vector, the `Part`s that cover its columns, or dicts of their fields.
       cameras: For pictures, the `Camera` that made them, or a dict of its fields.
+      ranges: For a vector, its `Range`. Training and adapting measure these.
     """
 
     fps: float | None = None
     columns: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     parts: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     cameras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ranges: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         try:
             if self.fps is not None and not 0 < self.fps < math.inf:
                 raise ValueError(f"fps must be above 0, not {self.fps}")
             columns = {key: tuple(map(str, names)) for key, names in self.columns.items()}
-            parts = {
-                key: tuple(p if isinstance(p, Part) else Part(**p) for p in given)
-                for key, given in self.parts.items()
-            }
-            cameras = {
-                k: c if isinstance(c, Camera) else Camera(**c) for k, c in self.cameras.items()
-            }
+            parts = {key: tuple(_make(Part, p) for p in ps) for key, ps in self.parts.items()}
+            cameras = {key: _make(Camera, given) for key, given in self.cameras.items()}
+            ranges = {key: _make(Range, given) for key, given in self.ranges.items()}
         except (AttributeError, TypeError, ValueError) as error:
             raise ConfigError(f"Expected a description of a robot's streams: {error}") from error
-        vars(self).update(columns=columns, parts=parts, cameras=cameras)
+        vars(self).update(columns=columns, parts=parts, cameras=cameras, ranges=ranges)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any] | None) -> "Description":
@@ -173,7 +212,9 @@ class Description:
             key: [dataclasses.replace(p, observation=keys.get(p.observation)) for p in given]
             for key, given in pick(self.parts).items()
         }
-        return Description(self.fps, pick(self.columns), parts, pick(self.cameras))
+        return Description(
+            self.fps, pick(self.columns), parts, pick(self.cameras), pick(self.ranges)
+        )
 
     def fill(self, other: "Description") -> "Description":
         """Takes from `other` what this one does not know."""
@@ -182,6 +223,7 @@ class Description:
             {**other.columns, **self.columns},
             {**other.parts, **self.parts},
             {**other.cameras, **self.cameras},
+            {**other.ranges, **self.ranges},
         )
 
     def column_orders(self, expected: "Description", where: str) -> dict[str, list[int]]:
@@ -223,6 +265,10 @@ class Description:
                 fix = "Import both with the same flags."
                 raise refuse(f"the pictures of {key!r} to come from", theirs, ours, fix)
         return orders
+
+
+def _make(cls: type, given: Any) -> Any:
+    return given if isinstance(given, cls) else cls(**given)
 
 
 def _column_meanings(parts: Sequence[Part]) -> list[tuple[str | None, ...]]:

@@ -18,6 +18,9 @@ INFERENCE_MASK = "inference/mask"
 ADAPTED_OUTPUT = "full_inference_output"
 UNADAPTED_OUTPUT = "full_inference_output_unconditioned"
 
+# The prediction that is the action, unless a model names its outputs after its labels.
+DEFAULT_OUTPUT = "inference_output"
+
 # Among an adapted policy's predictions: above 1 for a sample that is unlike the demonstrations.
 NOVELTY = "novelty"
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensor2robot.errors import ConfigError
 
+Arrays = dict[str, np.ndarray]
 HISTORY_MASK = "history_mask"
 CHUNK_MASK = "chunk_mask"
 
@@ -47,23 +48,27 @@ class EpisodeWindow:
         """The steps that a sample's labels hold, relative to t."""
         return None if self.chunk is None else np.arange(self.chunk)
 
-    def window_features(self, episode: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Returns the [T, ...] arrays of `episode` as [T, history, ...], with `history_mask`."""
-        return _gather(episode, self.history_offsets, HISTORY_MASK)
+    def window_features(self, episode: Mapping[str, Any], steps: Any = None) -> Arrays:
+        """Returns the [T, ...] arrays of `episode` as [T, history, ...], with `history_mask`.
 
-    def window_labels(self, episode: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        With `steps`, it returns the samples of those steps alone.
+        """
+        return _gather(episode, steps, self.history_offsets, HISTORY_MASK)
+
+    def window_labels(self, episode: Mapping[str, Any], steps: Any = None) -> Arrays:
         """Returns the [T, ...] arrays of `episode` as [T, chunk, ...], with `chunk_mask`."""
-        return _gather(episode, self.chunk_offsets, CHUNK_MASK)
+        return _gather(episode, steps, self.chunk_offsets, CHUNK_MASK)
 
 
 def _gather(
-    episode: Mapping[str, Any], offsets: np.ndarray | None, mask_key: str
-) -> dict[str, np.ndarray]:
+    episode: Mapping[str, Any], steps: Any, offsets: np.ndarray | None, mask_key: str
+) -> Arrays:
     arrays = {key: np.asarray(value) for key, value in episode.items()}
+    length = len(next(iter(arrays.values()), ()))
     if offsets is None or not arrays:
-        return arrays
-    length = len(next(iter(arrays.values())))
-    steps = np.arange(length)[:, None] + offsets
-    clipped = np.clip(steps, 0, length - 1)
+        is_whole = steps is None or len(steps) == length
+        return arrays if is_whole else {key: array[steps] for key, array in arrays.items()}
+    covered = (np.arange(length) if steps is None else steps)[:, None] + offsets
+    clipped = np.clip(covered, 0, length - 1)
     windows = {key: array[clipped] for key, array in arrays.items()}
-    return {**windows, mask_key: (steps == clipped).astype(np.float32)}
+    return {**windows, mask_key: (covered == clipped).astype(np.float32)}

@@ -119,7 +119,7 @@ def test_the_text_assets_have_only_the_fields_of_the_tf1_library(exported):
 def test_a_newer_format_or_a_lost_manifest_is_refused(exported, tmp_path):
     path = Path(shutil.copytree(exported[0], tmp_path / "1"), "assets.extra", "t2r_export.json")
     path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 99}))
-    with pytest.raises(ExportError, match="version 2 or older, found 99"):
+    with pytest.raises(ExportError, match="version 3 or older, found 99"):
         t2r.load_predictor(tmp_path)
     path.unlink()
     with pytest.raises(ExportError, match=r"t2r_export\.json"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensor2robot.errors import ConfigError, NoActionError, RemoteError
-from tensor2robot.policies import RegressionPolicy, background
+from tensor2robot.policies import RegressionPolicy, chunks
 from tensor2robot.specs.window import EpisodeWindow
 from tests.policies.fakes import FunctionPredictor, echo, spec
 
@@ -51,7 +51,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(background, "ThreadPoolExecutor", lambda *_: clock)
+    monkeypatch.setattr(chunks, "ThreadPoolExecutor", lambda *_: clock)
     return clock
 
 

@@ -48,8 +48,8 @@ def test_the_users_function_gets_the_observation_and_may_give_the_action():
         calls.append((observation, novelty))
         return [99] if novelty > 2 else None
 
-    policy = RegressionPolicy(doubter(), on_unsure=ask, action_space=([0], [50]))
-    assert play(policy, [0.5, 2, 3]) == [(10.5, "acting"), (12, "unsure"), (50, "unsure")]
+    policy = RegressionPolicy(doubter(), on_unsure=ask, hold="last", action_space=([0], [50]))
+    assert play(policy, [0.5, 2, 3]) == [(10.5, "acting"), (10.5, "unsure"), (50, "unsure")]
     assert calls == [([2], 2), ([3], 3)] and policy.novelty == 3
     policy.reset()
     assert (policy.novelty, policy.status) == (None, "acting")
@@ -78,13 +78,21 @@ def test_a_threshold_on_a_model_with_no_novelty_is_refused():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_novelty": 1}, "relative actions"),
         ({"max_novelty": np.nan, "hold": "zero"}, "a number"),
         ({"max_novelty": 1, "hold": True}, "hold: expected"),
         ({"on_unsure": "hold"}, "a function"),
-        ({"hold": "zero"}, "no effect"),
     ],
 )
 def test_what_holding_still_means_is_never_guessed(options, message):
     with pytest.raises(ConfigError, match=message):
         RegressionPolicy(doubter(), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_novelty": 1}, {"on_unsure": lambda *_: None}])
+def test_an_unsure_policy_that_cannot_hold_still_raises(options):
+    with pytest.raises(NoActionError, match=r"novelty 2, above 1.*relative actions"):
+        play(RegressionPolicy(doubter(), **options), [0.5, 2])
+
+
+def test_acting_regardless_must_be_asked_for():
+    assert play(RegressionPolicy(doubter(), max_novelty=np.inf), [200]) == [(210, "acting")]

@@ -8,8 +8,8 @@ from tensor2robot.bin.t2r import run
 from tensor2robot.errors import DataError, SpecError
 from tensor2robot.export.manifest import Manifest
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
-from tensor2robot.predictors.demonstrations import to_samples
-from tensor2robot.predictors.episodes import one_task
+from tensor2robot.predictors.demonstrations import read_one_task
+from tensor2robot.predictors.samples import prepare_samples
 from tensor2robot.preprocessors import NormalizingPreprocessor
 
 WINDOW = t2r.EpisodeWindow(history=2, chunk=3)
@@ -107,7 +107,7 @@ def test_a_sequence_model_gets_one_padded_sample_for_each_episode(setup):
         sample_label_spec={"action": sequence(2)},
     )
     for episodes in (EPISODES, setup.folder / "lift"):
-        samples = to_samples(one_task(episodes, manifest, None), manifest)
+        samples = prepare_samples(read_one_task(episodes, manifest, None), manifest)[0]
         assert samples["features/joints_length"].tolist() == [4, 7, 1]
         actions = samples["labels/action"]
         np.testing.assert_allclose(actions[0, :4], EPISODES[0]["action"], rtol=1e-6)

@@ -114,7 +114,7 @@ def test_a_version_that_cannot_take_the_same_calls_is_skipped(anil, plain, task,
     assert "does not adapt" in caplog.text
     publish(anil.paths[1], tmp_path, 3, with_window)
     assert not policy.restore()
-    assert "Expected the episode window None" in caplog.text
+    assert "other episode windows: expected None" in caplog.text
     assert policy.model_version == 1
 
 
@@ -127,7 +127,7 @@ def test_a_version_that_diverges_on_the_task_is_skipped(anil, task, tmp_path, ca
     t2r.export_model(anil.model, None, tmp_path, "litert")
     kernel.assign(saved)
     assert (policy.restore(), policy.model_version) == (False, 1)
-    assert "It diverges" in caplog.text
+    assert "Adapting diverged" in caplog.text
 
 
 def test_a_version_with_non_finite_outputs_is_skipped(plain, tmp_path, caplog):
@@ -149,8 +149,8 @@ def test_one_file_can_be_followed_and_dropped_predictors_are_freed(anil, task, t
     predictor = t2r.load_predictor(path, follow=True, poll_secs=0.01)
     thread, old = predictor._follower._thread, weakref.ref(predictor._current.runtime)
     second.save(path)
-    expected = second.predict(STATE)[OUT]
-    wait_for(lambda p=predictor: (p.predict(STATE)[OUT] == expected).all())
+    expected = second.adapt().predict(STATE)[OUT]
+    wait_for(lambda p=predictor: (p.adapt().predict(STATE)[OUT] == expected).all())
     dropped = weakref.ref(predictor.adapt(task.features, task.labels))
     gc.collect()
     wait_for(lambda: dropped() is None and old() is None)

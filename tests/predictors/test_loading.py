@@ -28,7 +28,7 @@ def test_nothing_is_served_before_restore_or_after_close(plain, tmp_path):
         assert (predictor.global_step, predictor.model_version) == (step, step * 10)
     predictor.close()
     with pytest.raises(ExportError, match="is closed"):
-        predictor.assert_is_loaded()
+        _ = predictor.manifest
 
 
 def test_a_broken_newest_version_is_an_error_unless_following(plain, tmp_path, caplog):
@@ -69,7 +69,9 @@ def test_a_wrong_path_says_where_the_exports_are(plain, tmp_path):
 def test_a_non_finite_output_is_never_returned(anil):
     with pytest.raises(NonFiniteError, match="Output 'inference_output'"):
         for signs in np.ndindex(2, 2, 2):
-            t2r.load_predictor(anil.paths[0]).predict({"state": (np.array(signs) * 2 - 1) * 3.4e38})
+            t2r.load_predictor(anil.paths[0]).adapt().predict(
+                {"state": (np.array(signs) * 2 - 1) * 3.4e38}
+            )
 
 
 def test_an_ensemble_returns_its_members_mean(plain, anil, task):
@@ -91,5 +93,5 @@ def test_an_ensemble_returns_its_members_mean(plain, anil, task):
 
 
 def test_an_ensemble_refuses_members_with_other_inputs(plain, maml):
-    with pytest.raises(ExportError, match="expected the inputs"):
+    with pytest.raises(ExportError, match="has other inputs"):
         EnsembleExportedSavedModelPredictor([t2r.load_predictor(plain[0]), maml.predictor])

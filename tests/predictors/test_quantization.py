@@ -6,6 +6,7 @@ import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ExportError
 from tensor2robot.predictors import quantize
+from tensor2robot.predictors.quantization import _ranges
 from tests.predictors.test_demonstrations import record
 from tests.predictors.test_teaching import ASKED, LONG, A, B
 from tests.toys import Reach
@@ -58,3 +59,8 @@ def test_a_task_is_quantised_on_its_demonstrations_and_keeps_novelty(teachable, 
     )
     assert expected["novelty"].min() > 2
     np.testing.assert_allclose(found["novelty"], expected["novelty"], rtol=0.05)
+
+
+def test_each_column_is_judged_by_its_own_range():
+    values = np.array([[0, 0, 1.5], [512, 0.5, 1.5]])
+    assert _ranges("action", values).tolist() == [512, 0.5, 0.015]

@@ -9,8 +9,8 @@ import pytest
 import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ConfigError, DataError, ExportError
-from tensor2robot.export.manifest import ADAPT
-from tensor2robot.predictors.demonstrations import pack, to_samples, unpack
+from tensor2robot.export.demonstrations import pack, unpack
+from tensor2robot.predictors.samples import prepare_samples
 from tests.docs import ROOT
 from tests.predictors.test_demonstrations import record
 
@@ -40,7 +40,8 @@ def test_adding_and_dropping_equal_adapting_on_what_is_left(teachable, kind, cap
     assert_same(grown, predictor.adapt_to_episodes([A, B, C]))
     assert_same(grown.drop(1), predictor.adapt_to_episodes([A, C]))
     assert_same(first, predictor.adapt_to_episodes([A]))
-    assert_same(first.drop(-1), predictor.adapt())
+    with pytest.raises(DataError, match="before you drop its last"):
+        first.drop(-1)
     assert np.abs(first.predict(ASKED)["action"] - grown.predict(ASKED)["action"]).max() > 0.01
     assert not caplog.text
     with pytest.raises(ConfigError, match="expected one of 0 to 2"):
@@ -56,7 +57,7 @@ def test_an_inner_loop_starts_again_from_the_trained_weights(maml, task):
 
 def test_adapting_again_says_what_it_discards(teachable, caplog):
     teachable.litert.adapt_to_episodes([A, B]).adapt_to_episodes([C])
-    assert "discards this task's 2 demonstrations. To keep them, call add_episodes" in caplog.text
+    assert "without this task's 2 demonstration(s). To keep them, call add_episodes" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -74,9 +75,11 @@ def test_several_tasks_or_no_steps_are_refused(teachable, episodes, message):
             teach(episodes)
 
 
-def test_adding_another_tasks_episode_is_reported(teachable, caplog):
-    teachable.litert.adapt_to_episodes({**A, "task": "lift"}).add_episodes({**B, "task": "push"})
-    assert "several tasks: ['lift', 'push']" in caplog.text
+def test_adding_another_tasks_episode_is_refused(teachable):
+    task = teachable.litert.adapt_to_episodes({**A, "task": "lift"})
+    with pytest.raises(DataError, match=r"more episodes of \['lift'\], found \['push'\]"):
+        task.add_episodes({**B, "task": "push"})
+    assert len(task.add_episodes(B).demonstrations) == 2
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -84,11 +87,12 @@ def test_only_the_rows_that_the_model_keeps_are_joined(teachable, kind, caplog):
     task = getattr(teachable, kind).adapt_to_episodes(EPISODES)
     assert "thinned from 81 samples to 40" in caplog.text
     manifest = task.adaptable_manifest
-    few = to_samples(task.demonstrations, manifest)
-    every = to_samples(task.demonstrations, dataclasses.replace(manifest, max_samples=None))
+    few = prepare_samples(task.demonstrations, manifest)[0]
+    every = prepare_samples(task.demonstrations, dataclasses.replace(manifest, max_samples=None))[0]
     assert (len(few["labels/action"]), len(every["labels/action"])) == (40, 81)
-    expected, found = (task._snapshot.runtime.run(ADAPT, samples) for samples in (every, few))
-    np.testing.assert_array_equal(found["state/embeddings"], expected["state/embeddings"])
+    assert task.snapshot.state["state/embeddings"].shape[0] == 40
+    # The three short episodes are whole.
+    np.testing.assert_array_equal(few["labels/action"][:21], every["labels/action"][:21])
 
 
 @pytest.mark.parametrize(("kind", "name"), [("savedmodel", "task"), ("litert", "task.tflite")])

@@ -42,6 +42,16 @@ def of_policy(predictor):
     return _lists(predictor.predict({"state": QUERIES}))
 
 
+def of_task(path):
+    """What a saved task predicts, and all that it keeps of its demonstrations."""
+    task = t2r.load_predictor(path)
+    found = {"action": of_policy(task)["action"]}
+    for number, kept in enumerate(task.demonstrations):
+        found |= {f"{number}/{key}": value for key, value in _lists(kept.arrays).items()}
+        found[f"{number}/source"] = [kept.name, kept.task]
+    return found
+
+
 def of_camera_policy(path):
     history = {"camera": np.stack([PICTURE, PICTURE[::-1]]), "joints": QUERIES}
     return _lists(t2r.load_predictor(path).predict(history))

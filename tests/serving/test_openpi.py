@@ -5,6 +5,7 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError
+from tensor2robot.specs import Camera, Description, EpisodeWindow, Part
 from tests.serving.toys import STATE, Toy, array, plain_client
 
 IMAGE = {"shape": [4, 5, 3], "dtype": "uint8"}
@@ -109,7 +110,7 @@ def test_a_model_that_takes_whole_tasks_answers_one(serve):
         f"{side}/features/state": {"shape": [None, 2]} for side in ("condition", "inference")
     }
     toy = Toy(lambda batch: {"sum": sum(batch.values())}, features, sample_feature_spec=STATE)
-    toy.can_adapt, toy._adaptable_manifest = True, toy.manifest
+    toy.can_adapt, toy.adaptable_manifest = True, toy.manifest
     with plain_client(serve(toy)) as client:
         assert client.infer(dict.fromkeys(features, array([[1, 2]])))["sum"].tolist() == [[2, 4]]
         assert "has no task yet" in client.infer({"state": array([1, 2])})
@@ -128,3 +129,40 @@ def test_a_model_that_takes_whole_tasks_answers_one(serve):
 def test_bad_settings_are_refused_before_listening(serve, options, message):
     with pytest.raises(ConfigError, match=message):
         serve(Toy(), **options)
+
+
+def test_a_chunk_is_bounded_held_while_unsure_and_long_enough_for_aloha(serve):
+    description = Description(
+        parts={"action": [Part(2, control="target", observation="state")]},
+        ranges={"action": {"low": [0, 0], "high": [10, 10], "middle": [5, 5], "step": [1, 1]}},
+    )
+    toy = Toy(
+        lambda batch: {"action": np.full((1, 2, 2), 99.0), "novelty": batch["state"][:, 0] / 5},
+        labels={"action": {"shape": [2, 2]}},
+        episode_window=EpisodeWindow(chunk=2),
+        description=description,
+    )
+    with plain_client(serve(toy)) as client:
+        np.testing.assert_allclose(
+            client.infer({"state": array([1, 10])})["actions"], [[2.1, 11], [3.2, 11]]
+        )
+        assert client.infer({"state": array([8, 3])})["actions"].tolist() == [[8, 3]] * 2
+        reply = client.infer({"state": array([1, 10]), "images": {"cam_high": array([0])}})
+        np.testing.assert_allclose(reply["actions"][1:], [[3.2, 11]] * 24)
+        assert len(reply["action"]) == 25
+
+
+@pytest.mark.parametrize("resize", ["pad", "stretch"])
+def test_pictures_that_were_resized_otherwise_than_in_training_are_refused(serve, resize):
+    frame, cameras = np.full((2, 24, 32, 3), 200, np.uint8), {"eye": Camera((24, 32), 0, resize)}
+    toy = Toy(
+        lambda batch: {"action": np.zeros((1, 2))},
+        {"eye": {"shape": [2, 16, 16, 3], "dtype": "uint8"}},
+        episode_window=EpisodeWindow(history=2),
+        description=Description(cameras=cameras),
+    )
+    for sent in ("pad", "stretch"):
+        channels_first = np.moveaxis(Camera((24, 32), 0, sent).prepare(frame, (16, 16)), -1, -3)
+        with plain_client(serve(toy)) as client:
+            reply = client.infer({"eye": array(channels_first, "|u1")})
+        assert "actions" in reply if sent == resize else "--pad" in reply

@@ -15,7 +15,7 @@ import tensor2robot as t2r
 from tensor2robot.errors import ConfigError, ExportError, NonFiniteError, RemoteError, SpecError
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.predictors import RemotePredictor
-from tensor2robot.predictors.versioned_predictor import VersionedPredictor
+from tensor2robot.predictors.local import VersionedPredictor
 from tests.serving.toys import Toy, patiently
 
 
@@ -63,7 +63,7 @@ def test_it_adapts_adds_and_drops_as_a_local_predictor_does(serve, kernel, caplo
     np.testing.assert_array_equal(*actions)
     assert not caplog.text
     remote.adapt(*samples)
-    assert "discards this task's 3 demonstrations" in caplog.text
+    assert "without this task's 3 demonstration(s)" in caplog.text
 
 
 def test_it_raises_what_a_local_predictor_raises_and_goes_on(serve):

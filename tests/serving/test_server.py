@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tensor2robot.errors import RemoteError
+from tensor2robot.errors import ConfigError, RemoteError
 from tensor2robot.predictors import RemotePredictor
 from tests.docs import ROOT
 from tests.serving.toys import Toy, array, patiently, plain_client
@@ -148,7 +148,7 @@ def test_a_web_page_cannot_use_a_server_that_has_no_key(serve):
         pass
 
 
-def test_it_listens_on_loopback_and_warns_if_open_with_no_key(serve, monkeypatch, caplog):
+def test_it_listens_on_loopback_and_beyond_it_only_with_a_key_or_leave(serve, monkeypatch):
     asked, listen = [], socket.create_server
 
     def on_loopback(address, **options):
@@ -158,10 +158,16 @@ def test_it_listens_on_loopback_and_warns_if_open_with_no_key(serve, monkeypatch
     monkeypatch.setattr(socket, "create_server", on_loopback)
     serve(Toy())
     serve(Toy(), host="0.0.0.0", key="secret")
-    assert not caplog.text
-    serve(Toy(), host="0.0.0.0")
-    assert "with no key" in caplog.text
-    assert asked == ["127.0.0.1", "0.0.0.0", "0.0.0.0"]
+    with pytest.raises(ConfigError, match="needs a key"):
+        serve(Toy(), host="0.0.0.0")
+    serve(Toy(), host="0.0.0.0", allow_open=True)
+    monkeypatch.setenv("T2R_API_KEY", "secret")
+    server = serve(Toy(), host="0.0.0.0")
+    assert asked == ["127.0.0.1", *["0.0.0.0"] * 3]
+    RemotePredictor(server.url).close()
+    monkeypatch.delenv("T2R_API_KEY")
+    with pytest.raises(RemoteError, match="another key"):
+        RemotePredictor(server.url)
 
 
 def test_a_port_in_use_and_a_full_server_say_so(serve):

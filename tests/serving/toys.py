@@ -18,22 +18,22 @@ class Toy(AbstractPredictor):
     """Calls `function` on checked batches. Its answer is the state, unless another is given."""
 
     can_adapt, global_step, model_version, model_path = False, 0, 0, "toy"
-    _manifest = _adaptable_manifest = None
+    manifest = adaptable_manifest = None
 
     def __init__(self, function=None, features=STATE, labels=ACTION, **manifest):
         self.function = function or (lambda batch: {"inference_output": batch["state"]})
-        self._manifest = Manifest(features, labels, **manifest)
+        self.manifest = Manifest(features, labels, **manifest)
         self.calls = []
 
     def predict(self, features):
-        specs = self._manifest.graph_inputs(SERVING)
+        specs = self.manifest.graph_inputs(SERVING)
         specs = {key: spec for key, spec in specs.items() if key in features or "noise" not in key}
         batch, is_single = InputChecker(specs, "The features")(features)
         self.calls.append(copy.deepcopy(batch))
         outputs = self.function(batch)
         return one_sample(outputs) if is_single else outputs
 
-    def save(self, path, format=None, *, keep_demonstrations=False):
+    def _write(self, path, format, keep_demonstrations):
         raise AssertionError("Nothing may be saved")
 
     def restore(self):

@@ -34,6 +34,9 @@ def act(policy, state=(0, 0)):
 @pytest.mark.both_engines
 def test_a_policy_adapts_once_and_forgets_with_the_task(predictor, monkeypatch):
     policy = MAMLRegressionPolicy(predictor)
+    with pytest.raises(ConfigError, match="no task yet"):
+        act(policy)
+    policy.adapt([])
     assert act(policy, [1, 1]) == [1, 1]
     policy.adapt([DEMO])
     monkeypatch.setattr(predictor, "adapt", None)
@@ -41,6 +44,9 @@ def test_a_policy_adapts_once_and_forgets_with_the_task(predictor, monkeypatch):
     assert act(policy, [1, 1]) == [3, 0]
     assert policy.report["diverged"] is False
     policy.reset_task()
+    with pytest.raises(ConfigError, match="no task yet"):
+        act(policy)
+    policy.adapt([])
     assert act(policy, [1, 1]) == [1, 1] and policy.report == {}
 
 
@@ -89,6 +95,7 @@ def test_packing_applies_to_the_demonstrations_too(predictor):
         return {"condition": condition, "inference/features/state": [[state]]}
 
     policy = MAMLRegressionPolicy(predictor, types.SimpleNamespace(pack_features=pack_features))
+    policy.adapt([])
     assert act(policy, [1, 1]) == [1, 1]
     policy.adapt([DEMO])
     assert act(policy, [1, 1]) == [-3, 2]

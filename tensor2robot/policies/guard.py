@@ -1,0 +1,243 @@
+"""Keeps a policy within what its data did, and says what it does when it is unsure."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from tensor2robot.errors import ConfigError, NoActionError, SpecError
+from tensor2robot.policies.limits import Action
+from tensor2robot.specs import motion
+from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import QUATERNIONS, Description, Part, slice_parts
+from tensor2robot.specs.keys import NOVELTY
+
+Hold = Literal["zero", "last"] | Callable[[Any, Action | None], Action] | None
+OnUnsure = Callable[[Any, float], Action | None] | None
+Status = Literal["acting", "unsure", "waiting"]
+Arrays = Mapping[str, np.ndarray]
+MARGIN = 0.1
+_FAR = 3  # How many times its own size an observation lies outside its range at a novelty of 1.
+_HOLDS = (
+    '"zero" for relative actions, "last" for absolute ones, or a function of the observation and '
+    "the last action"
+)
+_log = logging.getLogger(__name__)
+
+
+class ActionBounds:
+    """What the description says of each number of a flat action, and so where it may lie.
+
+    Args:
+      description: The predictor's.
+      layout: The record key and the size of each piece of the action. None: it is no label.
+      margin: The share of each range, and of each largest step, that an action may exceed it by.
+    """
+
+    def __init__(
+        self, description: Description, layout: Sequence[tuple[str | None, int]], margin: float
+    ) -> None:
+        self.parts: list[Part] = []
+        pieces = []
+        for key, size in layout:
+            parts, known = description.parts.get(str(key), ()), description.ranges.get(str(key))
+            is_described = sum(part.size for part in parts) == size
+            self.parts += parts if is_described else [Part(size)]
+            piece = np.array([-np.inf, np.inf, np.nan, np.inf]).repeat(size).reshape(4, size)
+            if known is not None and size % len(known.low) == 0:
+                repeats = size // len(known.low)
+                piece[:3] = np.tile([known.low, known.high, known.middle], repeats)
+                piece[3] = np.inf if known.step is None else np.tile(known.step, repeats)
+            pieces.append(piece)
+        self._low, self._high, self._middle, step = np.concatenate(pieces, 1)
+        width = self._high - self._low
+        self._reach = width[np.isfinite(width)].max(initial=0) or np.inf
+        is_free = margin == math.inf
+        self._slack = np.full_like(width, np.inf) if is_free else margin * np.nan_to_num(width)
+        self._step = np.full_like(width, np.inf) if is_free else (1 + margin) * step
+        self._is_free = is_free
+        self._has_targets = any(part.control == "target" for part in self.parts)
+        self._is_binary = np.concatenate([[p.kind == "binary"] * p.size for p in self.parts])
+        self._is_change = np.concatenate([[p.control == "change"] * p.size for p in self.parts])
+        self._is_binary &= np.isfinite(width)
+        self._has_rotations = motion.has_rotations(self.parts)
+
+    def limit(
+        self, action: np.ndarray, observed: Arrays, last: np.ndarray | None, steps: int = 1
+    ) -> np.ndarray:
+        """The nearest valid action that is in range, and within `steps` of the present pose."""
+        flat = action.ravel().astype(np.float64)
+        if self._has_rotations:
+            flat = motion.align(flat, _fill(self._middle, flat), self.parts)
+        flat = np.clip(flat, self._low - self._slack, self._high + self._slack)
+        pose = self._find_pose(observed) if self._has_targets else np.full_like(flat, np.nan)
+        if self._has_rotations:
+            near = _fill(pose, action.ravel() if last is None else last.ravel())
+            flat = motion.align(flat, np.where(self._is_change, flat, near), self.parts)
+        if self._has_targets:
+            stride = steps * self._step
+            stepped = _fill(np.clip(flat, pose - stride, pose + stride), flat)
+            flat = np.where(self._is_binary, flat, stepped)
+        if self._is_binary.any():
+            is_high = flat - self._low > self._high - flat
+            flat = np.where(self._is_binary, np.where(is_high, self._high, self._low), flat)
+        return motion.normalize_quaternions(flat, self.parts).reshape(action.shape)
+
+    def limit_chunk(self, chunk: np.ndarray, observed: Arrays) -> Iterator[np.ndarray]:
+        """Limits each action of a chunk that is played with no further observation."""
+        last = None
+        for steps, action in enumerate(chunk, 1):
+            last = self.limit(action, observed, last, steps)
+            yield last
+
+    def hold(self, observed: Arrays, last: np.ndarray | None) -> np.ndarray | None:
+        """The flat action that keeps the robot still. None: the description does not say.
+
+        A target stays where it was last sent, since following the measured pose would let an arm
+        sag and a gripper let go.
+        """
+        held = self._find_pose(observed) if last is None else last.ravel().astype(np.float64)
+        for part, columns in slice_parts(self.parts):
+            if part.control == "change":
+                held[columns] = 0
+                if part.kind in QUATERNIONS:
+                    held[columns.start + part.kind[-4:].index("w")] = 1
+            elif part.control is None and part.kind != "binary":
+                return None
+        return None if np.isnan(held).any() else held
+
+    def _find_pose(self, observed: Arrays) -> np.ndarray:
+        """Raises for a pose that no sound sensor gives, since a step from it could be anywhere."""
+        pose = motion.find_pose(self.parts, observed)
+        usual = motion.align(pose, _fill(self._middle, pose), self.parts)
+        outside = np.maximum(self._low - usual, usual - self._high)
+        is_wild = (outside > _FAR * self._reach) & ~self._is_binary
+        if is_wild.any() and not self._is_free:
+            column = int(is_wild.argmax())
+            raise NoActionError(
+                f"The present pose is {pose[column]:.4g} in the action's column {column}, where "
+                f"the data stayed within {self._low[column]:.4g} and {self._high[column]:.4g}. "
+                "Check the sensor and its units."
+            )
+        return pose
+
+
+def _fill(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), others, values)
+
+
+class ObservationWatch:
+    """Notices a vector that is far outside its range, which a model with no `novelty` would not."""
+
+    def __init__(self, description: Description, vectors: Mapping[str, ArraySpec]) -> None:
+        self._vectors = {path: str(spec.name) for path, spec in vectors.items()}
+        self._known = {}
+        for name in set(self._vectors.values()) & description.ranges.keys():
+            low, high, middle, _ = map(np.array, dataclasses.astuple(description.ranges[name]))
+            size = max(np.max(high - low), np.abs([low, high]).max())
+            if size:
+                self._known[name] = low, high, middle, description.parts.get(name, ()), size
+
+    def read(self, step: Arrays) -> dict[str, np.ndarray]:
+        """One step's vectors, by record key."""
+        return {
+            name: np.atleast_1d(step[path]) for path, name in self._vectors.items() if path in step
+        }
+
+    def score(self, observed: Arrays) -> tuple[float, str]:
+        """The largest novelty of any vector, and its key."""
+        scores = [(0.0, "")]
+        for name, (low, high, middle, parts, size) in self._known.items():
+            if name in observed and observed[name].shape[-1] == len(low):
+                values = motion.align(observed[name], middle, parts)
+                scores.append(
+                    (float(np.maximum(low - values, values - high).max() / size / _FAR), name)
+                )
+        return max(scores)
+
+
+class Caution:
+    """Keeps a policy's novelty and status. `RegressionPolicy` describes the arguments."""
+
+    def __init__(self, max_novelty: float | None, on_unsure: OnUnsure, hold: Hold) -> None:
+        if not (
+            hold is None or callable(hold) or (isinstance(hold, str) and hold in ("zero", "last"))
+        ):
+            raise ConfigError(f"hold: expected {_HOLDS}; found {hold!r}")
+        if on_unsure is not None and not callable(on_unsure):
+            raise ConfigError(
+                f"on_unsure: expected a function of the observation and the novelty, found "
+                f"{on_unsure!r}. To hold still, set hold."
+            )
+        is_number = isinstance(max_novelty, int | float | np.floating)
+        if max_novelty is not None and not (is_number and max_novelty >= 0):
+            raise ConfigError(f"max_novelty: expected a number such as 1, found {max_novelty!r}")
+        self.max_novelty = 1.0 if max_novelty is None else max_novelty
+        is_asked_for = max_novelty is not None or on_unsure is not None
+        self._needs_novelty = is_asked_for and self.max_novelty < math.inf
+        self.on_unsure, self._hold = on_unsure, hold
+        self.reset()
+
+    def reset(self) -> None:
+        self._predicted: float | None = None
+        self.novelty: float | None = None
+        self.status: Status = "acting"
+
+    def read(self, outputs: Arrays) -> None:
+        """Takes the novelty of new predictions."""
+        self._predicted = float(np.max(outputs[NOVELTY])) if NOVELTY in outputs else None
+        if self._predicted is None and self._needs_novelty:
+            raise SpecError(
+                f"max_novelty and on_unsure need the prediction {NOVELTY!r}, found "
+                f"{sorted(outputs)}. Adapt a model whose learner has an embedding, such as "
+                "KernelLearner."
+            )
+
+    def find_doubt(self, score: float, key: str) -> str | None:
+        """Why the policy is unsure, if it is, given what `ObservationWatch.score` returns."""
+        is_far = score > max(1, self._predicted or 0)
+        self.novelty = score if is_far else self._predicted
+        if self.novelty is None or self.novelty <= self.max_novelty:
+            return None
+        cause = f"{key!r} is far outside its data: " if score > 1 else ""
+        return (
+            f"The policy is unsure ({cause}novelty {self.novelty:.3g}, above {self.max_novelty:g})"
+        )
+
+    def hold_still(
+        self,
+        status: Status,
+        reason: str,
+        observation: Any,
+        last: Action | None,
+        zero: Action,
+        by_description: Callable[[], Action | None],
+    ) -> Action:
+        """The action that keeps the robot still: as the user said, or else as the data does."""
+        is_new, self.status = self.status != status, status
+        if self._hold is None:
+            action = by_description()
+        elif callable(self._hold):
+            action = self._hold(observation, last)
+        else:
+            action = zero if self._hold == "zero" else last
+        if action is None and self._hold is not None:
+            raise NoActionError(
+                f"{reason}, and hold has no action to give, as at an episode's first step. Make it "
+                "a function that returns the action for the present pose."
+            )
+        if action is None:
+            other_fix = {
+                "unsure": "To act regardless, set max_novelty=math.inf.",
+                "waiting": "A chunk should last twice as long as a prediction takes.",
+            }
+            raise NoActionError(
+                f"{reason}, and its data does not say how to hold still. Describe the action's "
+                f"parts when you record, or set hold: {_HOLDS}. {other_fix[status]}"
+            )
+        if is_new:
+            _log.warning("%s. Holding still.", reason)
+        return action
