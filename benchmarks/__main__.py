@@ -5,6 +5,8 @@ import importlib
 import json
 from pathlib import Path
 
+import tensor2robot
+
 SUITES = ("meta", "scaling", "data", "passes", "tasks", "training", "robot", "teaching", "serving")
 
 
@@ -19,6 +21,7 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"expected suites among {SUITES}, found {sorted(unknown)}")
 
+    tensor2robot.configure_tensorflow()  # As `t2r` does. The suites' own processes inherit it.
     results: dict[str, dict[str, float]] = {}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for suite in args.suites or SUITES:

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import tensor2robot as t2r  # isort: skip  It quiets TensorFlow, so it loads first.
 import keras
 import tensorflow as tf
 
+import tensor2robot as t2r
 from benchmarks.memory import resident_mb
 from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel

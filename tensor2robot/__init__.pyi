@@ -18,7 +18,7 @@ from . import testing as testing
 from . import training as training
 from . import utils as utils
 from .checkpoints import restore_model
-from .config import parse_gin_config
+from .config import configure_tensorflow, parse_gin_config
 from .data import (
     DefaultRandomInputGenerator,
     DefaultRecordInputGenerator,
@@ -61,6 +61,7 @@ __all__ = [
     "RegressionModel",
     "T2RError",
     "TensorSpecStruct",
+    "configure_tensorflow",
     "export_model",
     "load_episodes",
     "load_predictor",

@@ -86,26 +86,16 @@ def check_choice(where: str, value: _Choice, choices: Iterable[object]) -> _Choi
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Imports an optional dependency, and returns it.
-
-    Args:
-      module: What to import.
-      extra: The extra that installs it.
-      purpose: What needs it, to begin the error's sentence.
-
-    Raises:
-      MissingExtraError: With the command to run, if it does not import.
-    """
+    """Imports an optional `module`, or says that `purpose` needs it and how to install `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         from importlib import metadata
 
         # Without its own extra, pip may take the Estimator's stack past its pins.
-        is_pinned = any(
-            d.version.startswith("2.15.") for d in metadata.distributions(name="tensorflow")
-        )
+        if any(d.version.startswith("2.15.") for d in metadata.distributions(name="tensorflow")):
+            extra = f"estimator,{extra}"
         raise MissingExtraError(
             f"{purpose} needs {module}, which does not import ({error}). "
-            f'In the Tensor2Robot checkout, run: pip install ".[{"estimator," * is_pinned}{extra}]"'
+            f'In the Tensor2Robot checkout, run: pip install ".[{extra}]"'
         ) from error

@@ -35,11 +35,13 @@ _current = _Current()
 
 @contextlib.contextmanager
 def seed_scope(seed: Any, *positions: Any) -> Iterator[None]:
-    """Returns a context manager that keys the draws inside it.
+    """Keys the draws inside by a seed and by positions such as the step: integers or tensors.
 
-    Args:
-      seed: An integer or a scalar integer tensor.
-      *positions: More of them, such as the step and the replica.
+    >>> with seed_scope(7, 100):
+    ...     first = next_seed()
+    >>> with seed_scope(7, 100):
+    ...     bool(tf.reduce_all(next_seed() == first))
+    True
     """
     outer, _current.scope = _current.scope, _Scope(seed, positions)
     try:
@@ -49,14 +51,7 @@ def seed_scope(seed: Any, *positions: Any) -> Iterator[None]:
 
 
 def fold_scope(*positions: Any) -> contextlib.AbstractContextManager[None]:
-    """Keys the draws inside by the open scope and by further positions, such as a task's index.
-
-    Args:
-      *positions: Integers or scalar integer tensors.
-
-    Returns:
-      A context manager.
-    """
+    """Keys the draws inside by the open scope and by more positions, such as a task's index."""
     scope = _current.scope
     if scope is None:
         return contextlib.nullcontext()

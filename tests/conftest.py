@@ -8,8 +8,9 @@ import gin
 import hypothesis
 import pytest
 
-import tensor2robot  # noqa: F401  It quiets TensorFlow, so it must load first.
+import tensor2robot
 
+tensor2robot.configure_tensorflow()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.

@@ -63,7 +63,6 @@ PROTECTED = {
     "_transform_in_feature_specification",
     "_transform_in_label_specification",
 }
-TENSORFLOWS = {"_get"}  # A namesake of ours is not what these uses mean.
 
 
 def test_every_package_has_its_place_in_the_order():
@@ -106,13 +105,15 @@ def test_no_package_uses_anothers_underscore_names():
     owners, found = collections.defaultdict(set), set()
     for module, tree in sources.modules().items():
         for name, is_defined in attributes(tree):
-            if is_defined and is_private(name) and name not in PROTECTED | TENSORFLOWS:
+            if is_defined and is_private(name) and name not in PROTECTED:
                 owners[name].add(sources.package_of(module))
     for module, tree in sources.modules().items():
         package = sources.package_of(module)
         for name in sources.own_imports(module):
             if sources.package_of(name) != package and any(map(is_private, name.split(".")[1:])):
                 found.add(f"{module} imports {name}")
+        if module == "_internal.compat":  # Its underscore names are TensorFlow's and Keras's.
+            continue
         for name, _ in attributes(tree):
             if name in owners and package not in owners[name]:
                 found.add(f"{module} uses {name} of {sorted(owners[name])}")

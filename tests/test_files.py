@@ -67,7 +67,7 @@ def test_removing_a_link_leaves_what_it_points_to(tmp_path):
     assert fs.list_files(tmp_path) == ["data/episode"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "a").write_bytes(f"größe{newline}2{newline}".encode(encoding))
@@ -77,6 +77,9 @@ def test_text_reads_however_it_was_saved(tmp_path, encoding, newline):
 def test_other_encodings_and_unknown_schemes_are_named(tmp_path):
     (tmp_path / "a").write_bytes("1\ngröße".encode("latin-1"))
     with pytest.raises(ConfigError, match="line 2: expected UTF-8"):
+        fs.read_text(tmp_path / "a")
+    (tmp_path / "a").write_bytes("1".encode("utf-16"))
+    with pytest.raises(ConfigError, match="Save it as UTF-8"):
         fs.read_text(tmp_path / "a")
     with pytest.raises(ConfigError, match="Cannot open nosuch://a"):
         fs.exists("nosuch://a")

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +41,21 @@ def test_the_readmes_example_prints_an_action(test_data, capsys):
     assert len(capsys.readouterr().out.strip("[] \n").split()) == 2
 
 
+DOOR = """
+GeneralRegressionModel.feature_spec = {'observation': {'shape': [39]}}
+GeneralRegressionModel.label_spec = {'action': {'shape': [28]}}
+GeneralRegressionModel.hidden_sizes = [256, 256]
+GeneralRegressionModel.preprocessor_cls = @NormalizingPreprocessor
+default_create_optimizer_fn.learning_rate = 1e-3
+
+DefaultRecordInputGenerator.file_patterns = 'd4rl_door'
+train_eval_model.t2r_model = @GeneralRegressionModel()
+train_eval_model.input_generator_train = @DefaultRecordInputGenerator()
+train_eval_model.max_train_steps = 1000
+train_eval_model.model_dir = 'runs/door'
+"""
+
+
 def test_gin_alone_beats_the_mean_on_held_out_door_demonstrations(samples):
     source = samples / "d4rl_door" / "door-human-v0_0.tfrecord"
     records = list(tf.data.TFRecordDataset(str(source)).as_numpy_iterator())
@@ -49,9 +63,9 @@ def test_gin_alone_beats_the_mean_on_held_out_door_demonstrations(samples):
     with tf.io.TFRecordWriter("d4rl_door/train.tfrecord") as writer:
         for record in records[:1400]:  # Whole later episodes are held out, not neighbouring steps.
             writer.write(record)
-    Path("door.gin").write_text(code_blocks("models.md", "gin")[0])
-    for line in code_blocks("models.md", "sh")[0].splitlines():
-        assert run(shlex.split(line)[1:]) == 0
+    Path("door.gin").write_text(DOOR)
+    assert run(["train", "--gin_configs", "door.gin"]) == 0
+    assert run(["export", "--gin_configs", "door.gin", "--out", "exports/door"]) == 0
 
     (data,) = t2r.read_dataset(source, batch_size=len(records)).as_numpy_iterator()
     predictor, actions = t2r.load_predictor("exports/door"), data["action"]

@@ -6,7 +6,9 @@ otherwise, a failure raises `OSError`.
 """
 
 import contextlib
+import errno
 import fnmatch
+import functools
 import io
 import json
 import os
@@ -63,14 +65,68 @@ def _locate(path: PathLike) -> tuple[Any, str]:
         return fsspec.filesystem("file"), os.path.abspath(path)
     try:
         if scheme in ("gs", "ram"):
-            from tensor2robot._internal.tensorflow_fs import TensorFlowFileSystem
-
-            return TensorFlowFileSystem(), path
+            return _tensorflow_file_system(), path
         return fsspec.filesystem(scheme, use_listings_cache=False), path
     except ImportError as error:
         raise MissingExtraError(f"Cannot open {path}: {error}") from error
     except ValueError as error:
         raise ConfigError(f"Cannot open {path}: {error}") from error
+
+
+@functools.cache
+def _tensorflow_file_system() -> Any:
+    """`gs://` and `ram://` for fsspec, so that we see the very files that TensorFlow's ops do."""
+    import fsspec
+    import tensorflow as tf
+
+    gfile = tf.io.gfile
+
+    @contextlib.contextmanager
+    def os_errors() -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            is_missing = isinstance(error, tf.errors.NotFoundError)
+            raise OSError(errno.ENOENT if is_missing else errno.EIO, error.message) from error
+
+    class File(tf.io.gfile.GFile):
+        read = os_errors()(gfile.GFile.read)
+        write = os_errors()(gfile.GFile.write)
+        close = os_errors()(gfile.GFile.close)
+
+    class FileSystem(fsspec.AbstractFileSystem):
+        rm_file = staticmethod(os_errors()(gfile.remove))
+        rmdir = staticmethod(os_errors()(gfile.rmtree))
+
+        @os_errors()
+        def info(self, path: str) -> dict[str, Any]:
+            if gfile.isdir(path):
+                return {"name": path, "type": "directory", "size": 0}
+            status = gfile.stat(path)
+            return {"name": path, "type": "file", "size": status.length, "mtime": status.mtime_nsec}
+
+        @os_errors()
+        def ls(self, path: str, detail: bool = False) -> list[str]:
+            return [os.path.join(path, name) for name in gfile.listdir(path)]
+
+        @os_errors()
+        def makedirs(self, path: str, exist_ok: bool = True) -> None:
+            gfile.makedirs(path)
+
+        def open(self, path: str, mode: str = "rb") -> Any:
+            file = File(path, mode)
+            if mode == "wb":
+                file.write(b"")  # It is made only by its first write.
+            return file
+
+    return FileSystem()
+
+
+def split_paths(text: PathLike) -> list[str]:
+    """One path if it exists as it is written, and otherwise those between its commas."""
+    if exists(text):
+        return [os.fspath(text)]
+    return [part.strip() for part in os.fspath(text).split(",") if part.strip()]
 
 
 def exists(path: PathLike) -> bool:
@@ -201,10 +257,10 @@ def read_bytes(path: PathLike, error: type[T2RError] = ConfigError) -> bytes:
 
 
 def read_text(path: PathLike, error: type[T2RError] = ConfigError) -> str:
-    """Reads Unicode, with or without a BOM and with any line ending. Failures raise `error`."""
+    """Reads UTF-8, with or without a BOM and with any line ending. Failures raise `error`."""
     data = read_bytes(path, error)
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as cause:
         line = data.count(b"\n", 0, cause.start) + 1
         raise error(f"{path}, line {line}: expected UTF-8 text. Save it as UTF-8.") from cause

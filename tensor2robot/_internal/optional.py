@@ -1,6 +1,8 @@
-"""What may not be installed: gin on a robot, published models, and other packages' plugins."""
+"""What may not be installed: gin on a robot, a GPU, published models, and others' plugins."""
 
 import pkgutil
+import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,17 +21,18 @@ def configurable(target: T) -> T:
     return gin.configurable(target)
 
 
+def list_nvidia_cards() -> list[str]:
+    """The driver's line for each card, such as `GPU 0: NVIDIA T4 (UUID: ...)`."""
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    listed = subprocess.run([program, "-L"], capture_output=True, text=True, errors="replace")
+    return [line for line in listed.stdout.splitlines() if line.startswith("GPU ")]
+
+
 def find_files(model: str, names: Sequence[str], owner: str, extra: str) -> list[Path]:
     """Returns the paths of a model's files, which are downloaded once if `model` is no folder.
 
-    Args:
-      model: A folder, or the name of a repository.
-      names: The files, relative to that.
-      owner: The class whose argument `model` is, for messages.
-      extra: The one that installs the hub's client.
-
-    Raises:
-      ConfigError: If a file is neither there nor can be fetched.
+    `owner` is the class whose argument `model` is, and `extra` installs the hub's client.
     """
     folder = Path(model).expanduser()
     if folder.is_dir() or folder.is_absolute() or model.startswith("."):
@@ -47,14 +50,9 @@ def find_files(model: str, names: Sequence[str], owner: str, extra: str) -> list
 
 
 def list_plugins(group: str, package: str) -> dict[str, str]:
-    """Lists the plugins of one kind without importing any.
+    """Each plugin's `module` or `module:attribute`, by name, without importing any.
 
-    Args:
-      group: The entry-point group under which other packages declare theirs.
-      package: The package in which each public module is one of ours.
-
-    Returns:
-      Each plugin's `module` or `module:attribute`, by name.
+    Ours are the public modules of `package`. Other packages declare entry points in `group`.
     """
     from importlib import metadata  # Reading every distribution's metadata is slow.
 
@@ -64,19 +62,7 @@ def list_plugins(group: str, package: str) -> dict[str, str]:
 
 
 def load_plugin(what: str, name: str, known: Mapping[str, str]) -> Any:
-    """Imports a plugin.
-
-    Args:
-      what: Names the kind of plugin in errors.
-      name: A key of `known`, or the `module:attribute` of one that is not installed.
-      known: From `list_plugins`.
-
-    Returns:
-      The module or the attribute.
-
-    Raises:
-      ConfigError: If there is no such plugin.
-    """
+    """Imports one of `list_plugins`, or any `module:attribute`. Errors begin with `what`."""
     if name not in known and ":" not in name:
         raise ConfigError(
             f"{what}: expected one of {sorted(known)}, or module:attribute, found {name!r}."

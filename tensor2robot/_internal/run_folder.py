@@ -10,7 +10,6 @@
 import math
 import os
 import re
-import tokenize
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,11 +20,12 @@ DEFAULT_EVAL_NAME = "eval"
 
 _FORMAT_VERSION = 1
 _RECORD = "training.json"
+_CONFIG = r"operative_config-(\d+)\.gin"
 
 
 def is_training_folder(folder: str) -> bool:
     """Whether a trainer has written there."""
-    pattern = r"operative_config-\d+\.gin|model\.ckpt-\d+\.index"
+    pattern = rf"{_CONFIG}|model\.ckpt-\d+\.index"
     return any(re.fullmatch(pattern, name) for name in fs.list_dir(folder))
 
 
@@ -35,7 +35,7 @@ def _steps(folder: str, pattern: str) -> list[int]:
 
 
 def read_record(folder: str) -> dict[str, Any]:
-    """What `write_record` was given. The first release wrote none, and that reads as {}."""
+    """What `write_record` was given. A folder with no record gives {}."""
     return _read(os.path.join(folder, _RECORD))
 
 
@@ -60,21 +60,15 @@ def config_path(folder: str, first_step: int) -> str:
     return os.path.join(folder, f"operative_config-{first_step}.gin")
 
 
+def is_operative_config(path: str) -> bool:
+    """Whether a file has the name that `config_path` gives."""
+    return bool(re.fullmatch(_CONFIG, os.path.basename(path)))
+
+
 def find_config(folder: str, step: int) -> str | None:
     """The gin config of the call that trained up to `step`, if it is there."""
-    starts = [s for s in _steps(folder, r"operative_config-(\d+)\.gin") if s < max(step, 1)]
+    starts = [s for s in _steps(folder, _CONFIG) if s < max(step, 1)]
     return config_path(folder, starts[-1]) if starts else None
-
-
-def read_config(folder: str, step: int) -> dict[str, Any]:
-    """The bindings of `find_config`'s file, or {}."""
-    from tensor2robot._internal import gin_text  # A robot runs `t2r inspect`, and has no gin.
-
-    path = find_config(folder, step)
-    try:
-        return gin_text.bindings(fs.read_text(path, CheckpointError)) if path else {}
-    except (SyntaxError, tokenize.TokenError) as error:
-        raise CheckpointError(f"{path} is not valid gin ({error}). Mend or delete it.") from error
 
 
 def eval_dir(folder: str, name: str) -> str:

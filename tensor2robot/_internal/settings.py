@@ -15,10 +15,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-import numpy as np
+from tensor2robot._internal.text import Verbatim, shorten_list
 
 KIND = "@"
 UNKNOWN = {KIND: None}
+_NOT_SET = Verbatim("not set")
 
 # "fixed" leaves out what may change, and "given" leaves out defaults as well.
 Which = Literal["all", "fixed", "given"]
@@ -75,6 +76,7 @@ def _recording(init: Callable[..., None]) -> Callable[..., None]:
 
 def describe(value: Any, which: Which = "all", parents: tuple[int, ...] = ()) -> Any:
     """Any value as JSON data. A Keras layer inside it is only named: see `describe_layer`."""
+    import numpy as np  # Here, so that `t2r --help` does not wait for it.
 
     def inner(item: Any) -> Any:
         return describe(item, which, (*parents, id(value)))
@@ -178,49 +180,55 @@ def _closure(function: Any) -> dict[str, Any]:
     return found
 
 
-def is_object(description: Any) -> bool:
+def _is_object(description: Any) -> bool:
     """Whether a description is of an object or a function, and not of plain data."""
     return isinstance(description, dict) and KIND in description
 
 
-def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yields the path and both values wherever two descriptions disagree.
-
-    An argument that only one side has is no disagreement, since classes gain parameters.
-    """
+def _differences(ours: Any, theirs: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yields the path and both values wherever two descriptions disagree."""
     prefix = f"{path}." if path else ""
-    if is_object(ours) and is_object(theirs):
+    if _is_object(ours) and _is_object(theirs):
         if ours[KIND] and theirs[KIND] and ours[KIND] != theirs[KIND]:
             yield path or "class", ours, theirs
             return
-        pairs = [(prefix + key, ours[key], theirs[key]) for key in ours if key in theirs]
-        pairs = [pair for pair in pairs if pair[0] != prefix + KIND]
-    elif isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
-        pairs = [(prefix + key, ours[key], theirs[key]) for key in ours]
+        # An argument that only one side has is no disagreement, since classes gain parameters.
+        for key in ours:
+            if key in theirs and key != KIND:
+                yield from _differences(ours[key], theirs[key], prefix + key)
+    elif all(isinstance(side, dict) and not _is_object(side) for side in (ours, theirs)):
+        for key in theirs | ours:
+            if key in ours and key in theirs:
+                yield from _differences(ours[key], theirs[key], prefix + key)
+            else:
+                yield prefix + key, ours.get(key, _NOT_SET), theirs.get(key, _NOT_SET)
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-        pairs = [(f"{path}[{i}]", a, b) for i, (a, b) in enumerate(zip(ours, theirs, strict=True))]
-    else:
+        for index, (our_item, their_item) in enumerate(zip(ours, theirs, strict=True)):
+            yield from _differences(our_item, their_item, f"{path}[{index}]")
+    elif UNKNOWN not in (ours, theirs):
         are_numbers = isinstance(ours, int | float) and isinstance(theirs, int | float)
         is_rounded = are_numbers and isinstance(ours + theirs, float)  # As a float32 would be.
         is_same = math.isclose(ours, theirs, rel_tol=1e-6) if is_rounded else ours == theirs
-        if not is_same and UNKNOWN not in (ours, theirs):
+        if not is_same:
             yield path, ours, theirs
-        return
-    for inner_path, our_value, their_value in pairs:
-        yield from differences(our_value, their_value, inner_path)
 
 
-def changes(ours: Any, theirs: Any) -> dict[str, str]:
-    """In words, how `ours` differs from the stored `theirs`. Each change is given once."""
-    found: dict[tuple[str, str], str] = {}
-    for path, new, old in sorted(differences(ours, theirs), key=lambda item: item[0].count(".")):
-        found.setdefault((path.rpartition(".")[2], change(new, old)), path)
-    return {path: text for (_, text), path in found.items()}
+def find_changes(ours: Any, stored: Any, was: str = "trained with") -> dict[str, str]:
+    """The one check of whether settings are the same: each change in words, by its path.
+
+    >>> find_changes({"rate": 0.2, "size": 8}, {"rate": 0.1, "size": 8})
+    {'rate': 'trained with 0.1, now 0.2'}
+    """
+    paths: dict[tuple[str, str], str] = {}
+    for path, new, old in sorted(_differences(ours, stored), key=lambda item: item[0].count(".")):
+        # An argument that is handed down to a part changes at both paths. The shorter is given.
+        paths.setdefault((path.rpartition(".")[2], f"{was} {show(old)}, now {show(new)}"), path)
+    return {path: text for (_, text), path in paths.items()}
 
 
-def change(new: Any, old: Any) -> str:
-    """One setting's change, in words."""
-    return f"trained with {show(old)}, now {show(new)}"
+def format_changes(changes: Mapping[str, str]) -> str:
+    """An indented line for each of the first few changes."""
+    return "  " + shorten_list((f"{path}: {text}" for path, text in changes.items()), 8, "\n  ")
 
 
 def flatten(description: Any, path: str = "") -> dict[str, Any]:
@@ -236,7 +244,7 @@ def flatten(description: Any, path: str = "") -> dict[str, Any]:
 
 def show(description: Any) -> str:
     """A description in a few characters."""
-    if is_object(description):
+    if _is_object(description):
         return description[KIND] or "a function"
     if isinstance(description, list):
         return f"[{', '.join(map(show, description))}]"

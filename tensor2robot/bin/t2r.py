@@ -10,7 +10,6 @@ import sys
 from collections.abc import Sequence
 
 import tensor2robot
-from tensor2robot.bin.quiet import QuietTensorFlow
 from tensor2robot.errors import T2RError
 
 # Each command's module, which has `add_arguments(parser)` and `run(args)`, and its help line.
@@ -30,7 +29,7 @@ COMMANDS = {
 _NOT_ON_A_ROBOT = ("gin", "gymnasium", "keras", "matplotlib", "tensorflow", "tqdm")
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+def _create_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="t2r", description="Train robot policies from specs.")
     parser.add_argument("--version", action="version", version=tensor2robot.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -43,7 +42,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _message(error: BaseException) -> str | None:
+def _explain(error: BaseException) -> str | None:
     """What to tell the user, if the error is theirs to mend rather than a bug."""
     text = str(error)
     is_unbound = isinstance(error, TypeError) and "No values supplied by Gin" in text
@@ -51,6 +50,8 @@ def _message(error: BaseException) -> str | None:
         return f"The gin macro %{macro[1]} is used, but nothing sets it. Add: {macro[1]} = ..."
     if is_unbound or "Required bindings for" in text:
         return text.split("\n  Gin had values bound")[0].split("\n  In call to")[0]
+    if isinstance(error, ValueError) and text.startswith("No configurable matching reference"):
+        return f"{text.splitlines()[0]} If it is yours, `import` its module in a gin file."
     if isinstance(error, ModuleNotFoundError) and error.name in _NOT_ON_A_ROBOT:
         return (
             f"This command needs {error.name}, which a robot's install leaves out. For the whole "
@@ -63,7 +64,7 @@ def _message(error: BaseException) -> str | None:
 
 def run(argv: Sequence[str]) -> int:
     """Runs a command and returns its exit code. Set T2R_DEBUG=1 to see tracebacks."""
-    args = _parser(argv).parse_args(argv)
+    args = _create_parser(argv).parse_args(argv)
     log, handler = logging.getLogger("tensor2robot"), logging.StreamHandler()
     level, propagate = log.level, log.propagate
     log.addHandler(handler)
@@ -77,7 +78,7 @@ def run(argv: Sequence[str]) -> int:
     except BrokenPipeError:  # As in `t2r compare runs | head`.
         return 141
     except Exception as error:
-        message = _message(error)
+        message = _explain(error)
         if message is None or os.environ.get("T2R_DEBUG"):
             raise
         print(f"t2r: error: {message}", file=sys.stderr)
@@ -94,8 +95,7 @@ def main(*command: str) -> None:
     sys.path.append(os.getcwd())  # So that a gin file can import the user's model.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit its encoding.
-    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" and not os.environ.get("T2R_DEBUG"):
-        sys.meta_path.insert(0, QuietTensorFlow())
+    tensor2robot.configure_tensorflow()
     sys.exit(run([*command, *sys.argv[1:]]))
 
 

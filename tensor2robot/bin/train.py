@@ -2,7 +2,7 @@
 
 import argparse
 
-from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
+from tensor2robot.config import add_gin_arguments, parse_gin_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,11 @@ from tensor2robot.checkpoints.files import (
     latest_checkpoint,
     list_checkpoints,
 )
-from tensor2robot.checkpoints.model_state import restore_model, save_model
-from tensor2robot.checkpoints.warm_start import default_init_from_checkpoint_fn
+from tensor2robot.checkpoints.model_state import (
+    default_init_from_checkpoint_fn,
+    restore_model,
+    save_model,
+)
 
 __all__ = [
     "Checkpoint",

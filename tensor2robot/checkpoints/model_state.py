@@ -1,38 +1,38 @@
-"""Moves a model's variables and its preprocessor's state to and from checkpoints."""
+"""Moves a model's state to and from checkpoints: saving, restoring and warm starts."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import gin
 import numpy as np
 import tensorflow as tf
 
 from tensor2robot._internal import compat
 from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.settings import format_changes
 from tensor2robot.checkpoints import settings
-from tensor2robot.checkpoints.bundle import Contents, read_checkpoint, write_checkpoint
-from tensor2robot.checkpoints.files import Checkpoint, find_checkpoint, prune_checkpoints
+from tensor2robot.checkpoints.files import (
+    Checkpoint,
+    Contents,
+    find_checkpoint,
+    prune_checkpoints,
+    read_checkpoint,
+    write_checkpoint,
+)
 from tensor2robot.errors import CheckpointError, ConfigError
 from tensor2robot.specs import Description
 
-UNUSED_STATISTICS = (
+_log = logging.getLogger(__name__)
+_UNUSED_STATISTICS = (
     "trained with one that is fitted to the data, such as NormalizingPreprocessor, now without"
 )
-
-_MAX_LISTED = 8
 
 
 def save_model(model: Any, model_dir: PathLike, step: int = 0) -> Checkpoint:
     """Writes a model's weights, settings and preprocessor's state, and returns the checkpoint.
 
-    Args:
-      model: It is built if it has not been.
-      model_dir: The folder, which is made if it is not there.
-      step: The step to record. A checkpoint of the same step is replaced.
-
-    Raises:
-      CheckpointError: If the files cannot be written.
-      ConfigError: If the step is negative or not whole.
+    A checkpoint of the same step is replaced.
     """
     if int(step) < 0 or int(step) != step:
         raise ConfigError(f"save_model.step: expected a whole number of 0 or more, found {step!r}")
@@ -46,6 +46,13 @@ def save_model(model: Any, model_dir: PathLike, step: int = 0) -> Checkpoint:
 
 def restore_model(model: Any, checkpoint_or_path: PathLike, averaged: bool = True) -> int:
     """Sets a model's variables and its preprocessor's state, and returns the checkpoint's step.
+
+    >>> import tempfile
+    >>> from tensor2robot.testing import MockT2RModel
+    >>> with tempfile.TemporaryDirectory() as model_dir:
+    ...     _ = save_model(MockT2RModel(), model_dir, step=5)
+    ...     restore_model(MockT2RModel(), model_dir)
+    5
 
     Args:
       model: It is built if it has not been. If the checkpoint does not fit, it is left as it was.
@@ -65,14 +72,14 @@ def restore_model(model: Any, checkpoint_or_path: PathLike, averaged: bool = Tru
 def load_contents(model: Any, contents: Contents, checkpoint: Checkpoint, averaged: bool) -> None:
     """The one way from a checkpoint into a model: for resuming, evaluating and exporting."""
     check_model(model, contents, checkpoint)
-    if changed := settings.adjustments(model, contents.metadata):
-        logging.getLogger("tensor2robot").info(
+    if changed := settings.find_adjustments(model, contents.metadata):
+        _log.info(
             "These settings differ from those of %s, as they may:\n%s",
             checkpoint.path,
-            listed(changed),
+            format_changes(changed),
         )
     if not restore_preprocessor(model, contents):
-        raise different_model(model, checkpoint, {"preprocessor": UNUSED_STATISTICS})
+        raise different_model(model, checkpoint, {"preprocessor": _UNUSED_STATISTICS})
     restore_description(model, contents)
     assign_values(model.named_variables, contents.weights(averaged))
 
@@ -80,7 +87,7 @@ def load_contents(model: Any, contents: Contents, checkpoint: Checkpoint, averag
 def model_metadata(model: Any) -> dict[str, Any]:
     """What a checkpoint says of its model, besides the variables."""
     return {
-        "model": settings.identity(model),
+        "model": settings.describe_identity(model),
         "settings": settings.describe_model(model),
         "preprocessor": model.preprocessor.get_state(),
         "description": model.description.to_json(),
@@ -114,7 +121,7 @@ def assign_values(variables: Mapping[str, Any], values: Mapping[str, Any]) -> No
             compat.tf_variable(variable).assign(values[name])
 
 
-def mismatches(variables: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, str]:
+def find_mismatches(variables: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, str]:
     """For each variable that `values` cannot set, the reason."""
 
     def describe(array: Any) -> str:
@@ -135,10 +142,10 @@ def optimizer_fits(slots: Mapping[str, Any], trainable: list[str], contents: Con
     fits = (
         contents.metadata.get("trainable") == trainable
         and slots.keys() == contents.optimizer.keys()
-        and not mismatches(slots, contents.optimizer)
+        and not find_mismatches(slots, contents.optimizer)
     )
     if contents.step and not fits:
-        logging.getLogger("tensor2robot").warning(
+        _log.warning(
             "The checkpoint has no state for this %s, these trainable variables and this engine, "
             "so the optimizer starts anew.",
             next(iter(slots), "optimizer").partition("/")[0].rpartition(".")[2],
@@ -146,21 +153,15 @@ def optimizer_fits(slots: Mapping[str, Any], trainable: list[str], contents: Con
     return fits
 
 
-def listed(problems: Mapping[str, str]) -> str:
-    """One indented line for each of the first few problems."""
-    lines = [f"  {path}: {problem}" for path, problem in problems.items()]
-    more = [f"  and {len(lines) - _MAX_LISTED} more"] if len(lines) > _MAX_LISTED else []
-    return "\n".join(lines[:_MAX_LISTED] + more)
-
-
 def check_model(model: Any, contents: Contents, checkpoint: Checkpoint) -> None:
     """Raises unless a checkpoint has the model's variables and no others, and its settings."""
     variables = model.named_variables
-    problems = mismatches(variables, contents.variables)
+    problems = find_mismatches(variables, contents.variables)
     if contents.metadata:  # Another library's checkpoint keeps its optimizer's slots among them.
         extra = [path for path in contents.variables if path not in variables]
         problems |= dict.fromkeys(extra, "in the checkpoint, but not in the model")
-    if problems := settings.conflicts(model, contents.metadata, checkpoint) | problems:
+    problems = settings.find_conflicts(model, contents.metadata, checkpoint) | problems
+    if problems:
         raise different_model(model, checkpoint, problems)
 
 
@@ -170,6 +171,65 @@ def different_model(
     """The error for a checkpoint that another model wrote."""
     return CheckpointError(
         f"{checkpoint.path} is from a different model than this {type(model).__name__}:\n"
-        f"{listed(problems)}\nUse the settings that trained it, or another model_dir. To start "
-        "a new run from the weights that fit, set the model's init_from_checkpoint_fn."
+        f"{format_changes(problems)}\nUse the settings that trained it, or another model_dir. To "
+        "start a new run from the weights that fit, set the model's init_from_checkpoint_fn."
     )
+
+
+@gin.configurable(denylist=["model"])
+def default_init_from_checkpoint_fn(
+    model: Any,
+    checkpoint: PathLike | None = None,
+    allow_partial_restore: bool = False,
+    filter_restorables_fn: Callable[[str], bool] | None = None,
+) -> dict[str, str]:
+    """Sets a model's variables from a checkpoint, by path. The step and the optimizer start anew.
+
+    Averaged weights are taken if there are any. The preprocessor's state comes too when every
+    variable does, since those weights expect it; otherwise the trainer fits it again.
+
+    Args:
+      model: The trainer passes it.
+      checkpoint: A checkpoint's path, or a `model_dir` for the newest there.
+      allow_partial_restore: Whether to skip variables that are missing or of another shape.
+      filter_restorables_fn: Takes a variable's path, and says whether to set it.
+
+    Returns:
+      The paths of the variables that it skipped, each with the reason. It logs them too.
+
+    Raises:
+      ConfigError: If no checkpoint is named.
+      CheckpointError: If the checkpoint cannot be read, if a variable does not fit and may not be
+        skipped, or if no variable would be set.
+    """
+    if checkpoint is None:
+        raise ConfigError("Set default_init_from_checkpoint_fn.checkpoint to a run's model_dir")
+    source = find_checkpoint(checkpoint)
+    contents = read_checkpoint(source)
+    values, variables = contents.weights(averaged=True), model.named_variables
+    keep = filter_restorables_fn or (lambda _: True)
+    wanted = {path: variable for path, variable in variables.items() if keep(path)}
+    unfit = find_mismatches(wanted, values)
+    if unfit and not allow_partial_restore:
+        raise CheckpointError(
+            f"Cannot warm-start from {source.path}:\n{format_changes(unfit)}\nTo skip these "
+            "variables, set default_init_from_checkpoint_fn.allow_partial_restore = True."
+        )
+    taken = {path: values[path] for path in wanted if path not in unfit}
+    if not taken:
+        raise CheckpointError(
+            f"Warm-starting from {source.path} would set no variable. The model's paths start "
+            f"with {list(variables)[:4]}, and the checkpoint's with {list(values)[:4]}."
+        )
+    assign_values(variables, taken)
+    skipped = {path: unfit.get(path, "filtered out") for path in variables if path not in taken}
+    if not skipped and not restore_preprocessor(model, contents):
+        _log.warning("The preprocessor of %s: %s", source.path, _UNUSED_STATISTICS)
+    _log.info("Warm start: %d of %d variables from %s", len(taken), len(variables), source.path)
+    if changed := settings.find_adjustments(model, contents.metadata):
+        _log.info("%s", format_changes(changed))
+    for path, reason in skipped.items():
+        _log.info("  skipped %s: %s", path, reason)
+    if unused := [path for path in values if path not in variables]:
+        _log.info("  not in the model: %s", ", ".join(unused))
+    return skipped

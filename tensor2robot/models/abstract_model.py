@@ -1,37 +1,54 @@
 """The model contract."""
 
 import abc
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gin
 import tensorflow as tf
 
+from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot._internal.settings import Recorded
-from tensor2robot.models import compilation, optimizers, steps
+from tensor2robot.models import compilation, optimizers
+from tensor2robot.models.losses import recorded_means
 from tensor2robot.models.pure_model import PureModel
-from tensor2robot.models.results import Gradients, GradientsFn
+from tensor2robot.models.results import (
+    Gradients,
+    GradientsFn,
+    choose_gradients,
+    scalars_of,
+    split_by_terms,
+)
 from tensor2robot.models.types import Batch, Outputs, Params
 from tensor2robot.preprocessors import AbstractPreprocessor, NoOpPreprocessor
 from tensor2robot.specs import Description, EpisodeWindow
-
-_DROPPED_METHODS = (
-    "create_optimizer",
-    "create_train_op",
-    "get_eval_hooks",
-    "host_call_fn",
-    "maybe_init_from_checkpoint",
-    "scaffold_fn",
-)
 
 
 @gin.configurable
 class AbstractT2RModel(Recorded, abc.ABC):
     """A model: its specs, a network, a forward function and a loss.
 
-    A subclass writes the methods of the first group below. `mode` is "train", "eval" or "infer".
-    `pure` runs them with given weights, and trainers call the last group.
+    A subclass writes the methods of the first group below. `pure` runs them with given weights, and
+    trainers call the last group. In all of them, `features` and `labels` are a preprocessed batch,
+    `mode` is "train", "eval" or "infer", `params` holds flags of the pass such as `is_inner_loop`,
+    and `config`, which TF1 models take, is None.
+
+    >>> import keras
+    >>> from tensor2robot import ExtendedTensorSpec, TensorSpecStruct
+    >>> class Reach(AbstractT2RModel):
+    ...     def get_feature_specification(self, mode):
+    ...         return TensorSpecStruct(state=ExtendedTensorSpec((7,), tf.float32))
+    ...     def get_label_specification(self, mode):
+    ...         return TensorSpecStruct(action=ExtendedTensorSpec((2,), tf.float32))
+    ...     def create_network(self):
+    ...         return keras.layers.Dense(2)
+    ...     def inference_network_fn(self, features, labels, mode, config, params):
+    ...         return {"action": self.network(features.state)}
+    ...     def model_train_fn(self, features, labels, outputs, mode, config, params):
+    ...         return tf.reduce_mean(tf.square(outputs["action"] - labels.action))
+    >>> Reach().predict_fn({"state": tf.zeros([1, 7])})["action"].numpy().tolist()
+    [[0.0, 0.0]]
 
     Args:
       preprocessor_cls: Called with the two spec methods. None: `default_preprocessor_cls`.
@@ -72,12 +89,6 @@ class AbstractT2RModel(Recorded, abc.ABC):
         self.label_ranges: dict[str, list[list[float]]] = {}
         self._preprocessor: AbstractPreprocessor | None = None
         self._pure_by_graph: dict[tf.Graph | None, PureModel] = {}
-        if ignored := [name for name in _DROPPED_METHODS if hasattr(type(self), name)]:
-            warnings.warn(
-                f"{type(self).__name__} defines {ignored}, which only the TF1 library called. "
-                "docs/migrating.md says what replaces each.",
-                stacklevel=2,
-            )
 
     # What a subclass writes.
 
@@ -97,18 +108,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
     def inference_network_fn(
         self, features: Batch, labels: Batch, mode: str, config: Any = None, params: Params = None
     ) -> Outputs:
-        """Runs the network.
-
-        Args:
-          features: A preprocessed batch.
-          labels: Its labels, or None when predicting.
-          mode: "train", "eval" or "infer".
-          config: Always None. TF1 models take it.
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-
-        Returns:
-          Tensors by name.
-        """
+        """Runs the network, and returns tensors by name. `labels` is None when predicting."""
 
     @abc.abstractmethod
     def model_train_fn(
@@ -120,19 +120,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> Any:
-        """Computes the loss.
-
-        Args:
-          features: A preprocessed batch.
-          labels: Its labels.
-          inference_outputs: From `inference_network_fn`.
-          mode: "train", "eval" or "infer".
-          config: Always None. TF1 models take it.
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-
-        Returns:
-          The batch's mean loss, or (loss, train_outputs). Scalar outputs are logged.
-        """
+        """Returns the batch's mean loss, or (loss, train_outputs). Scalar outputs are logged."""
 
     def model_eval_fn(
         self,
@@ -145,21 +133,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> Mapping[str, Any] | None:
-        """Computes metrics beside the loss.
-
-        Args:
-          features: A preprocessed batch.
-          labels: Its labels.
-          inference_outputs: From `inference_network_fn`.
-          train_loss: From `model_train_fn`.
-          train_outputs: From `model_train_fn`, or None.
-          mode: "train", "eval" or "infer".
-          config: Always None. TF1 models take it.
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-
-        Returns:
-          Metrics by name: each a mean over the batch, or a `Mean`.
-        """
+        """Returns metrics beside the loss, by name: each a mean over the batch, or a `Mean`."""
         return None
 
     def add_summaries(
@@ -173,18 +147,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> None:
-        """Calls `tf.summary` functions. Runs only at the steps where summaries are written.
-
-        Args:
-          features: A preprocessed batch.
-          labels: Its labels.
-          inference_outputs: From `inference_network_fn`.
-          train_loss: From `model_train_fn`.
-          train_outputs: From `model_train_fn`, or None.
-          mode: "train", "eval" or "infer".
-          config: Always None. TF1 models take it.
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-        """
+        """Calls `tf.summary` functions. Runs only at the steps where summaries are written."""
 
     def create_export_outputs_fn(
         self,
@@ -194,18 +157,7 @@ class AbstractT2RModel(Recorded, abc.ABC):
         config: Any = None,
         params: Params = None,
     ) -> Outputs:
-        """Chooses among the outputs.
-
-        Args:
-          features: A preprocessed batch.
-          inference_outputs: From `inference_network_fn`.
-          mode: Always "infer".
-          config: Always None. TF1 models take it.
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-
-        Returns:
-          What an export returns: by default, every output.
-        """
+        """Chooses what an export returns: by default, every output."""
         return inference_outputs
 
     @property
@@ -298,15 +250,49 @@ class AbstractT2RModel(Recorded, abc.ABC):
 
     def compute_gradients(self, features: Batch, labels: Batch) -> Gradients:
         """Returns the training loss of `features` and `labels`, and its gradients."""
-        return steps.gradients(self.pure, features, labels)
+        pure = self.pure
+        variables = {
+            p: compat.tf_variable(v) for p, v in pure.model.named_trainable_variables.items()
+        }
+        batch, choose = pure.check(features, labels, "train"), pure.model.gradients_fn
+        tape = tf.GradientTape(persistent=choose is not None)
+        with tape, randomness.fold_scope(randomness.replica_index()):
+            forward = pure.apply(*batch, "train")
+            loss = pure.total_loss(forward)
+        pure.refuse_unknown_variables(tape)
+        found = choose_gradients(choose, tape, loss, forward.train_outputs, variables)
+        return Gradients(loss, found, pure.moving_average_updates(forward.statistics))
 
     def compute_metrics(self, features: Batch, labels: Batch) -> dict[str, Any]:
         """Returns `loss` and the results of `model_eval_fn` on `features` and `labels`."""
-        return steps.metrics(self.pure, features, labels)
+        pure = self.pure
+        features, labels = pure.check(features, labels, "eval")
+        tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
+        with tape, recorded_means(tape) as means:
+            forward = pure.apply(features, labels, "eval")
+            own = pure.model.model_eval_fn(
+                features,
+                labels,
+                forward.outputs,
+                forward.loss,
+                forward.train_outputs,
+                "eval",
+                None,
+                {},
+            )
+            values = {"loss": pure.total_loss(forward), **(own or {})}
+        size = tf.shape(next(x for x in tf.nest.flatten(features) if x is not None))[0]
+        return {name: split_by_terms(value, size, tape, means) for name, value in values.items()}
 
     def compute_summaries(self, features: Batch, labels: Batch) -> dict[str, tf.Tensor]:
         """Runs `add_summaries` on `features` and `labels`, and returns more tensors to log."""
-        return steps.summaries(self.pure, features, labels)
+        pure = self.pure
+        batch, params = pure.check(features, labels, "train"), {"use_summaries": True}
+        forward = pure.apply(*batch, "train", params)
+        pure.model.add_summaries(
+            *batch, forward.outputs, forward.loss, forward.train_outputs, "train", None, params
+        )
+        return scalars_of(forward.train_outputs)
 
     def predict_fn(self, features: Batch) -> Outputs:
         """Returns an export's answer to `features`, before the preprocessor's `postprocess`."""
@@ -322,6 +308,12 @@ class AbstractT2RModel(Recorded, abc.ABC):
             return True, "there is an accelerator"
         op = self.pure.op_that_avoids_xla()
         return op is None, f"the network has {op} ops" if op else "the network is dense"
+
+
+def list_models(model: AbstractT2RModel) -> list[AbstractT2RModel]:
+    """A model, and those that it wraps."""
+    wrapped = [value for value in vars(model).values() if isinstance(value, AbstractT2RModel)]
+    return [model, *(found for inner in wrapped for found in list_models(inner))]
 
 
 def _outer_graph() -> tf.Graph | None:

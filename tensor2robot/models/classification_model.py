@@ -50,16 +50,7 @@ class ClassificationModel(AbstractT2RModel):
         return TensorSpecStruct(state=state_params)
 
     def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        """Runs the network.
-
-        Args:
-          features: A preprocessed batch.
-          mode: "train", "eval" or "infer".
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-
-        Returns:
-          A dict with the probabilities `a_predicted`.
-        """
+        """Runs the network, and returns a dict with the probabilities `a_predicted`."""
         return {"a_predicted": self.network(features.state, training=mode == "train")}
 
     def loss_fn(self, labels: Any, inference_outputs: Outputs) -> tf.Tensor:

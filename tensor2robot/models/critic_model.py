@@ -46,16 +46,7 @@ class CriticModel(AbstractT2RModel):
 
     @abc.abstractmethod
     def q_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        """Scores actions.
-
-        Args:
-          features: A preprocessed batch, with `state` and `action`.
-          mode: "train", "eval" or "infer".
-          params: Flags of the pass, such as `is_inner_loop`. None or a dict.
-
-        Returns:
-          A dict with `q_predicted`.
-        """
+        """Scores `features.action` in `features.state`, and returns a dict with `q_predicted`."""
 
     def get_feature_specification(self, mode: str) -> TensorSpecStruct:
         action = self.get_action_specification()

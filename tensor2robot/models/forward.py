@@ -81,18 +81,16 @@ def _check_batch_norm(path: str, layer: Any) -> None:
     for option in ("renorm", "synchronized", "virtual_batch_size"):
         if getattr(layer, option, None):
             raise ConfigError(f"{path}: batch norm with {option} is not supported; leave it unset")
+    if type(layer).call.__module__.partition(".")[0] not in ("keras", "tf_keras"):
+        raise ConfigError(
+            f"{path}: batch norm is computed as a pure function, so {type(layer).__name__}.call "
+            "would never run. Make it a layer that holds a BatchNormalization, not a subclass."
+        )
 
 
-def own_copies(*structures: Any) -> list[Any]:
+def copy_containers(*structures: Any) -> list[Any]:
     """New containers of the same tensors, so that a method which assigns to them harms no other."""
     return [map_with_paths(lambda _, leaf: leaf, structure) for structure in structures]
-
-
-def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `function` with its Python control flow over tensors turned into graph ops."""
-    context = tf.__internal__.autograph.control_status_ctx()
-    enabled = type(context)(type(context.status).ENABLED)
-    return tf.__internal__.autograph.tf_convert(function, enabled)
 
 
 def call_with_accepted(function: Callable[..., Any], **arguments: Any) -> Any:
@@ -116,10 +114,10 @@ def call_network_fn(
         scope=function.__name__,
         reuse=tf.compat.v1.AUTO_REUSE,
     )
-    return checked_outputs(outputs, function.__qualname__, required)
+    return check_outputs(outputs, function.__qualname__, required)
 
 
-def checked_outputs(outputs: Any, source: str, required: str | None = None) -> dict[str, tf.Tensor]:
+def check_outputs(outputs: Any, source: str, required: str | None = None) -> dict[str, tf.Tensor]:
     """Returns a method's result as a dict, or says why it is not one."""
     if isinstance(outputs, tuple) and len(outputs) == 2 and isinstance(outputs[0], Mapping):
         outputs = outputs[0]  # TF1's (outputs, update_ops). The pass gathers the updates itself.
@@ -130,7 +128,7 @@ def checked_outputs(outputs: Any, source: str, required: str | None = None) -> d
     return outputs.copy() if isinstance(outputs, dict) else dict(outputs)
 
 
-def widened(outputs: dict[str, Any], weights: ModelWeights) -> dict[str, Any]:
+def widen_outputs(outputs: dict[str, Any], weights: ModelWeights) -> dict[str, Any]:
     """Under mixed precision, losses and exports still get float32."""
     layers = [layer for layer in weights.layers.values() if isinstance(layer, keras.layers.Layer)]
     if all(layer.compute_dtype == layer.variable_dtype for layer in layers):

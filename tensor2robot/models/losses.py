@@ -25,14 +25,13 @@ def recorded_means(tape: tf.GradientTape | None) -> Iterator[list[tuple[tf.Tenso
 
 
 def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
-    """Averages losses. An evaluation pools such means over its batches, whatever their size.
+    """Σ(weight · loss) / the number of non-zero weights, or 0 if there are none.
 
-    Args:
-      losses: Of any shape.
-      weights: They line up with the leading axes of `losses`. None: ones.
+    `weights` line up with the leading axes of `losses`. An evaluation pools such means over its
+    batches, whatever their size.
 
-    Returns:
-      Σ(weight · loss) / the number of non-zero weights, or 0 if there are none.
+    >>> float(weighted_mean(tf.constant([1.0, 3.0, 9.0]), [1, 1, 0]))
+    2.0
     """
     if weights is None:
         return tf.reduce_mean(losses)
@@ -51,7 +50,7 @@ def weighted_mean(losses: tf.Tensor, weights: Any = None) -> tf.Tensor:
     return mean
 
 
-def _aligned(labels: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _check_shapes(labels: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Refuses the [B] against [B, 1] mistake, which would broadcast into a wrong loss."""
     labels, predictions = tf.convert_to_tensor(labels), tf.convert_to_tensor(predictions)
     if not labels.shape.is_compatible_with(predictions.shape):
@@ -65,7 +64,7 @@ def _aligned(labels: tf.Tensor, predictions: tf.Tensor) -> tuple[tf.Tensor, tf.T
 @gin.configurable
 def mean_squared_error(labels: tf.Tensor, predictions: tf.Tensor, weights: Any = None) -> tf.Tensor:
     """Returns the `weighted_mean` of (`predictions` - `labels`)², by `weights`."""
-    labels, predictions = _aligned(labels, predictions)
+    labels, predictions = _check_shapes(labels, predictions)
     return weighted_mean(tf.square(predictions - labels), weights)
 
 
@@ -73,17 +72,7 @@ def mean_squared_error(labels: tf.Tensor, predictions: tf.Tensor, weights: Any =
 def log_loss(
     labels: tf.Tensor, predictions: tf.Tensor, weights: Any = None, epsilon: float = 1e-7
 ) -> tf.Tensor:
-    """The loss of a binary classifier.
-
-    Args:
-      labels: y, from 0 to 1.
-      predictions: Probabilities p, of the same shape.
-      weights: As in `weighted_mean`.
-      epsilon: ε.
-
-    Returns:
-      The `weighted_mean` of -y log(p + ε) - (1 - y) log(1 - p + ε).
-    """
-    y, p = _aligned(labels, predictions)
+    """The `weighted_mean` of -y log(p + ε) - (1 - y) log(1 - p + ε), for probabilities p."""
+    y, p = _check_shapes(labels, predictions)
     losses = -y * tf.math.log(p + epsilon) - (1 - y) * tf.math.log(1 - p + epsilon)
     return weighted_mean(losses, weights)

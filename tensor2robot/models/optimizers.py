@@ -2,7 +2,8 @@
 
 A model's `create_optimizer_fn` is any function that returns a Keras optimizer. Those here work on
 both engines. Wherever they take a learning rate, it may be a number, a Keras schedule, or a
-function of no arguments that returns either.
+function of no arguments that returns either. `global_clipnorm` scales the gradients down to at most
+that joint norm.
 """
 
 import dataclasses
@@ -18,18 +19,6 @@ import tensorflow as tf
 
 from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
-
-__all__ = [
-    "create_adam_optimizer",
-    "create_constant_learning_rate",
-    "create_exp_decaying_learning_rate",
-    "create_gradient_descent_optimizer",
-    "create_momentum_optimizer",
-    "create_moving_average_optimizer",
-    "default_create_optimizer_fn",
-    "exponential_decay",
-    "piecewise_linear",
-]
 
 _Schedule: Any = keras.optimizers.schedules.LearningRateSchedule
 
@@ -57,17 +46,6 @@ def piecewise_linear(
 
     >>> float(piecewise_linear([0, 100], [0.0, 1.0])(25))
     0.25
-
-    Args:
-      boundaries: Rising steps.
-      values: The value at each.
-      name: Of the op.
-
-    Returns:
-      A Keras schedule.
-
-    Raises:
-      ConfigError: If the boundaries do not rise, or are not as many as the values.
     """
     if len(boundaries) != len(values) or not len(values):
         raise ConfigError(
@@ -86,20 +64,7 @@ def exponential_decay(
     decay_rate: float = 0.9,
     staircase: bool = True,
 ) -> Any:
-    """The schedule initial_value · decay_rate^(step / decay_steps).
-
-    Args:
-      initial_value: At step 0.
-      decay_steps: The steps in which it falls by `decay_rate`.
-      decay_rate: The factor.
-      staircase: Whether to floor the power, so that it falls in jumps.
-
-    Returns:
-      A Keras schedule.
-
-    Raises:
-      ConfigError: If `decay_steps` is not positive.
-    """
+    """initial_value · decay_rate^(step / decay_steps). `staircase` floors the power."""
     if decay_steps <= 0:
         raise ConfigError(f"decay_steps: expected a positive number, found {decay_steps}")
     schedules = keras.optimizers.schedules
@@ -119,17 +84,7 @@ def create_exp_decaying_learning_rate(
     decay_rate: float = 0.9,
     staircase: bool = True,
 ) -> Any:
-    """A learning rate that follows `exponential_decay`.
-
-    Args:
-      initial_learning_rate: At step 0.
-      decay_steps: The steps in which it falls by `decay_rate`.
-      decay_rate: The factor.
-      staircase: Whether to floor the power, so that it falls in jumps.
-
-    Returns:
-      A Keras schedule.
-    """
+    """A learning rate that follows `exponential_decay`."""
     return exponential_decay(initial_learning_rate, decay_steps, decay_rate, staircase)
 
 
@@ -153,12 +108,7 @@ def _create(kind: str, rate: Any, global_clipnorm: float | None, **options: Any)
 def default_create_optimizer_fn(
     learning_rate: Any = 1e-4, global_clipnorm: float | None = None
 ) -> Any:
-    """Returns an Adam optimizer.
-
-    Args:
-      learning_rate: A number, a Keras schedule, or a function that returns either.
-      global_clipnorm: If set, gradients are scaled down to at most this joint norm.
-    """
+    """Returns an Adam optimizer."""
     return _create("Adam", learning_rate, global_clipnorm, epsilon=1e-8)
 
 
@@ -170,15 +120,7 @@ def create_adam_optimizer(
     epsilon: float = 1e-8,
     global_clipnorm: float | None = None,
 ) -> Callable[[], Any]:
-    """Returns a `create_optimizer_fn` for Adam.
-
-    Args:
-      learning_rate_fn: A number, a Keras schedule, or a function that returns either.
-      beta1: The decay of the gradients' moving average.
-      beta2: That of their squares'.
-      epsilon: Added to the denominator.
-      global_clipnorm: If set, gradients are scaled down to at most this joint norm.
-    """
+    """Returns a `create_optimizer_fn` for Adam."""
     options = {"beta_1": beta1, "beta_2": beta2, "epsilon": epsilon}
     return lambda: _create("Adam", learning_rate_fn, global_clipnorm, **options)
 
@@ -187,12 +129,7 @@ def create_adam_optimizer(
 def create_gradient_descent_optimizer(
     learning_rate_fn: Any = create_constant_learning_rate, global_clipnorm: float | None = None
 ) -> Callable[[], Any]:
-    """Returns a `create_optimizer_fn` for plain gradient descent.
-
-    Args:
-      learning_rate_fn: A number, a Keras schedule, or a function that returns either.
-      global_clipnorm: If set, gradients are scaled down to at most this joint norm.
-    """
+    """Returns a `create_optimizer_fn` for plain gradient descent."""
     return lambda: _create("SGD", learning_rate_fn, global_clipnorm)
 
 
@@ -202,13 +139,7 @@ def create_momentum_optimizer(
     momentum: float = 0.9,
     global_clipnorm: float | None = None,
 ) -> Callable[[], Any]:
-    """Returns a `create_optimizer_fn` for gradient descent with momentum.
-
-    Args:
-      learning_rate_fn: A number, a Keras schedule, or a function that returns either.
-      momentum: The share of the last update that the next one keeps.
-      global_clipnorm: If set, gradients are scaled down to at most this joint norm.
-    """
+    """Returns a `create_optimizer_fn` for gradient descent with momentum."""
     return lambda: _create("SGD", learning_rate_fn, global_clipnorm, momentum=float(momentum))
 
 
@@ -230,18 +161,9 @@ class Optimization:
 def create_moving_average_optimizer(optimizer: Any, average_decay: float = 0.999) -> Optimization:
     """Has the trainer keep moving averages of the weights, for evaluation and export.
 
-    A model's `use_avg_model_params` calls this. The decay at step t is at most (1 + t) / (10 + t),
-    so that a short run's averages forget the initial weights.
-
-    Args:
-      optimizer: A Keras optimizer.
-      average_decay: The share of an average that each step keeps.
-
-    Returns:
-      What a `create_optimizer_fn` may return in place of `optimizer`.
-
-    Raises:
-      ConfigError: If the decay is not at least 0 and below 1.
+    A `create_optimizer_fn` may return this in place of `optimizer`, and `use_avg_model_params`
+    calls it. The decay at step t is at most (1 + t) / (10 + t), so that a short run's averages
+    forget the initial weights.
     """
     if not 0 <= average_decay < 1:
         raise ConfigError(f"average_decay: expected at least 0 and below 1, found {average_decay}")

@@ -1,5 +1,8 @@
 """A model as a function of its weights."""
 
+import contextlib
+import threading
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -7,17 +10,18 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot._internal import compat
-from tensor2robot.models import compilation, portable
+from tensor2robot._internal.text import shorten_list
+from tensor2robot.errors import ConfigError
+from tensor2robot.models import compilation
 from tensor2robot.models.batch_norm import BatchStatistics, layer_of, moving_average_updates
 from tensor2robot.models.forward import (
     Forward,
     LayerHook,
+    check_outputs,
     checked_loss,
-    checked_outputs,
-    own_copies,
+    copy_containers,
     pure_layers,
-    widened,
-    with_autograph,
+    widen_outputs,
 )
 from tensor2robot.models.results import add_losses
 from tensor2robot.models.types import Batch, Outputs, Params, Weights
@@ -79,14 +83,7 @@ class PureModel:
         return {p: v for p, v in self._weights.variables.items() if self._weights.is_trainable(p)}
 
     def read(self, paths: Iterable[str] | None = None) -> Weights:
-        """Reads variables. Gradients flow back to them.
-
-        Args:
-          paths: Which ones. None: the trainable ones.
-
-        Returns:
-          Their present values, by path.
-        """
+        """The values of some variables, or of the trainable ones. Gradients flow back to them."""
         variables = self.variables
         chosen = self.trainable_variables if paths is None else paths
         return {path: tf.convert_to_tensor(compat.tf_variable(variables[path])) for path in chosen}
@@ -94,8 +91,7 @@ class PureModel:
     def create_variables(self, params: Params = None) -> None:
         """Runs the model on made-up data, so that its layers build. `model.build` calls it.
 
-        Args:
-          params: Those that later passes will get, if the model builds other layers for them.
+        Give the `params` of later passes, if the model builds other layers for them.
         """
         for mode in ("eval", "train", "train"):
             known = len(self._weights.variables)
@@ -109,23 +105,14 @@ class PureModel:
     # Batches.
 
     def check(self, features: Batch, labels: Batch, mode: str) -> tuple[Batch, Batch]:
-        """Checks a batch against the model's specs.
+        """Returns a batch in the containers that the model's methods take, or raises `SpecError`.
 
-        Args:
-          features: Flat or nested. Values that travelled to a device as bfloat16 are widened again.
-          labels: Likewise, or None.
-          mode: "train", "eval" or "infer".
-
-        Returns:
-          The features and labels, in the containers that the model's methods take.
-
-        Raises:
-          SpecError: If a key, shape or dtype does not match.
+        It may be flat or nested. Values that travelled to a device as bfloat16 are widened again.
         """
 
         def check(specs: Any, batch: Batch, what: str) -> Batch:
             where = f"{type(self.model).__name__}'s {what}"
-            return None if batch is None else self._pack(specs, _unnarrowed(specs, batch), where)
+            return None if batch is None else self._pack(specs, _widen_batch(specs, batch), where)
 
         return (
             check(self.model.get_feature_specification(mode), features, "features"),
@@ -136,16 +123,7 @@ class PureModel:
         return pack_batch(specs, batch, what)
 
     def example(self, mode: str, size: int = 2, length: int = 16) -> tuple[Batch, Batch]:
-        """Makes a batch of zeros.
-
-        Args:
-          mode: Whose specs it follows.
-          size: The number of samples.
-          length: Of sequences. The default is long enough for temporal convolutions.
-
-        Returns:
-          The checked features and labels.
-        """
+        """A checked batch of zeros. The default `length` is enough for temporal convolutions."""
 
         def batch(specs: Any) -> Batch:
             values = make_constant_numpy(add_sequence_length_specs(specs), 0, size, length)
@@ -199,18 +177,7 @@ class PureModel:
     def loss(
         self, features: Batch, labels: Batch, outputs: Outputs, mode: str, params: Params = None
     ) -> Forward:
-        """Runs the loss alone.
-
-        Args:
-          features: From `check`.
-          labels: From `check`.
-          outputs: Of the forward function, or what a learner made of them.
-          mode: "train", "eval" or "infer".
-          params: For the model's loss.
-
-        Returns:
-          A pass with those outputs and their loss, without regularisers.
-        """
+        """Runs the loss alone, without regularisers, on a pass's or a learner's `outputs`."""
         return self._run(features, labels, outputs, mode, params, None, True, (None, None), None)
 
     def _run(
@@ -226,85 +193,75 @@ class PureModel:
         hooks: Mapping[str, LayerHook] | None,
     ) -> Forward:
         model, name = self.model, type(self.model).__name__
-        trains_on_cpu = mode == "train" and not compilation.has_accelerator()
-        swaps = portable.swaps(self._weights.layers.values(), mode, adapts=weights is not None)
+        has_accelerator = compilation.has_accelerator()
+        trains_on_cpu = mode == "train" and not has_accelerator
+        layers, adapts = self._weights.layers.values(), weights is not None
 
         def run(convert: Callable[[Any], Any]) -> Forward:
             infer, train = convert(model.inference_network_fn), convert(model.model_train_fn)
             statistics = BatchStatistics(*batch_norm)
             pure = pure_layers(self._weights, weights or {}, statistics, hooks or {}, trains_on_cpu)
+            swaps = compat.portable_swaps(layers, mode == "infer", adapts, has_accelerator)
             with compat.swapped(swaps), pure as layer_losses:
                 done = Forward(outputs or {}, statistics.recorded, layer_losses)
                 if outputs is None:
-                    result = infer(*own_copies(features, labels), mode, None, dict(params or {}))
-                    result = checked_outputs(result, f"{name}.inference_network_fn")
-                    done.outputs = widened(result, self._weights)
+                    result = infer(
+                        *copy_containers(features, labels), mode, None, dict(params or {})
+                    )
+                    result = check_outputs(result, f"{name}.inference_network_fn")
+                    done.outputs = widen_outputs(result, self._weights)
                 if with_loss:
                     self._weights.tf1.start_loss(after_inference=outputs is None)
-                    arguments = own_copies(features, labels, done.outputs)
+                    arguments = copy_containers(features, labels, done.outputs)
                     result = train(*arguments, mode, None, dict(params or {}))
                     done.loss, done.train_outputs = checked_loss(result, f"{name}.model_train_fn")
             return done
 
-        try:
-            return run(lambda method: method)
-        except tf.errors.OperatorNotAllowedInGraphError:
-            return run(with_autograph)  # Slow to trace, so only for the code that needs it.
+        with _hold_layers(self):
+            try:
+                return run(lambda method: method)
+            except tf.errors.OperatorNotAllowedInGraphError:
+                return run(compat.with_autograph)  # Slow to trace, so only for code that needs it.
 
     # What follows from a pass.
 
     def export_outputs(self, features: Batch, outputs: Outputs) -> Outputs:
-        """Chooses among a pass's outputs.
-
-        Args:
-          features: Of the pass.
-          outputs: Of the pass.
-
-        Returns:
-          What an export returns, before the preprocessor's `postprocess`.
-        """
+        """What an export returns of a pass's outputs, before the preprocessor's `postprocess`."""
         exported = self.model.create_export_outputs_fn(features, outputs, "infer", None, {})
-        return checked_outputs(exported, f"{type(self.model).__name__}.create_export_outputs_fn")
+        return check_outputs(exported, f"{type(self.model).__name__}.create_export_outputs_fn")
 
     def penalties(self) -> list[tf.Tensor]:
         """Returns the losses that the weights' regularisers give."""
         return self._weights.penalties()
 
     def total_loss(self, forward: Forward) -> tf.Tensor:
-        """Adds the regularisers to a loss.
-
-        Args:
-          forward: A pass with a loss.
-
-        Returns:
-          What training minimises.
-        """
+        """What training minimises: a pass's loss, with the regularisers'."""
         return add_losses(forward.loss, forward.layer_losses + self.penalties())
 
     def moving_average_updates(self, statistics: Mapping[str, tf.Tensor]) -> Weights:
-        """Moves batch norm's averages, without assigning them.
-
-        Args:
-          statistics: Of a pass.
-
-        Returns:
-          The new value of each moving average, by path.
-        """
+        """The next value of each moving average, by path, after a pass with these statistics."""
         weights = self._weights
 
         def momentum(path: str) -> float:
             is_keras = path in weights.layers
-            return float(weights.layers[path].momentum if is_keras else weights.tf1.momentum(path))
+            return float(weights.layers[path].momentum if is_keras else weights.tf1.momenta[path])
 
         return moving_average_updates(statistics, weights.variables, momentum)
 
-    def warn_of_strays(self, tape: tf.GradientTape) -> None:
-        """Warns of trainable variables that a pass read, but that are not among `variables`.
+    def refuse_unknown_variables(self, tape: tf.GradientTape) -> None:
+        """Raises if the pass on `tape` read trainable variables that are not among `variables`."""
+        variables = [*self._weights.variables.values(), *self.variables.values()]
+        known = set().union(*map(compat.references, variables))
+        if unknown := [
+            v.name for v in tape.watched_variables() if not compat.references(v) & known
+        ]:
+            raise ConfigError(
+                f"{type(self.model).__name__} reads {shorten_list(unknown)}, which would be "
+                "neither trained nor checkpointed. Return their layers from create_network, in "
+                "lists and dicts if need be, with trainable=False for any that must not change."
+            )
 
-        Args:
-          tape: One that recorded the pass.
-        """
-        self._weights.warn_of_strays(tape.watched_variables(), self.variables.values())
+    warn_of_strays = refuse_unknown_variables
 
     def op_that_avoids_xla(self) -> str | None:
         """Returns an op of a training pass that is better off without XLA on a CPU, if any."""
@@ -313,7 +270,19 @@ class PureModel:
         )
 
 
-def _unnarrowed(specs: Any, batch: Batch) -> Batch:
+_locks: "weakref.WeakKeyDictionary[PureModel, Any]" = weakref.WeakKeyDictionary()
+
+
+def _hold_layers(pure: PureModel) -> contextlib.AbstractContextManager[Any]:
+    """A pass swaps its layers' attributes, so one model's passes in two threads take turns."""
+    if (
+        tf.distribute.has_strategy()
+    ):  # Its replicas take turns already, and may wait for each other.
+        return contextlib.nullcontext()
+    return _locks.setdefault(pure, threading.RLock())
+
+
+def _widen_batch(specs: Any, batch: Batch) -> Batch:
     flat = flatten_spec_structure(batch)
     narrow = [k for k, v in flat.items() if tf.is_tensor(v) and v.dtype == tf.bfloat16]
     if not narrow:

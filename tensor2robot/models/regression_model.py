@@ -37,32 +37,16 @@ class RegressionModel(AbstractT2RModel):
         return TensorSpecStruct(state=state_params)
 
     def a_func(self, features: Any, mode: str, params: Params = None) -> Outputs:
-        """Runs the network. An override may also declare `config`, and TF1's `scope` and `reuse`.
+        """Runs the network, and returns a dict with `inference_output`.
 
-        Args:
-          features: A checked batch.
-          mode: "train", "eval" or "infer".
-          params: What the trainer or a wrapper passed.
-
-        Returns:
-          A dict with `inference_output`.
+        An override may also declare `config`, and TF1's `scope` and `reuse`.
         """
         return {"inference_output": self.network(features.state, training=mode == "train")}
 
     def loss_fn(
         self, labels: Any, inference_outputs: Outputs, mode: str, params: Params = None
     ) -> Any:
-        """Scores a batch.
-
-        Args:
-          labels: A checked batch.
-          inference_outputs: What `a_func` returned.
-          mode: "train", "eval" or "infer".
-          params: What the trainer or a wrapper passed.
-
-        Returns:
-          The mean loss, or (loss, train_outputs).
-        """
+        """Returns the mean loss of `a_func`'s outputs, or (loss, train_outputs)."""
         return mean_squared_error(labels.target, inference_outputs["inference_output"])
 
     def inference_network_fn(

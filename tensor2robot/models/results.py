@@ -66,7 +66,7 @@ def dense_gradients(tape: tf.GradientTape, loss: tf.Tensor, sources: list[Any]) 
     ]
 
 
-def chosen_gradients(
+def choose_gradients(
     choose: GradientsFn | None,
     tape: tf.GradientTape,
     loss: tf.Tensor,
@@ -91,6 +91,26 @@ def as_mean(value: Any, count: Any) -> Any:
         return value
     count = tf.cast(count, tf.float32)
     return Mean(tf.reduce_mean(tf.cast(value, tf.float32)) * count, count)
+
+
+def split_by_terms(
+    value: Any, size: tf.Tensor, tape: tf.GradientTape, means: list[tuple[tf.Tensor, tf.Tensor]]
+) -> Any:
+    """A metric in which each weighted mean counts by its own weights, and not by the batch's size.
+
+    The slope of the metric in each mean tells that mean's share of it.
+    """
+    whole = as_mean(value, size)
+    if not (means and tf.is_tensor(value) and value.dtype.is_floating and value.shape.rank == 0):
+        return whole
+    slopes = tape.gradient(value, [mean for mean, _ in means])
+    terms: list[Mean] = []
+    for slope, (mean, count) in zip(slopes, means, strict=True):
+        if slope is not None:
+            share = tf.math.multiply_no_nan(slope, mean)
+            terms.append(as_mean(share, count))
+            value -= tf.cast(share, value.dtype)
+    return SumOfMeans(whole, [as_mean(value, size), *terms]) if terms else whole
 
 
 def scalars_of(train_outputs: Any) -> dict[str, tf.Tensor]:

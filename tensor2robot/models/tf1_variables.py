@@ -7,20 +7,30 @@ given other weights, as MAML's inner loop needs.
 import contextlib
 import contextvars
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import variable_scope
 
 from tensor2robot import randomness
+from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.models.batch_norm import BatchStatistics
 
 _open_pass: contextvars.ContextVar[tuple["VariableStore", BatchStatistics] | None]
 _open_pass = contextvars.ContextVar("the open pass", default=None)
-_routed_packages: set[str] = set()
+_step: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("the step", default=None)
+_routed_classes: set[type] = set()
+
+
+@contextlib.contextmanager
+def provide_global_step(step: tf.Tensor) -> Iterator[None]:
+    """Inside, `get_or_create_global_step()` gives `step`, as it does in an Estimator's graph."""
+    token = _step.set(step)
+    try:
+        yield
+    finally:
+        _step.reset(token)
 
 
 class VariableStore:
@@ -28,8 +38,9 @@ class VariableStore:
 
     def __init__(self) -> None:
         self.variables: dict[str, tf.Variable] = {}
-        self._regularizers: dict[str, Callable[[Any], Any]] = {}
-        self._momenta: dict[str, float] = {}
+        self.regularizers: dict[str, Callable[[Any], Any]] = {}
+        self.momenta: dict[str, float] = {}  # Of the batch-norm layers, by path.
+        self._scope_counts: dict[str, int] = {}
         self._scopes_of_inference: dict[str, int] = {}
 
     @contextlib.contextmanager
@@ -41,38 +52,32 @@ class VariableStore:
             return values.get(name, variable)
 
         _route_layers()
-        scopes = variable_scope.get_variable_scope_store()
-        outer = scopes.current_scope, scopes.variable_scopes_count
-        # With no scope counted yet, default names start again at `dense`.
-        scopes.current_scope = tf.compat.v1.VariableScope(False, custom_getter=getter)
-        scopes.variable_scopes_count = {}
         token = _open_pass.set((self, statistics))
+        outer_counts = self._scope_counts
         try:
-            yield
+            with compat.root_variable_scope(getter) as self._scope_counts:
+                yield
         finally:
+            self._scope_counts = outer_counts
             _open_pass.reset(token)
-            scopes.current_scope, scopes.variable_scopes_count = outer
 
     def start_loss(self, after_inference: bool) -> None:
         """Gives a loss's layers the same default names, whether or not the network ran first."""
-        scopes = variable_scope.get_variable_scope_store()
         if after_inference:
-            self._scopes_of_inference = dict(scopes.variable_scopes_count)
+            self._scopes_of_inference = dict(self._scope_counts)
         else:
-            scopes.variable_scopes_count = dict(self._scopes_of_inference)
+            self._scope_counts.update(self._scopes_of_inference)
 
     def penalties(self) -> list[tf.Tensor]:
         """The losses that the variables' regularisers give."""
-        losses = [penalty(self.variables[name]) for name, penalty in self._regularizers.items()]
+        losses = [penalty(self.variables[name]) for name, penalty in self.regularizers.items()]
         return [loss for loss in losses if loss is not None]
-
-    def momentum(self, path: str) -> float:
-        """The decay of a batch-norm layer's moving averages."""
-        return self._momenta[path]
 
     def _get(self, name: str, options: dict[str, Any]) -> tf.Variable:
         if tf.compat.v1.GraphKeys.GLOBAL_STEP in (options.get("collections") or ()):
-            # Outside an Estimator's graph there is no step, and it must not become a weight.
+            if (step := _step.get()) is not None:
+                return step
+            # Outside training there is no step, and it must not become a weight.
             with tf.init_scope():
                 return tf.Variable(0, dtype=tf.int64, trainable=False)
         if name not in self.variables:
@@ -88,12 +93,11 @@ class VariableStore:
     def _create(self, name: str, options: dict[str, Any]) -> None:
         _route_layers()  # Their package may have loaded during this pass.
         if regularizer := options.get("regularizer"):
-            self._regularizers[name] = regularizer
+            self.regularizers[name] = regularizer
         unset = dict.fromkeys(("regularizer", "reuse", "partitioner", "caching_device"))
         with tf.init_scope():
-            # A store of its own, or two models in one graph would meet by name.
-            create = variable_scope._VariableStore().get_variable
-            self.variables[name] = create(name, **options | unset | {"use_resource": True})
+            options = options | unset | {"use_resource": True}
+            self.variables[name] = compat.create_scoped_variable(name, options)
 
 
 def _route_layers() -> None:
@@ -101,15 +105,12 @@ def _route_layers() -> None:
 
     They are made anew by each call, so there is no instance to swap attributes on.
     """
-    for package in ("keras.src.legacy_tf_layers", "tf_keras.src.legacy_tf_layers"):
-        modules = [sys.modules.get(f"{package}.{n}") for n in ("base", "core", "normalization")]
-        if package in _routed_packages or not all(modules):
-            continue
-        _routed_packages.add(package)
-        base, core, normalization = map(vars, modules)
-        _route(base["Layer"], "add_weight", _add_weight)
-        _route(core["Dropout"], "call", _dropout)
-        _route(normalization["BatchNormalization"], "call", _batch_norm)
+    for base, dropout, batch_norm in compat.find_legacy_layers():
+        if base not in _routed_classes:
+            _routed_classes.add(base)
+            _route(base, "add_weight", _add_weight)
+            _route(dropout, "call", _dropout)
+            _route(batch_norm, "call", _batch_norm)
 
 
 def _route(cls: type, name: str, in_pass: Callable[..., Any]) -> None:
@@ -130,7 +131,7 @@ def _add_weight(original: Any, layer: Any, name: str, *args: Any, **kwargs: Any)
     regularizer = kwargs.pop("regularizer", None)
     weight = original(layer, name, *args, **kwargs)
     if regularizer and (path := f"{layer.scope_name}/{name}") in store.variables:
-        store._regularizers[path] = regularizer
+        store.regularizers[path] = regularizer
     return weight
 
 
@@ -138,7 +139,10 @@ def _dropout(_: Any, layer: Any, inputs: tf.Tensor, training: Any = False) -> tf
     if not training:
         return inputs
     return tf.nn.experimental.stateless_dropout(
-        inputs, layer.rate, randomness.next_seed(), noise_shape=layer._get_noise_shape(inputs)
+        inputs,
+        layer.rate,
+        randomness.next_seed(),
+        noise_shape=compat.dropout_noise_shape(layer, inputs),
     )
 
 
@@ -147,7 +151,7 @@ def _batch_norm(
 ) -> tf.Tensor:
     store, statistics = _open_pass.get()  # type: ignore[misc]
     _refuse(layer, "renorm", "virtual_batch_size", "adjustment")
-    store._momenta[layer.scope_name] = layer.momentum
+    store.momenta[layer.scope_name] = layer.momentum
     return statistics.normalize(layer.scope_name, layer, inputs, training, mask)
 
 

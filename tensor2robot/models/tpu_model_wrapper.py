@@ -51,9 +51,6 @@ class TPUT2RModelWrapper(AbstractT2RModel):
       t2r_model: Any model, a `TaskModel` included. It also supplies the optimizer and the rest of
         the constructor's settings.
       train_in_bfloat16: Whether its Keras layers compute in bfloat16, on float32 weights.
-
-    Raises:
-      ConfigError: If `t2r_model` is no model, or is wrapped already.
     """
 
     def __init__(self, t2r_model: AbstractT2RModel, train_in_bfloat16: bool = False) -> None:

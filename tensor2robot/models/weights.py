@@ -10,8 +10,7 @@ A path joins the names on the way down from the network:
 import collections
 import contextlib
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -117,23 +116,10 @@ class ModelWeights:
         chain = (self.variables[path], *self._owners[path])
         return all(getattr(link, "trainable", True) for link in chain)
 
-    def warn_of_strays(self, read: Iterable[tf.Variable], also_known: Iterable[Any] = ()) -> None:
-        """Warns of trainable variables that a pass read but that have no path."""
-        known = set().union(*map(compat.references, [*self.variables.values(), *also_known]))
-        if strays := [v.name for v in read if not compat.references(v) & known]:
-            warnings.warn(
-                f"{type(self._model).__name__} reads {strays}, which will be neither trained nor "
-                "checkpointed. If they should be, return their layers from create_network, "
-                "directly or in lists and dicts.",
-                stacklevel=2,
-            )
-
     def penalties(self) -> list[tf.Tensor]:
         """The losses that weight regularisers give."""
-        layers = self.layers.values()
-        return [
-            p for layer in layers for p in compat.weight_penalties(layer)
-        ] + self.tf1.penalties()
+        own = [p for layer in self.layers.values() for p in compat.weight_penalties(layer)]
+        return own + self.tf1.penalties()
 
     @contextlib.contextmanager
     def substituted(self, values: Mapping[str, tf.Tensor]) -> Iterator[None]:

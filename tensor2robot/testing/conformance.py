@@ -1,6 +1,5 @@
 """Takes a model through everything that the rest of the package will ask of it."""
 
-import importlib
 import math
 import os
 import tempfile
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import list_checkpoints, restore_model
-from tensor2robot.checkpoints.bundle import read_checkpoint
+from tensor2robot.checkpoints.files import read_checkpoint
 from tensor2robot.checkpoints.model_state import read_values
 from tensor2robot.data import DefaultRandomInputGenerator
 from tensor2robot.errors import ConfigError
@@ -36,6 +35,10 @@ class RandomBatches(DefaultRandomInputGenerator):
         values = super()._values(shape, dtype, seed)
         return values % 2 if dtype in (tf.int32, tf.int64) else values
 
+    def draw(self, shape: list[int], dtype: tf.DType, number: int) -> tf.Tensor:
+        """One tensor of such values, which differs with `number`."""
+        return self._values(shape, dtype, tf.constant([self.batch_size, number]))
+
 
 def check_model(
     create_model: Callable[[], AbstractT2RModel],
@@ -56,9 +59,6 @@ def check_model(
       input_generator: For training and evaluation. None: random values.
       folder: Keeps the run and the export. None: they are deleted.
       tolerance: Between predictions, both absolute and relative.
-
-    Raises:
-      ConfigError: If `create_model` is a model, or `folder` holds a run already.
     """
     if isinstance(create_model, AbstractT2RModel):
         raise ConfigError(
@@ -76,7 +76,8 @@ def check_model(
         expected, found = (read_values(model.named_variables) for model in (trained, restored))
         _compare(expected, found, 0, "A new instance, restored from the checkpoint,")
         if engine == "estimator":
-            estimator = importlib.import_module("tensor2robot.training.estimator")
+            from tensor2robot.training import estimator
+
             version = estimator.export_saved_model(restored, model_dir, export_dir)
         else:
             version = export_model(restored, model_dir, export_dir)
@@ -109,11 +110,11 @@ def _check_predictions(model: AbstractT2RModel, predictor: Any, tolerance: float
 
 def _check_adapting(model: AbstractT2RModel, predictor: Any, tolerance: float) -> None:
     adapt = signatures.adapt_signature(model)
-    shown = _random_inputs(model, adapt.inputs, _SIZE)
-    state = {k: v for k, v in adapt.function(_tensors(shown)).items() if k.startswith(STATE)}
+    demonstrated = _random_inputs(model, adapt.inputs, _SIZE)
+    state = {k: v for k, v in adapt.function(_tensors(demonstrated)).items() if k.startswith(STATE)}
     act = signatures.act_signature(model, state)
     asked = _random_inputs(model, {k: v for k, v in act.inputs.items() if k not in state}, 2)
-    features, labels = (under(prefix, shown) for prefix in (FEATURES, LABELS))
+    features, labels = (under(prefix, demonstrated) for prefix in (FEATURES, LABELS))
     found = predictor.adapt(features, labels or None).predict(under(FEATURES, asked))
     expected = act.function(_tensors(asked) | state)
     _compare(expected, found, tolerance, "The export's prediction after adapting")
@@ -127,7 +128,7 @@ def _random_inputs(
         if key.removeprefix(FEATURES) in sentences:  # A signature takes its vector.
             spec = tf.TensorSpec(spec.shape[:-1], tf.string)
         shape = [batch_size, *(_SIZE if size is None else size for size in spec.shape[1:])]
-        values = RandomBatches()._values(shape, spec.dtype, tf.constant([batch_size, number]))
+        values = RandomBatches(batch_size).draw(shape, spec.dtype, number)
         is_length = key.endswith("_length") and key.removesuffix("_length") in specs
         inputs[key] = (tf.ones_like(values) * _SIZE if is_length else values).numpy()
     return inputs

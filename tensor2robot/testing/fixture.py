@@ -16,13 +16,15 @@ from tensor2robot.errors import DataError
 from tensor2robot.models import AbstractT2RModel, TPUT2RModelWrapper
 from tensor2robot.testing.conformance import RandomBatches
 from tensor2robot.training import GoldenValuesHookBuilder, predict_from_model, train_eval_model
-from tensor2robot.training.golden_values import FORMAT_VERSION
+from tensor2robot.training.hooks import FORMAT_VERSION
 
 _STEPS = _BATCH_SIZE = 2
 
 
 class T2RModelFixture:
     """Trains a model for two steps of two examples.
+
+    Its methods make the model as `getattr(module_name, model_name)(**kwargs)`.
 
     Args:
       test_case: If given, the runs are deleted when this test ends; if not, with the fixture.
@@ -46,50 +48,25 @@ class T2RModelFixture:
             gin.parse_config(extra_bindings)
 
     def random_train(self, module_name: ModuleType, model_name: str, **kwargs: Any) -> str:
-        """Trains and evaluates on random values.
-
-        Args:
-          module_name: The module that has the model's class.
-          model_name: The class's name.
-          **kwargs: For the class.
-
-        Returns:
-          The run's folder.
-        """
+        """Trains and evaluates on random values, and returns the run's folder."""
         return self.random_train_model(getattr(module_name, model_name)(**kwargs))
 
     def random_train_model(self, tf_model: AbstractT2RModel) -> str:
         """Trains and evaluates `tf_model` on random values, and returns the run's folder."""
-        return self._train(self._wrapped(tf_model), RandomBatches(_BATCH_SIZE))
+        return self._train(self._wrap(tf_model), RandomBatches(_BATCH_SIZE))
 
     def recordio_train(
         self, module_name: ModuleType, model_name: str, file_patterns: Any, **kwargs: Any
     ) -> str:
-        """Trains and evaluates on records.
-
-        Args:
-          module_name: The module that has the model's class.
-          model_name: The class's name.
-          file_patterns: Of the records.
-          **kwargs: For the class.
-
-        Returns:
-          The run's folder.
-        """
-        model = self._wrapped(getattr(module_name, model_name)(**kwargs))
+        """Trains and evaluates on records, and returns the run's folder."""
+        model = self._wrap(getattr(module_name, model_name)(**kwargs))
         return self._train(model, _records(file_patterns))
 
     def random_predict(
         self, module_name: ModuleType, model_name: str, **kwargs: Any
     ) -> dict[str, np.ndarray]:
-        """Returns the untrained model's predictions for a batch of random values.
-
-        Args:
-          module_name: The module that has the model's class.
-          model_name: The class's name.
-          **kwargs: For the class.
-        """
-        model = self._wrapped(getattr(module_name, model_name)(**kwargs))
+        """Returns the untrained model's predictions for a batch of random values."""
+        model = self._wrap(getattr(module_name, model_name)(**kwargs))
         data = RandomBatches(_BATCH_SIZE)
         model_dir = self._train(model, data, max_train_steps=0, input_generator_eval=None)
         (batch,) = predict_from_model(model, data, model_dir, False, self._engine)
@@ -104,21 +81,12 @@ class T2RModelFixture:
         generate_golden_data: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Trains on records, and compares `GoldenValuesHookBuilder`'s values to five decimals.
+        """Trains on records, and asserts `GoldenValuesHookBuilder`'s values to five decimals.
 
-        Args:
-          module_name: The module that has the model's class.
-          model_name: The class's name.
-          file_patterns: Of the records.
-          golden_data_filename: The `.npz` file of expected values. Initial weights differ between
-            Keras 2 and 3, so keep one for each.
-          generate_golden_data: Whether to write that file in place of reading it.
-          **kwargs: For the class.
-
-        Raises:
-          AssertionError: If the values differ from the file's.
+        With `generate_golden_data` it writes the `.npz` file in place of reading it. Initial
+        weights differ between Keras 2 and 3, so keep a file for each.
         """
-        model = self._wrapped(getattr(module_name, model_name)(**kwargs))
+        model = self._wrap(getattr(module_name, model_name)(**kwargs))
         hooks = [GoldenValuesHookBuilder()]
         model_dir = self._train(model, _records(file_patterns), train_hook_builders=hooks)
         with np.load(os.path.join(model_dir, "golden_values.npz")) as file:
@@ -133,7 +101,7 @@ class T2RModelFixture:
         for name, values in expected.items():
             np.testing.assert_almost_equal(found[name], values, decimal=5, err_msg=name)
 
-    def _wrapped(self, model: AbstractT2RModel) -> AbstractT2RModel:
+    def _wrap(self, model: AbstractT2RModel) -> AbstractT2RModel:
         return TPUT2RModelWrapper(model) if self._use_tpu else model
 
     def _train(self, model: AbstractT2RModel, data: Any, **options: Any) -> str:

@@ -1,4 +1,4 @@
-"""Hooks that keep exports of a run's latest and best checkpoints in `<model_dir>/export/<name>`."""
+"""Hooks that export a run's latest and best checkpoints, or export by the clock for robots."""
 
 import inspect
 import logging
@@ -9,20 +9,21 @@ from typing import Any
 
 import gin
 
-from tensor2robot._internal import fs, run_folder
+from tensor2robot._internal import fs
+from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import Checkpoint, list_checkpoints, save_model
 from tensor2robot.checkpoints.files import remove_files
 from tensor2robot.errors import ConfigError, ExportError, did_you_mean
 from tensor2robot.export import export_model
 from tensor2robot.export.formats import check_format
-from tensor2robot.export.versions import list_versions, prune_versions
+from tensor2robot.export.versions import list_versions, prune_versions, write_version
 from tensor2robot.predictors import describe_export
-from tensor2robot.training.hooks import Hook
+from tensor2robot.training.hooks import Every, Hook, HookBuilder
 from tensor2robot.training.job import Metrics
 from tensor2robot.training.model_dir import writing
 from tensor2robot.training.run import Run
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 
 # Takes the best metrics so far (None at first) and the present ones; says if those are better.
@@ -132,9 +133,6 @@ class BestExporter(Hook):
       valid_eval_name: The evaluation set to judge by. Needed only if there are several.
       exports_to_keep: None keeps all.
       format: As `export_model` takes.
-
-    Raises:
-      ConfigError: If `compare_fn` is not a function.
     """
 
     def __init__(
@@ -162,7 +160,6 @@ class BestExporter(Hook):
         self._folder, self._record = ExportFolder(path, self._keep, self._format), f"{path}.json"
         self._weights_dir = os.path.join(run.model_dir, f"checkpoint_{self._name}")
         self._best: Mapping[str, float] | None = None
-        self._scored_before = run_folder.evaluated_steps(run.model_dir)
         names, name = list(run.job.eval_generators), self._eval_name
         if not names:
             _log.warning("This job evaluates nothing, so it adds nothing to %s", path)
@@ -194,15 +191,9 @@ class BestExporter(Hook):
         step = fs.read_json(self._record, ExportError, _FORMAT_VERSION)["step"]
         if step == now.step:
             return run.metrics[name]
-        checkpoints = list_checkpoints(run.model_dir)
-        for kept in [*list_checkpoints(self._weights_dir), *checkpoints]:
+        for kept in [*list_checkpoints(self._weights_dir), *list_checkpoints(run.model_dir)]:
             if kept.step == step:
-                return run._score(name, kept)
-        # The first release kept no weights. Its score holds if another checkpoint's still does.
-        for other in [c for c in checkpoints if c.step in self._scored_before.get(name, ())][:1]:
-            then = run_folder.read_metrics(run.model_dir, name, other.step) or {}
-            if run_folder.same_metrics(then, run._score(name, other)):
-                return run_folder.read_metrics(run.model_dir, name, step)
+                return run.evaluator.score(name, kept)
         _log.warning(
             f"Step {step} in {self._folder.path} may have been chosen on other data, and its "
             "checkpoint is gone. The choice of the best starts anew."
@@ -218,16 +209,93 @@ def create_default_exporters(
     valid_eval_name: str | None = None,
     format: str = "savedmodel",
 ) -> list[Hook]:
-    """Returns exporters that fill `export/best` and `export/latest`: a `create_exporters_fn`.
-
-    Args:
-      t2r_model: The trainer passes it.
-      compare_fn: As `BestExporter` takes.
-      exports_to_keep: In each folder. None keeps all.
-      valid_eval_name: The evaluation set to judge by. Needed only if there are several.
-      format: As `export_model` takes.
-    """
+    """A `create_exporters_fn` of a `BestExporter` and a `LatestExporter`, with their arguments."""
     return [
         BestExporter("best", compare_fn, valid_eval_name, exports_to_keep, format),
         LatestExporter("latest", exports_to_keep, format),
     ]
+
+
+class _PeriodicExport(Hook):
+    def __init__(self, folder: ExportFolder, lagged: ExportFolder | None, secs: float) -> None:
+        self._folder, self._lagged, self._every = folder, lagged, Every(None, secs)
+        self._is_due = True
+
+    def after_steps(self, run: Run, step: int, loss: float) -> None:
+        if self._every.is_due(step):
+            self._is_due = True
+            run.request_checkpoint()
+
+    def after_checkpoint(self, run: Run, checkpoint: Checkpoint) -> None:
+        if self._is_due or not run.is_training:
+            self._export(run, checkpoint)
+
+    def end(self, run: Run) -> None:
+        if run.checkpoint is not None:
+            self._export(run, run.checkpoint)
+
+    def _export(self, run: Run, checkpoint: Checkpoint) -> None:
+        is_new = not self._folder.ends_with(checkpoint)
+        if is_new:
+            self._folder.add(run, checkpoint)
+        if self._lagged is not None and (is_new or not list_versions(self._lagged.path)):
+            source = list_versions(self._folder.path)[-2:][0]
+            with writing(self._lagged.path):
+                write_version(self._lagged.path, lambda target: fs.copy(source, target))
+            self._lagged.prune()
+        self._folder.prune()
+        self._is_due = False
+        self._every.restart()
+
+
+@gin.configurable
+class AsyncExportHookBuilder(HookBuilder):
+    """Exports at the start, after every `save_secs` of training, and at the end.
+
+    The exports are apart from evaluation. Training waits while one is written.
+
+    Args:
+      export_dir: The folder of versions.
+      save_secs: Seconds between exports. Each takes a checkpoint too.
+      num_versions: How many to keep. None keeps all.
+      format: As `export_model` takes.
+      batch_sizes_for_export: The sizes of TensorFlow Serving's warm-up requests.
+    """
+
+    def __init__(
+        self,
+        export_dir: PathLike,
+        save_secs: float = 90,
+        num_versions: int | None = 3,
+        format: str = "savedmodel",
+        batch_sizes_for_export: Sequence[int] = (1,),
+    ) -> None:
+        path = fs.normalize(export_dir)
+        self._folder = ExportFolder(path, num_versions, format, batch_sizes_for_export)
+        self._lagged: ExportFolder | None = None
+        self._secs = save_secs
+
+    def create_hooks(self, t2r_model: Any, run: Run) -> list[Hook]:
+        return [_PeriodicExport(self._folder, self._lagged, self._secs)] if run.is_chief else []
+
+
+@gin.configurable
+class TD3Hooks(AsyncExportHookBuilder):
+    """Also keeps `lagged_export_dir` one export behind, for a target network.
+
+    Until there are two exports, both folders have the first.
+    """
+
+    def __init__(
+        self,
+        export_dir: PathLike,
+        lagged_export_dir: PathLike,
+        batch_sizes_for_export: Sequence[int] = (1,),
+        save_secs: float = 90,
+        num_versions: int | None = 3,
+        format: str = "savedmodel",
+    ) -> None:
+        super().__init__(export_dir, save_secs, num_versions, format, batch_sizes_for_export)
+        self._lagged = ExportFolder(fs.normalize(lagged_export_dir), num_versions, format)
+        if os.path.abspath(self._folder.path) == os.path.abspath(self._lagged.path):
+            raise ConfigError(f"TD3Hooks: expected two folders, found {export_dir} for both")

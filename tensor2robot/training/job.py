@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from tensor2robot._internal import fs
 from tensor2robot._internal.run_folder import DEFAULT_EVAL_NAME
 from tensor2robot.data import MultiEvalRecordInputGenerator
-from tensor2robot.errors import ConfigError, did_you_mean
+from tensor2robot.errors import ConfigError, MissingExtraError, did_you_mean
 from tensor2robot.models import AbstractT2RModel
 
 Metrics = dict[str, dict[str, float]]  # By evaluation set, then by metric.
@@ -36,47 +38,49 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclasses.dataclass(frozen=True)
 class TrainingJob:
-    """The arguments of `train_eval_model`, checked. They are described there."""
+    """The arguments of `train_eval_model`, checked. Their meanings and defaults are there."""
 
     t2r_model: AbstractT2RModel
     model_dir: str
-    input_generator_train: Any = None
-    input_generator_eval: Any = None
-    max_train_steps: int = 1000
-    eval_steps: int | None = None
-    eval_throttle_secs: float | None = 600
-    eval_every_steps: int | None = None
-    use_continuous_eval: bool = True
-    eval_timeout_secs: float | None = None
-    create_exporters_fn: Callable[..., Sequence[Any]] | None = None
-    train_hook_builders: Sequence[Any] | None = None
-    chief_train_hook_builders: Sequence[Any] | None = None
-    eval_hook_builders: Sequence[Any] | None = None
-    save_checkpoints_steps: int | None = None
-    save_checkpoints_secs: float | None = 300
-    keep_checkpoint_max: int | None = 5
-    save_summary_steps: int | None = None
-    model_summaries: bool = True
-    progress_bar: bool = True
-    seed: int | None = None
-    engine: str = "default"
-    strategy: Any = None
-    jit_compile: bool | None = None
-    steps_per_call: int | None = None
-    mixed_precision: str | None = None
-    run_config: Any = None
-    profile_steps: Sequence[int] | None = None
+    input_generator_train: Any
+    input_generator_eval: Any
+    max_train_steps: int
+    eval_steps: int | None
+    eval_throttle_secs: float | None
+    eval_every_steps: int | None
+    use_continuous_eval: bool
+    eval_timeout_secs: float | None
+    create_exporters_fn: Callable[..., Sequence[Any]] | None
+    train_hook_builders: Sequence[Any] | None
+    chief_train_hook_builders: Sequence[Any] | None
+    eval_hook_builders: Sequence[Any] | None
+    save_checkpoints_steps: int | None
+    save_checkpoints_secs: float | None
+    keep_checkpoint_max: int | None
+    save_summary_steps: int | None
+    model_summaries: bool
+    progress_bar: bool
+    seed: int | None
+    engine: str
+    strategy: Any
+    jit_compile: bool | None
+    steps_per_call: int | None
+    mixed_precision: str | None
+    run_config: Any
+    profile_steps: Sequence[int] | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.t2r_model, AbstractT2RModel):
             hint = _gin_hint("train_eval_model.t2r_model", "MyModel")
-            raise _bad("t2r_model", "a model", self.t2r_model, hint)
+            raise _argument_error("t2r_model", "a model", self.t2r_model, hint)
         self._check_generators()
         if not self.model_dir:
-            raise _bad("model_dir", "the folder whose checkpoints to evaluate", None)
+            raise _argument_error("model_dir", "the folder whose checkpoints to evaluate", None)
         if fs.exists(self.model_dir) and not fs.is_dir(self.model_dir):
-            raise _bad("model_dir", "a folder and not a file", self.model_dir)
+            raise _argument_error("model_dir", "a folder and not a file", self.model_dir)
         self._check_functions()
+        if self.engine == "estimator":
+            require_estimator()
         for name, least in _LEAST_COUNTS.items():
             value = getattr(self, name)
             if value is None and name != "max_train_steps":
@@ -87,30 +91,32 @@ class TrainingJob:
                 or not float(value).is_integer()
                 or value < least
             ):
-                raise _bad(name, f"a whole number of {least} or more", value)
+                raise _argument_error(name, f"a whole number of {least} or more", value)
             object.__setattr__(self, name, int(value))  # type: ignore[call-overload]
         if self.seed is not None and self.seed >= 2**32:
-            raise _bad("seed", "a number below 2**32", self.seed)
+            raise _argument_error("seed", "a number below 2**32", self.seed)
         for name in _DURATIONS:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
-                raise _bad(name, "a number of seconds or None", value)
+                raise _argument_error(name, "a number of seconds or None", value)
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 hint = did_you_mean(str(value), map(str, choices))
-                raise _bad(name, f"one of {list(choices)}", value, hint)
+                raise _argument_error(name, f"one of {list(choices)}", value, hint)
         match self.profile_steps:
             case None:
                 pass
             case [int(first), int(last)] if 0 <= first < last:
                 pass
             case steps:
-                raise _bad("profile_steps", "a first and a later step, such as (10, 20)", steps)
+                raise _argument_error(
+                    "profile_steps", "a first and a later step, such as (10, 20)", steps
+                )
 
     def _check_functions(self) -> None:
         if not _takes_a_model(create := self.create_exporters_fn) and callable(create):
             expected = "a function of the model, such as @create_default_exporters, or exporters"
-            raise _bad("create_exporters_fn", expected, create)
+            raise _argument_error("create_exporters_fn", expected, create)
         if (start := self.t2r_model.init_from_checkpoint_fn) and not callable(start):
             raise ConfigError(
                 f"init_from_checkpoint_fn: expected a function of the model, found {start!r}. Use "
@@ -130,10 +136,14 @@ class TrainingJob:
             check_generator(f"train_eval_model.{name}", generator)
         if len({str(name).lower() for name in self.eval_generators}) < len(self.eval_generators):
             found = list(self.eval_generators)  # Their folders would be one on macOS and Windows.
-            raise _bad("input_generator_eval", "names that differ in more than case", found)
+            raise _argument_error(
+                "input_generator_eval", "names that differ in more than case", found
+            )
         for name in self.eval_generators:
             if not isinstance(name, str) or not re.fullmatch(r"[^/\\\0]+", name):
-                raise _bad("input_generator_eval", "names that can be in a folder's name", name)
+                raise _argument_error(
+                    "input_generator_eval", "names that can be in a folder's name", name
+                )
 
     @functools.cached_property
     def eval_generators(self) -> dict[str, Any]:
@@ -165,7 +175,7 @@ def _gin_hint(parameter: str, example: str) -> str:
     return f" In gin, write {parameter} = @{example}(), with the parentheses."
 
 
-def _bad(argument: str, expected: str, found: Any, hint: str = "") -> ConfigError:
+def _argument_error(argument: str, expected: str, found: Any, hint: str = "") -> ConfigError:
     return ConfigError(f"train_eval_model.{argument}: expected {expected}, found {found!r}.{hint}")
 
 
@@ -182,3 +192,13 @@ class TrainingResult:
     model_dir: str
     step: int
     metrics: Metrics
+
+
+def require_estimator() -> None:
+    """Raises unless this TensorFlow still has Estimator."""
+    if not tf.__version__.startswith("2.15."):
+        raise MissingExtraError(
+            f'engine="estimator" needs TensorFlow 2.15, found {tf.__version__}: Estimator was '
+            "removed in 2.16. In the Tensor2Robot checkout, with Python 3.10 or 3.11 and an "
+            'environment of its own, run: pip install ".[estimator]"'
+        )

@@ -1,19 +1,28 @@
-"""The trainer's entry point."""
+"""The entry points: training, evaluating, and predicting for a whole data set."""
 
-import importlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gin
+import numpy as np
 import tensorflow as tf
 
+from tensor2robot import randomness
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.errors import MissingExtraError
+from tensor2robot.checkpoints import find_checkpoint, restore_model
+from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.models import AbstractT2RModel
-from tensor2robot.training.job import TrainingJob, TrainingResult
+from tensor2robot.training.default import engine as default_engine
+from tensor2robot.training.inputs import check_description, explain_input_errors, read_batches
+from tensor2robot.training.job import (
+    TrainingJob,
+    TrainingResult,
+    check_generator,
+    require_estimator,
+)
 
 
 @gin.configurable
@@ -50,6 +59,13 @@ def train_eval_model(
 ) -> TrainingResult:
     """Trains a model, evaluates it, or both. A run resumes from what `model_dir` holds.
 
+    >>> from tensor2robot.testing import MockInputGenerator, MockT2RModel
+    >>> data = MockInputGenerator()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result = train_eval_model(MockT2RModel(), data, data, 2, folder, progress_bar=False)
+    >>> result.step, list(result.metrics["eval"])
+    (2, ['loss', 'accuracy'])
+
     Args:
       t2r_model: The model. After training it holds the last step's weights.
       input_generator_train: None: only evaluate the checkpoints that another job writes.
@@ -64,8 +80,8 @@ def train_eval_model(
       eval_timeout_secs: How long such a job waits for a new checkpoint. None: for ever.
       create_exporters_fn: Takes the model and returns exporters: `create_default_exporters`.
       train_hook_builders: `Hook`s or `HookBuilder`s, for every worker that trains.
-      chief_train_hook_builders: Likewise, for the chief alone.
-      eval_hook_builders: Likewise, for the job that evaluates.
+      chief_train_hook_builders: Hooks for the chief worker alone.
+      eval_hook_builders: Hooks for the job that evaluates.
       save_checkpoints_steps: Save at multiples of this step, in place of by time.
       save_checkpoints_secs: Seconds between checkpoints. The first and last steps have one too, as
         does every step that is evaluated.
@@ -95,15 +111,16 @@ def train_eval_model(
       NonFiniteError: If a loss or a gradient is NaN or infinite.
     """
     arguments = dict(locals())
-    arguments["model_dir"] = _folder(model_dir, input_generator_train)
+    arguments["model_dir"] = _choose_folder(model_dir, input_generator_train)
     job = TrainingJob(**arguments)
     if engine == "estimator":
-        require_estimator()
-    result: TrainingResult = importlib.import_module(f"tensor2robot.training.{engine}").run(job)
-    return result
+        from tensor2robot.training.estimator.engine import run_job
+
+        return run_job(job)
+    return default_engine.run_job(job)
 
 
-def _folder(model_dir: PathLike | None, input_generator_train: Any) -> str:
+def _choose_folder(model_dir: PathLike | None, input_generator_train: Any) -> str:
     if model_dir:
         return fs.normalize(model_dir)
     if input_generator_train is None:
@@ -112,11 +129,65 @@ def _folder(model_dir: PathLike | None, input_generator_train: Any) -> str:
     return os.path.join(tempfile.gettempdir(), f"t2r-{os.urandom(6).hex()}")
 
 
-def require_estimator() -> None:
-    """Raises unless this TensorFlow still has Estimator."""
-    if not tf.__version__.startswith("2.15."):
-        raise MissingExtraError(
-            f'engine="estimator" needs TensorFlow 2.15, found {tf.__version__}: Estimator was '
-            "removed in 2.16. In the Tensor2Robot checkout, with Python 3.10 or 3.11 and an "
-            'environment of its own, run: pip install ".[estimator]"'
+Predictions = dict[str, np.ndarray]
+
+
+@gin.configurable
+def predict_from_model(
+    t2r_model: AbstractT2RModel,
+    input_generator_predict: Any,
+    model_dir: PathLike,
+    yield_single_examples: bool = True,
+    engine: str = "default",
+) -> Iterator[Predictions]:
+    """Returns what an export would, for one ordered pass over a generator's data.
+
+    Args:
+      t2r_model: The checkpoint is restored into it, with averaged weights if it has them.
+      input_generator_predict: It is read in the mode "infer".
+      model_dir: A run's folder, or one checkpoint.
+      yield_single_examples: Whether each dict holds one example, or a batch.
+      engine: "default" or "estimator".
+    """
+    if check_choice("engine", engine, ("default", "estimator")) == "estimator":
+        require_estimator()
+    check_generator("predict_from_model.input_generator_predict", input_generator_predict)
+    checkpoint, generator = find_checkpoint(model_dir), input_generator_predict
+    restore_model(t2r_model, checkpoint)
+    generator.set_specification_from_model(t2r_model, "infer")
+    generator.prepare(os.path.dirname(checkpoint.path), False)
+    check_description(t2r_model, generator, "input_generator_predict")
+    if engine == "estimator":
+        from tensor2robot.training.estimator.engine import predict
+
+        batches = predict(t2r_model, generator, checkpoint)
+    else:
+        with explain_input_errors(generator):
+            dataset = generator.create_dataset_input_fn("infer")({"seed": 0})
+        batches = _predict(t2r_model, dataset, generator)
+    return (
+        (row for batch in batches for row in _split_examples(batch))
+        if yield_single_examples
+        else batches
+    )
+
+
+def _predict(model: AbstractT2RModel, dataset: Any, generator: Any) -> Iterator[Predictions]:
+    @tf.function(input_signature=[dataset.element_spec[0]], autograph=False)
+    def predict(features: Any) -> Any:
+        with randomness.seed_scope(0):
+            return model.preprocessor.postprocess(model.predict_fn(features))
+
+    for features, _ in read_batches(dataset, generator):
+        yield {key: value.numpy() for key, value in predict(features).items()}
+
+
+def _split_examples(batch: Predictions) -> Iterator[Predictions]:
+    sizes = {key: np.shape(value)[:1] for key, value in batch.items()}
+    if len(set(sizes.values())) != 1 or () in sizes.values():
+        raise ConfigError(
+            f"Cannot split predictions into examples: their first axes are {sizes}. "
+            "Pass yield_single_examples=False."
         )
+    for values in zip(*batch.values(), strict=True):
+        yield dict(zip(batch, values, strict=True))

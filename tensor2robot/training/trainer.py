@@ -1,28 +1,66 @@
-"""What is due when in training, on either engine."""
+"""What is due when in training, on either engine, and what to say when a step fails."""
 
 import abc
 import contextlib
 import logging
+import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.checkpoints.bundle import Contents, write_checkpoint
-from tensor2robot.checkpoints.files import Checkpoint, prune_checkpoints
+from tensor2robot.checkpoints.files import Checkpoint, Contents, prune_checkpoints, write_checkpoint
 from tensor2robot.errors import CheckpointError, ConfigError, DataError, NonFiniteError, T2RError
-from tensor2robot.training import failures, summaries
-from tensor2robot.training.evaluator import Evaluator
-from tensor2robot.training.model_dir import writing
-from tensor2robot.training.profiling import Profiler
-from tensor2robot.training.progress import ProgressBar
+from tensor2robot.models.abstract_model import list_models
+from tensor2robot.training.hooks import Every, Profiler, ProgressBar
+from tensor2robot.training.inputs import summarize_error
+from tensor2robot.training.model_dir import write_values, writing
 from tensor2robot.training.run import Run
-from tensor2robot.training.schedule import Every
-from tensor2robot.training.signals import DeferredSignals
 
-_log = logging.getLogger("tensor2robot")
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class DeferredSignals:
+    """Inside, a signal only sets `received`, and acts as the block ends. Ctrl-C again acts now.
+
+    Attributes:
+      received: The first signal, or None. A worker sets it when another worker got one.
+    """
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "DeferredSignals":
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if kind is None and self.received is not None:
+            self._act(self.received, None)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        # Job schedulers send SIGTERM more than once; only a person means "now" by repeating it.
+        if self.received is not None and number == signal.SIGINT:
+            self._act(number, frame)
+        self.received = number
+
+    def _act(self, number: int, frame: FrameType | None) -> None:
+        if callable(handler := self._previous.get(number)):
+            handler(number, frame)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+_log = logging.getLogger(__name__)
 _SCALAR_SECS = 1
 _MODEL_SUMMARY_SECS = 60
 
@@ -35,14 +73,14 @@ class Trainer(abc.ABC):
       writer: Where summaries go, if this process writes any.
     """
 
-    def __init__(self, run: Run, evaluator: Evaluator) -> None:
+    def __init__(self, run: Run) -> None:
         job = run.job
-        self.run, self._evaluator = run, evaluator
+        self.run = run
         self.signals = DeferredSignals()
         self.writer: Any = None
         self._evaluates = run.is_chief and bool(job.eval_generators)
         if self._evaluates:
-            evaluator.open_datasets()
+            run.evaluator.open_datasets()
         self._saves = Every(job.save_checkpoints_steps, job.save_checkpoints_secs)
         self._evals = Every(job.eval_every_steps, job.eval_throttle_secs)
         self._scalars = Every(job.save_summary_steps, _SCALAR_SECS)
@@ -55,7 +93,8 @@ class Trainer(abc.ABC):
                 )
         self._asked = [Every(hook.every_steps or 1) for hook in run.hooks if hook.wants_summaries]
         self._periods = [job.save_checkpoints_steps, job.save_summary_steps]
-        self._periods += [job.eval_every_steps] if self._evaluates else []
+        if self._evaluates:
+            self._periods.append(job.eval_every_steps)
         self._periods += [hook.every_steps for hook in run.hooks]
         self._evaluated_step: int | None = None
         self._steps, self._loss_sum, self._since = 0, 0.0, time.perf_counter()
@@ -89,7 +128,7 @@ class Trainer(abc.ABC):
                 self._evaluate()
         if run.step < run.job.max_train_steps:
             try:
-                with self._watched():
+                with self._show_progress():
                     self._take_steps()
             except Exception as error:
                 self._save_before_raising(error)
@@ -98,8 +137,8 @@ class Trainer(abc.ABC):
             _log.info("Nothing to train: max_train_steps is %d", run.job.max_train_steps)
         self.save()
         self._evaluate()
-        if run._record is not None and self.signals.received is None:
-            run._record.finished_at = run.step
+        if self.signals.received is None:
+            run.mark_finished()
         elif run.checkpoint is not None and run.is_chief:
             _log.info("Stopped at %s. Run again to resume.", run.checkpoint.path)
 
@@ -140,7 +179,7 @@ class Trainer(abc.ABC):
             self._saves.restart()
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _show_progress(self) -> Iterator[None]:
         """Adds the progress bar and the profiler to the hooks, and closes both come what may."""
         run, job = self.run, self.run.job
         with contextlib.ExitStack() as cleanup:
@@ -159,7 +198,7 @@ class Trainer(abc.ABC):
             if not np.isfinite(contents.variables[path]).all():
                 raise NonFiniteError(
                     f"{path} is not finite at step {contents.step}, so no checkpoint was written. "
-                    f"To mend that, {failures.DIVERGENCE_ADVICE}"
+                    f"To mend that, {_DIVERGENCE_ADVICE}"
                 )
         checkpoint = write_checkpoint(run.model_dir, contents)
         with writing(f"{run.model_dir}/checkpoint"):
@@ -180,7 +219,7 @@ class Trainer(abc.ABC):
             if is_last or self._scalars.is_due(run.step):
                 speed = self._steps / (now - self._since)
                 scalars = {"loss": self._loss_sum / self._steps, "global_step/sec": speed}
-                summaries.write_values(self.writer, run.step, scalars | self._more_scalars())
+                write_values(self.writer, run.step, scalars | self._more_scalars())
                 self._steps, self._loss_sum, self._since = 0, 0.0, now
                 self._scalars.restart()
             values = self._write_model_summaries(self.wants_model_summaries(run.step, is_last))
@@ -192,6 +231,73 @@ class Trainer(abc.ABC):
         run, signals = self.run, self.signals
         is_wanted = self._evaluates and self._evaluated_step != run.step and not signals.received
         if is_wanted and run.checkpoint is not None:
-            self._evaluator.evaluate(run.checkpoint, stop=lambda: signals.received)
+            run.evaluator.evaluate(run.checkpoint, stop=lambda: signals.received)
             self._evaluated_step = run.step
             self._evals.restart()
+
+
+_TF1_METHODS = {
+    "create_optimizer": "create_optimizer_fn",
+    "create_train_op": "create_optimizer_fn or gradients_fn",
+    "get_eval_hooks": "train_eval_model.eval_hook_builders",
+    "host_call_fn": "model_train_fn's train outputs",
+    "maybe_init_from_checkpoint": "init_from_checkpoint_fn",
+    "scaffold_fn": "init_from_checkpoint_fn or use_avg_model_params",
+}
+_DIVERGENCE_ADVICE = (
+    "lower the learning rate, clip gradients with the optimizer's global_clipnorm, or look for a "
+    "log or a division in the loss."
+)
+
+
+class NonFiniteInputError(NonFiniteError, DataError):
+    """A batch is at fault, so the weights are worth saving."""
+
+
+def explain_refused_step(what: str, step: int, keys: Sequence[str], kept: Any) -> NonFiniteError:
+    """Says why a step was not taken. `keys` are its batch's that are not finite."""
+    start = f"{what} at step {step}, so that step was not taken."
+    if keys:
+        return NonFiniteInputError(
+            f"{start} Its batch has NaN or infinity in {', '.join(keys)}: mend the data or the "
+            "preprocessor."
+        )
+    last = f" The last checkpoint is {kept.path}." if kept else ""
+    return NonFiniteError(f"{start} Its batch is finite: {_DIVERGENCE_ADVICE}{last}")
+
+
+def check_trainable(model: Any) -> None:
+    """Raises if training would change nothing, or would pass over a method that the model has."""
+    if not model.named_trainable_variables:
+        raise ConfigError(
+            f"{type(model).__name__} has no trainable variable, so nothing would be learned"
+        )
+    for part in list_models(model):
+        for name, replacement in _TF1_METHODS.items():
+            if hasattr(type(part), name) and getattr(part, name) != part.create_optimizer_fn:
+                raise ConfigError(
+                    f"{type(part).__name__}.{name} would never run: only the TF1 library called "
+                    f"it. Use {replacement} instead, or rename it if your own code calls it."
+                )
+
+
+def choose_xla(asked: bool | None, model: Any, features: Any) -> bool:
+    """Whether to compile the step with XLA: as asked, or else as the model prefers."""
+    choice, reason = (
+        model.prefers_xla(features) if asked is None else (asked, "jit_compile says so")
+    )
+    _log.info("Compiling the step %s XLA: %s", "with" if choice else "without", reason)
+    return bool(choice)
+
+
+def give_up_xla(error: Any, was_asked_for: bool | None) -> None:
+    """Says why a step runs without XLA after all, or raises if the user asked for XLA."""
+    reason = next((s for s in error.message.splitlines() if "XLA" in s), summarize_error(error))[
+        :300
+    ]
+    if was_asked_for:
+        raise ConfigError(
+            f"XLA cannot compile this model's step: {reason}\n"
+            "Set train_eval_model.jit_compile = False."
+        ) from error
+    _log.warning("XLA cannot compile the step, so it runs without: %s", reason)

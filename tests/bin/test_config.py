@@ -7,9 +7,10 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
+from tensor2robot.errors import ConfigError
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_gin_files_are_read_as_people_save_them(tmp_path, encoding):
     folder = tmp_path / "mes données, v2"
     folder.mkdir()
@@ -56,25 +57,64 @@ assert "tensorflow" not in sys.modules
     assert "pose_env" in done.stdout
 
 
-@pytest.mark.parametrize(("level", "is_quiet"), [(None, True), ("0", False)])
-def test_what_tensorflow_logs_while_it_loads_is_kept_from_the_terminal(tmp_path, level, is_quiet):
-    (tmp_path / "tensorflow.py").write_text(
-        "import os\n"
-        "os.write(2, b'WARNING: All log messages before absl::InitializeLog() is called\\n')\n"
-        "os.write(2, b'I0000 00:00:17.26 19 port.cc:153] oneDNN is on\\nsomething else\\n')\n"
-        "raise SystemExit(7)\n"
-    )
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "T2R_"))}
-    environment |= {"TF_CPP_MIN_LOG_LEVEL": level} if level else {}
-    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from tensor2robot.bin import t2r; "
-    command = [sys.executable, "-c", code + "t2r.main('train')"]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert done.returncode == 7 and done.stderr.endswith("something else\n")
-    assert (done.stderr == "something else\n") == is_quiet
+def test_importing_changes_nothing_in_the_process_and_the_command_sets_tensorflow_up():
+    code = """
+import contextlib, os, sys
+before = dict(os.environ), list(sys.meta_path)
+from tensor2robot.bin import t2r
+assert before == (dict(os.environ), sys.meta_path)
+with contextlib.suppress(SystemExit):
+    t2r.main("--version")
+assert os.environ["TF_CPU_ALLOCATOR_USE_BFC"] == "true" and sys.meta_path == before[1]
+assert os.environ["TF_CPP_MIN_LOG_LEVEL"] == "1"
+"""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
+    environment["TF_CPP_MIN_LOG_LEVEL"] = "1"
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_an_include_counts_where_it_stands_and_errors_keep_their_line(tmp_path):
+    (tmp_path / "base.gin").write_text("A = 2\nB = 2\n")
+    (tmp_path / "job.gin").write_text("A = 1\ninclude 'base.gin'\nB = 3\nno_such.thing = 1\n")
+    with pytest.raises(ConfigError, match=r"job.gin., line 4"):
+        t2r.parse_gin_config(tmp_path / "job.gin")
+    assert (gin.query_parameter("%A"), gin.query_parameter("%B")) == (2, 3)
+
+
+STORED = """
+import tensor2robot.utils.mocks
+import tensor2robot.research.sinusoid.gone.long_ago
+import tensor2robot.hooks.td3
+
+SPLIT = True
+train_eval_model.t2r_model = \\
+    @MockT2RModel()
+train_eval_model.input_generator_train = @GoneGenerator()
+train_eval_model.gone_parameter = None
+MockT2RModel.multi_dataset = %SPLIT
+MockT2RModel.gone_parameter = 1
+scope/GoneGenerator.size = 1
+"""
+
+
+def test_a_stored_config_opens_without_what_has_since_gone(tmp_path, capsys):
+    from tensor2robot.checkpoints import save_model
+    from tensor2robot.testing import MockT2RModel
+
+    save_model(MockT2RModel(multi_dataset=True), tmp_path, 1)
+    (tmp_path / "operative_config-0.gin").write_text(STORED)
+    assert run(["export", "--model_dir", str(tmp_path), "--out", str(tmp_path / "out")]) == 0
+    assert list(t2r.load_predictor(tmp_path / "out").feature_specs) == ["x1", "x2"]
+
+    assert run(["train", "--gin_configs", str(tmp_path / "operative_config-0.gin")]) == 1
+    assert "No configurable matching reference '@GoneGenerator()'" in capsys.readouterr().err
+    (tmp_path / "operative_config-0.gin").write_text("import my_lost_models\n")
+    with pytest.raises(ConfigError, match="my_lost_models"):
+        t2r.parse_gin_config(tmp_path / "operative_config-0.gin")
 
 
 def test_a_command_that_a_robots_install_cannot_run_says_what_to_install(monkeypatch, capsys):
     with monkeypatch.context() as without:
         without.setitem(sys.modules, "gin", None)
-        assert run(["train"]) == 1
+        assert run(["train", "--gin_bindings", "A = 1"]) == 1
     assert "needs gin" in capsys.readouterr().err

@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 from tensor2robot.checkpoints import (
-    bundle,
     default_init_from_checkpoint_fn,
     files,
     find_checkpoint,
@@ -64,7 +63,7 @@ def test_averages_are_restored_unless_declined(tmp_path):
     model = stack(2)
     ones = {path: np.ones_like(value) for path, value in values(model).items()}
     averages = {"dense/bias": np.full(2, 3, np.float32)}
-    bundle.write_checkpoint(tmp_path, bundle.Contents(1, ones, averages))
+    files.write_checkpoint(tmp_path, files.Contents(1, ones, averages))
     for averaged, bias in ((True, 3), (False, 1)):
         restore_model(model, tmp_path, averaged)
         np.testing.assert_equal(values(model), {**ones, "dense/bias": [bias, bias]})
@@ -108,7 +107,7 @@ def test_damage_names_the_file_and_the_checkpoint_before(source, tmp_path, suffi
 
 def test_a_newer_format_is_refused(source, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(bundle, "FORMAT_VERSION", 2)
+        patch.setattr(files, "FORMAT_VERSION", 2)
         save_model(source, tmp_path)
     with pytest.raises(CheckpointError, match=r"found 2. Upgrade"):
         restore_model(source, tmp_path)

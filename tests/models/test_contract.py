@@ -1,3 +1,5 @@
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ from keras import layers
 import tensor2robot as t2r
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, SpecError
-from tensor2robot.models import log_loss, mean_squared_error
+from tensor2robot.models import TPUT2RModelWrapper, log_loss, mean_squared_error
 from tensor2robot.specs import make_random_numpy
 from tests.toys import Reach, normalized_mlp
+from tests.training.jobs import train
 
 pytestmark = pytest.mark.both_engines
 
@@ -189,17 +192,67 @@ def test_the_general_model_ignores_the_order_of_its_specs():
     assert predict(1) == predict(-1)
 
 
-def test_layers_that_would_not_be_trained_are_reported():
+def test_layers_that_would_not_be_trained_are_refused():
     outside = layers.Dense(3, name="stray")
 
     class Borrowing(Reach):
         def inference_network_fn(self, features, *args):
             return {"inference_output": self.network(outside(features.state))}
 
-    with pytest.warns(UserWarning, match=r"stray/kernel.* neither trained nor checkpointed"):
+    with pytest.raises(ConfigError, match=r"stray/kernel.* neither trained nor checkpointed"):
         Borrowing().compute_gradients(*batch(Borrowing()))
 
 
-def test_an_override_that_nothing_calls_is_reported():
-    with pytest.warns(UserWarning, match="create_train_op"):
-        type("Old", (Reach,), {"create_train_op": lambda *_: None})()
+def test_a_model_with_an_override_that_nothing_calls_does_not_train(tmp_path):
+    class Old(Reach):
+        def create_optimizer(self):
+            return keras.optimizers.SGD()
+
+    for model in (Old(), TPUT2RModelWrapper(Old())):
+        with pytest.raises(ConfigError, match=r"Old.create_optimizer would never run"):
+            train(model, tmp_path, 1)
+    model = Old()
+    model.create_optimizer_fn = model.create_optimizer
+    assert train(model, tmp_path, 1).step == 1
+
+
+def test_a_batch_norm_whose_own_call_would_not_run_is_refused():
+    class Doubled(layers.BatchNormalization):
+        def call(self, inputs, training=None):
+            return 2 * super().call(inputs, training)
+
+    with pytest.raises(ConfigError, match=r"Doubled.call would never run"):
+        Reach(lambda: keras.Sequential([layers.Dense(2), Doubled()])).build()
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["two models", "one model"])
+def test_passes_that_overlap_in_two_threads_leave_keras_as_it_was(is_shared):
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+    pauses = []
+
+    class Pausing(Reach):
+        def inference_network_fn(self, *args):
+            if pauses:
+                announce, wait_for = pauses.pop(0)
+                announce.set()
+                wait_for.wait(0.2)  # One model's passes take turns, so this may not come.
+            return super().inference_network_fn(*args)
+
+    def run(pure):
+        pure.apply(*pure.example("eval"), "eval")
+
+    def patched():
+        owners = [*first.layers.values(), *second.layers.values()]
+        method = keras.random.SeedGenerator.next if hasattr(keras, "random") else None
+        return method, ["add_loss" in vars(layer) for layer in owners]
+
+    first = Pausing().pure
+    second = first if is_shared else Pausing().pure
+    before = patched()
+    pauses += [(first_is_in, second_is_in), (second_is_in, first_is_out)]
+    thread = threading.Thread(target=lambda: first_is_in.wait() and run(second))
+    thread.start()
+    run(first)
+    first_is_out.set()
+    thread.join()
+    assert not pauses and patched() == before

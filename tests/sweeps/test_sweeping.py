@@ -1,13 +1,15 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import gin
 import pytest
 
+from tensor2robot._internal import optional
+from tensor2robot.bin.sweep import explain_failure, plan_jobs, run_all
 from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ConfigError
-from tensor2robot.sweeps import jobs, processes
 
 CONFIG = """
 train_eval_model.t2r_model = @GeneralRegressionModel()
@@ -37,8 +39,8 @@ def printed(capsys, *arguments):
 
 
 def test_a_jobs_folder_depends_on_its_settings_and_seed_alone():
-    few = jobs.plan(["a.x = 1e-2, [1, 2]", "s/b.y='A', 'a', @f()"], [0, 1])
-    more = jobs.plan(["s/b.y = @f(), 'z', 'a', 'A'", "a.x = [1,2], 0.01"], [1, 0, 7])
+    few = plan_jobs(["a.x = 1e-2, [1, 2]", "s/b.y='A', 'a', @f()"], [0, 1])
+    more = plan_jobs(["s/b.y = @f(), 'z', 'a', 'A'", "a.x = [1,2], 0.01"], [1, 0, 7])
     assert len({job.name.lower() for job in few}) == 12
     assert {job.name for job in few} < {job.name for job in more}
     assert few[2].bindings == ("a.x = 0.01", "s/b.y = @f()")
@@ -57,15 +59,15 @@ def test_a_jobs_folder_depends_on_its_settings_and_seed_alone():
 )
 def test_values_that_cannot_be_meant_are_refused(text, message):
     with pytest.raises(ConfigError, match=message):
-        jobs.plan([text], [0])
+        plan_jobs([text], [0])
 
 
 def test_commands_run_side_by_side_and_a_failure_stops_no_other(tmp_path):
     meet = "import os, time\nopen('{}', 'w')\nwhile not os.path.exists('{}'): time.sleep(0.01)"
     code = {"bad": "1 / 0", "a": meet.format("a", "b"), "b": meet.format("b", "a")}
     commands = {f"logs/{name}": [sys.executable, "-c", text] for name, text in code.items()}
-    assert dict(processes.run_all(commands, 2)) == {"logs/bad": 1, "logs/a": 0, "logs/b": 0}
-    assert processes.why_it_failed("logs/bad", 1) == "ZeroDivisionError: division by zero"
+    assert dict(run_all(commands, 2)) == {"logs/bad": 1, "logs/a": 0, "logs/b": 0}
+    assert explain_failure("logs/bad", 1) == "ZeroDivisionError: division by zero"
 
 
 def test_printed_jobs_make_a_sweep_that_resumes_and_compares(tmp_path, capsys):
@@ -101,3 +103,24 @@ def test_a_failed_job_is_reported_and_alone_is_left_to_do(capsys):
     assert "1 of 2 jobs failed" in message and "expected a whole number" in message
     [left] = printed(capsys, *sweep)
     assert "--gin_bindings=train_eval_model.eval_steps = -1" in left
+
+
+@pytest.mark.parametrize(
+    ("visible", "cards", "at_once", "expected"),
+    [
+        (None, 2, 3, ["0", "1", "0"]),
+        (None, 4, 2, ["0,2", "1,3"]),
+        ("5,7", 8, 2, ["5", "7"]),
+        ("", 2, 2, ["", ""]),
+        (None, 0, 2, ["unset", "unset"]),
+    ],
+)
+def test_jobs_are_spread_over_the_gpus(monkeypatch, visible, cards, at_once, expected):
+    monkeypatch.setattr(optional, "list_nvidia_cards", lambda: ["a card"] * cards)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    code = "import os; print(os.environ.get('CUDA_VISIBLE_DEVICES', 'unset'))"
+    commands = {f"logs/{n}": [sys.executable, "-S", "-c", code] for n in range(at_once)}
+    assert not any(dict(run_all(commands, at_once)).values())
+    assert [Path(log).read_text().strip() for log in commands] == expected

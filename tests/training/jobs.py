@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot import randomness
 from tensor2robot.checkpoints import find_checkpoint
-from tensor2robot.checkpoints.bundle import read_checkpoint
+from tensor2robot.checkpoints.files import read_checkpoint
 from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.models.optimizers import create_gradient_descent_optimizer
 from tensor2robot.preprocessors import NoOpPreprocessor

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from tensor2robot.bin import t2r
 from tensor2robot.data import RecordWriter
+from tensor2robot.training import inputs
 from tests.toys import Reach
 from tests.training.jobs import ACTIONS, STATES, assert_same_state, saved
 
@@ -61,13 +62,18 @@ def test_bad_input_gives_a_short_message_and_no_traceback(command, capsys, bindi
 
 
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
-def test_a_bad_record_met_on_the_way_is_named(command, tmp_path, capsys, jit_compile):
+def test_a_bad_record_is_named_at_once_or_on_the_way(
+    command, tmp_path, capsys, monkeypatch, jit_compile
+):
     path = str(tmp_path / "rows.tfrecord")
     records = list(tf.data.TFRecordDataset(path).as_numpy_iterator())
     with tf.io.TFRecordWriter(path) as writer:
         for record in [*records * 5, b"\xff\xfe not an example"]:
             writer.write(record)
     bindings = ["train_eval_model.max_train_steps = 99", f"train_eval_model.{jit_compile=}"]
+    assert t2r.run([*command, "--gin_bindings", *bindings]) == 1
+    assert f"{path}, record 11" in capsys.readouterr().err
+    monkeypatch.setattr(inputs, "widen_label_ranges", lambda *_: None)  # As if it lay further on.
     assert t2r.run([*command, "--gin_bindings", *bindings]) == 1
     assert f"{path}, record 11" in capsys.readouterr().err
     assert np.isfinite(saved(tmp_path / "run").variables["head/dense/kernel"]).all()

@@ -29,11 +29,11 @@ def test_the_training_page_runs_and_its_gin_job_is_its_python_job(tmp_path, test
     assert_same_state("runs/gin", "runs/reach")
 
 
-def test_the_sweeps_pages_first_commands_run(tmp_path, test_data, monkeypatch, capsys):
+def test_the_pages_sweep_runs(tmp_path, test_data, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "test_data").symlink_to(test_data)
     (tmp_path / "reach.gin").write_text(code_blocks("training.md", "gin")[0])
-    sweep, compare = code_blocks("sweeps.md", "sh")[0].replace("\\\n", "").splitlines()
+    sweep, compare = code_blocks("training.md", "sh")[1].replace("\\\n", "").splitlines()
     assert t2r.run([*shlex.split(sweep)[1:], "--print"]) == 0
     for job in capsys.readouterr().out.splitlines():  # In this process, which has TensorFlow.
         gin.clear_config()
@@ -41,4 +41,4 @@ def test_the_sweeps_pages_first_commands_run(tmp_path, test_data, monkeypatch, c
     assert t2r.run(shlex.split(compare)[1:]) == 0
     slow, fast = json.loads((tmp_path / "runs/rates/comparison.json").read_text())["rows"]
     assert slow["settings"] == {"learning_rate_fn": "0.001"}
-    assert fast["difference"]["n"] == 3 and fast["difference"]["mean"] < 0
+    assert fast["difference"]["n"] == 2 and fast["difference"]["mean"] < 0

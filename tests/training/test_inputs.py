@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tensor2robot as t2r
-from tensor2robot.checkpoints import bundle
+from tensor2robot.checkpoints import files
 from tensor2robot.errors import DataError
 from tensor2robot.models import TPUT2RModelWrapper
 from tensor2robot.specs import Description
@@ -57,7 +57,7 @@ def test_a_checkpoint_with_neither_opens(tmp_path):
     train(linear(), tmp_path, 1)
     contents = saved(tmp_path)
     older = {k: v for k, v in contents.metadata.items() if k not in ("description", "label_ranges")}
-    bundle.write_checkpoint(tmp_path, dataclasses.replace(contents, metadata=older))
+    files.write_checkpoint(tmp_path, dataclasses.replace(contents, metadata=older))
     model = linear()
     t2r.restore_model(model, tmp_path)
     assert model.description == Description() and model.label_ranges == {}

@@ -5,7 +5,7 @@ import tensorflow as tf
 from tensorflow.python.framework import config
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.training import profiling
+from tensor2robot.training import inputs
 from tests.training.jobs import Events, Rows, linear, train
 
 
@@ -19,7 +19,7 @@ class Slow(Rows):
 
 
 def test_waiting_for_data_is_said_once_and_only_when_it_takes_most_of_the_time(caplog):
-    watch = profiling.InputWatch("Camera")
+    watch = inputs.InputWatch("Camera")
     for _ in range(50):
         watch.add(0.1, 1.0)
     assert not caplog.text
@@ -31,7 +31,7 @@ def test_waiting_for_data_is_said_once_and_only_when_it_takes_most_of_the_time(c
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_each_call_reports_its_wait_for_data(tmp_path, monkeypatch, jit_compile):
     calls = []
-    monkeypatch.setattr(profiling.InputWatch, "add", lambda self, *times: calls.append(times))
+    monkeypatch.setattr(inputs.InputWatch, "add", lambda self, *times: calls.append(times))
     train(linear(), tmp_path, 3, Slow(), jit_compile=jit_compile, steps_per_call=1)
     assert len(calls) == 2 and all(0 < waited <= total for waited, total in calls)
 

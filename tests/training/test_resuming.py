@@ -145,7 +145,7 @@ class Other(Reach):
     ("model", "cause"),
     [
         (Reach(mlp), r"dense/kernel: expected float32\[3, 8\], found float32\[3, 2\]"),
-        (linear(cls=Other), "class: expected Other, found Reach"),
+        (linear(cls=Other), "class: trained with 'Reach', now 'Other'"),
     ],
 )
 def test_another_models_folder_is_refused_and_left_alone(run_dir, model, cause):
@@ -157,7 +157,7 @@ def test_another_models_folder_is_refused_and_left_alone(run_dir, model, cause):
 
 def test_a_folder_in_use_is_refused_until_it_is_free(run_dir):
     in_use = f"in use by another trainer \\(process {os.getpid()} "
-    with model_dir.locked(str(run_dir)), pytest.raises(CheckpointError, match=in_use):
+    with model_dir.lock(str(run_dir)), pytest.raises(CheckpointError, match=in_use):
         train(linear(), run_dir, 6)
     assert train(linear(), run_dir, 6).step == 6
 

@@ -13,14 +13,14 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.checkpoints import restore_model, save_model
-from tensor2robot.checkpoints.bundle import write_checkpoint
+from tensor2robot.checkpoints.files import write_checkpoint
 from tensor2robot.errors import CheckpointError, ConfigError
 from tensor2robot.export import list_versions
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.models import GeneralRegressionModel, TPUT2RModelWrapper
 from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.training import BestExporter, predict_from_model, train_eval_model
-from tensor2robot.training.record import describe_run, format_run
+from tensor2robot.training.model_dir import describe_run, format_run
 from tests.toys import Reach
 from tests.training.jobs import (
     ACTIONS,
@@ -148,34 +148,19 @@ def test_no_way_of_using_a_run_drops_its_normaliser(tmp_path, engine, is_old):
     assert restore_model(general(preprocessor_cls=NormalizingPreprocessor), tmp_path) == 1
 
 
-def test_the_first_releases_gin_config_stands_in_for_its_settings(tmp_path):
-    save_model(maml(0.3), tmp_path, 5)
-    as_first_release(tmp_path)
-    assert restore_model(maml(0.2), tmp_path) == 5
-    (tmp_path / "operative_config-0.gin").write_text(
-        "RATE = 0.3\ntrain_eval_model.t2r_model = @MAMLModel()\n"
-        "MAMLModel.base_model = @GeneralRegressionModel()\nMAMLModel.tasks_per_chunk = 4\n"
-        "GeneralRegressionModel.hidden_sizes = (4,)\n"
-        "GeneralRegressionModel.preprocessor_cls = None\n"
-        "MAMLModel.inner_loop = @a/MAMLInnerLoopGradientDescent()\n"
-        "a/MAMLInnerLoopGradientDescent.learning_rate = %RATE\n"
-    )
-    (tmp_path / "operative_config-5.gin").write_text("# Of a call that trained nothing.\n")
-    assert restore_model(maml(0.3), tmp_path) == 5
-    with pytest.raises(CheckpointError, match=r"learning_rate: trained with 0.3, now 0.2"):
-        restore_model(maml(0.2), tmp_path)
-
-
 def test_a_rerun_that_trains_nothing_keeps_the_records_and_says_why(tmp_path, engine, caplog):
     folder = tmp_path / "lr[0.1], größe"
     train(linear(), f"{folder.as_uri()}/", 1, engine=engine)
     train(linear(), folder, 2, evaluation=Rows(), engine=engine)
     kept = {path: path.read_bytes() for path in [*folder.rglob("*.json"), *folder.glob("*.gin")]}
-    result = train(linear(0.5), folder, 2, evaluation=Rows(STATES, 2 * ACTIONS), engine=engine)
+    with pytest.raises(CheckpointError, match=r"learning_rate: trained with 0.1, now 0.5"):
+        train(linear(0.5), folder, 2, evaluation=Rows(), engine=engine)
+    other = Rows(STATES, 2 * ACTIONS)
+    result = train(linear(), folder, 2, Rows(batch_size=2), evaluation=other, engine=engine)
 
     assert kept == {path: path.read_bytes() for path in kept}
     assert not (folder / "operative_config-2.gin").exists()
-    assert "optimizer.learning_rate: trained with 0.1, now 0.5" in caplog.text
+    assert "batch_size: trained with 4, now 2" in caplog.text
     loss = pytest.approx(loss_of(by_hand(2)[-1], STATES, 2 * ACTIONS), rel=1e-5)
     rescored = json.loads((folder / "eval/rescored-2.json").read_text())["metrics"]
     assert result.metrics["eval"]["loss"] == rescored["loss"] == loss

@@ -285,3 +285,17 @@ def test_a_tf_config_that_is_not_json_is_named(tmp_path, monkeypatch):
 def test_asking_for_estimator_gives_the_reason_and_the_install_command(tmp_path):
     with pytest.raises(MissingExtraError, match=r'removed in 2.16.*pip install ".\[estimator\]"'):
         train(linear(), tmp_path, 1, engine="estimator")
+
+
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_a_tf1_style_model_sees_the_global_step(tmp_path, jit_compile):
+    class Counting(Reach):
+        def model_train_fn(self, *args):
+            step = tf.compat.v1.train.get_or_create_global_step()
+            return 0 * super().model_train_fn(*args) + tf.cast(step, tf.float32)
+
+    losses = []
+    hook = Events(every_steps=1)
+    hook.after_steps = lambda run, step, loss: losses.append(loss)
+    train(Counting(), tmp_path, 3, hooks=[hook], jit_compile=jit_compile)
+    assert losses == [0, 1, 2]

@@ -4,15 +4,16 @@ Importing this package gives gin the names `tf.estimator.RunConfig`, `tf.estimat
 and `tf.estimator.tpu.TPUConfig`.
 """
 
-from tensor2robot.training.estimator.engine import predict as predict
-from tensor2robot.training.estimator.engine import run as run
-from tensor2robot.training.estimator.estimators import create_estimator, create_tpu_estimator
+from tensor2robot.training.estimator.estimators import (
+    create_estimator,
+    create_input_fn,
+    create_tpu_estimator,
+)
 from tensor2robot.training.estimator.exporting import (
     create_serving_input_receiver_numpy_fn,
     create_serving_input_receiver_tf_example_fn,
     export_saved_model,
 )
-from tensor2robot.training.estimator.inputs import create_input_fn
 from tensor2robot.training.estimator.model_fn import create_model_fn
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Estimators and their configs."""
+"""Estimators, their configs and their input functions."""
 
 import atexit
 import contextlib
@@ -10,14 +10,80 @@ import gin
 import keras
 import tensorflow as tf
 
-from tensor2robot._internal import fs
+from tensor2robot._internal import compat, fs
 from tensor2robot._internal.fs import PathLike
+from tensor2robot.checkpoints import latest_checkpoint, model_state
+from tensor2robot.checkpoints.files import read_checkpoint
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel
-from tensor2robot.training.estimator.graphs import without_deprecation_notes
-from tensor2robot.training.estimator.inputs import restore_preprocessor
+from tensor2robot.training import inputs
 from tensor2robot.training.estimator.model_fn import create_model_fn
-from tensor2robot.training.train_eval import require_estimator
+from tensor2robot.training.inputs import explain_input_errors
+from tensor2robot.training.job import require_estimator
+from tensor2robot.training.run import SEED
+
+InputFn = Callable[..., tf.data.Dataset]
+
+
+def wrap_generator(model: AbstractT2RModel, generator: Any) -> InputFn:
+    """An `input_fn` for a generator and a preprocessor that are ready."""
+
+    def input_fn(mode: str, params: Any, config: Any) -> tf.data.Dataset:
+        request = {"seed": SEED, **params}
+        if mode == "train":
+            newest = latest_checkpoint(config.model_dir)
+            request["seed"] = config.tf_random_seed or 0
+            request["start_step"] = newest.step if newest else 0
+        if "context" in params:  # Each host of a TPU calls this, and must draw other batches.
+            request["seed"] += params["context"].current_input_fn_deployment()[1] << 32
+            request["drop_remainder"] = mode != "infer"
+        generator.set_specification_from_model(model, mode)
+        with explain_input_errors(generator):
+            return generator.create_dataset_input_fn(mode)(request)
+
+    return input_fn
+
+
+def restore_preprocessor(model: AbstractT2RModel, model_dir: str) -> None:
+    """Gives a model what a folder's newest checkpoint knows of the training data."""
+    if newest := latest_checkpoint(model_dir):
+        contents = read_checkpoint(newest)
+        model_state.restore_description(model, contents)
+        if model.preprocessor.needs_fit:
+            model_state.restore_preprocessor(model, contents)
+
+
+def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputFn:
+    """Returns an `input_fn` of preprocessed batches, for `train`, `evaluate` and `predict` alike.
+
+    `params["batch_size"]`, which a TPUEstimator sets, overrides the generator's. In training it
+    fits the preprocessor if that is needed, draws by the config's `tf_random_seed`, and goes on
+    from the batch after the newest checkpoint's.
+    """
+    require_estimator()
+    prepared = wrap_generator(t2r_model, input_generator)
+
+    def input_fn(mode: str, params: Any, config: Any) -> tf.data.Dataset:
+        is_training, preprocessor = mode == "train", t2r_model.preprocessor
+        with compat.outside_graph(), explain_input_errors(input_generator):
+            restore_preprocessor(t2r_model, config.model_dir)
+            input_generator.set_specification_from_model(t2r_model, mode)
+            if is_training:
+                fs.make_dirs(config.model_dir)
+            input_generator.prepare(config.model_dir, is_training and config.is_chief)
+            if is_training:
+                inputs.adopt_description(t2r_model, input_generator)
+                if preprocessor.needs_fit:
+                    preprocessor.fit(input_generator.fit_batches())
+                seed = config.tf_random_seed or 0
+                inputs.widen_label_ranges(
+                    t2r_model, input_generator, inputs.MAX_OTHER_BATCHES, seed
+                )
+            else:
+                inputs.check_description(t2r_model, input_generator, "The input generator")
+        return prepared(mode, params, config)
+
+    return input_fn
 
 
 def _configurable(path: str) -> Callable[..., Any]:
@@ -27,7 +93,7 @@ def _configurable(path: str) -> Callable[..., Any]:
     def create(**kwargs: Any) -> Any:
         require_estimator()
         estimator = tf.compat.v1.estimator
-        with without_deprecation_notes():
+        with compat.silence_deprecations():
             return getattr(estimator.tpu if module.endswith("tpu") else estimator, name)(**kwargs)
 
     return gin.external_configurable(create, name, module)
@@ -46,7 +112,7 @@ def is_tpu_config(config: Any) -> bool:
     return isinstance(config, tf.compat.v1.estimator.tpu.RunConfig)
 
 
-def checked_config(config: Any, model_dir: PathLike | None, tpu: bool) -> Any:
+def check_config(config: Any, model_dir: PathLike | None, tpu: bool) -> Any:
     """`config`, or else the one that gin describes, with `model_dir` in it."""
     if config is None:
         config = _tpu_run_config(tpu_config=_tpu_config()) if tpu else _run_config()
@@ -77,7 +143,9 @@ def tpu_estimator(model_fn: Any, config: Any, use_tpu: bool | None = None, **kwa
     )
 
 
-def _model_fn(model: AbstractT2RModel, config: Any, jit_compile: bool) -> Callable[..., Any]:
+def _prepare_model_fn(
+    model: AbstractT2RModel, config: Any, jit_compile: bool
+) -> Callable[..., Any]:
     if config.tf_random_seed is not None:
         keras.utils.set_random_seed(config.tf_random_seed)
     if config.model_dir:
@@ -106,8 +174,8 @@ def create_estimator(
       **kwargs: For the Estimator.
     """
     require_estimator()
-    config = checked_config(run_config, model_dir, tpu=False)
-    model_fn = _model_fn(t2r_model, config, jit_compile)
+    config = check_config(run_config, model_dir, tpu=False)
+    model_fn = _prepare_model_fn(t2r_model, config, jit_compile)
     return tf.estimator.Estimator(model_fn, config=config, **{"params": {}, **kwargs})
 
 
@@ -133,6 +201,6 @@ def create_tpu_estimator(
       **kwargs: For the TPUEstimator. `eval_on_tpu` and `export_to_tpu` are False unless given.
     """
     require_estimator()
-    config = checked_config(run_config, model_dir, tpu=True)
-    model_fn = _model_fn(t2r_model, config, jit_compile)
+    config = check_config(run_config, model_dir, tpu=True)
+    model_fn = _prepare_model_fn(t2r_model, config, jit_compile)
     return tpu_estimator(model_fn, config, use_tpu, train_batch_size=train_batch_size, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot._internal import fs
+from tensor2robot._internal import compat, fs
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import find_checkpoint, restore_model
 from tensor2robot.data import create_parse_tf_example_fn
@@ -20,9 +20,8 @@ from tensor2robot.export.versions import write_version
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.specs import TensorSpecStruct, filter_required_flat_tensor_spec
 from tensor2robot.specs.structure import flat_specs
-from tensor2robot.training.estimator.graphs import built_in_graph, without_deprecation_notes
-from tensor2robot.training.estimator.state import GraphState, create_scaffold
-from tensor2robot.training.train_eval import require_estimator
+from tensor2robot.training.estimator.graphs import GraphState, built_in_graph, create_scaffold
+from tensor2robot.training.job import require_estimator
 
 Tensors = dict[str, tf.Tensor]
 
@@ -48,14 +47,7 @@ def create_serving_input_receiver_numpy_fn(t2r_model: AbstractT2RModel) -> Calla
 
 
 def create_serving_input_receiver_tf_example_fn(t2r_model: AbstractT2RModel) -> Callable[[], Any]:
-    """Returns a receiver of records: `input_example_tensor`, or `input_example_<dataset_key>`.
-
-    Args:
-      t2r_model: Gives the specs and the preprocessor.
-
-    Raises:
-      ExportError: If no one record holds the model's features.
-    """
+    """Returns a receiver of records: `input_example_tensor`, or `input_example_<dataset_key>`."""
     require_estimator()
     if (signature := signatures.tf_example_signature(t2r_model)) is None:
         raise ExportError(
@@ -84,7 +76,7 @@ def _export_output(inputs: Tensors, outputs: Tensors) -> Any:
     return Output({key: tf.identity(value) for key, value in outputs.items()})
 
 
-class _Serving:
+class _ServingGraph:
     """Every signature of a model in one graph, where an Estimator expects one set of inputs."""
 
     def __init__(self, model: AbstractT2RModel) -> None:
@@ -119,21 +111,10 @@ def export_saved_model(
     """Like `export_model`, but `Estimator.export_saved_model` writes it, as one TF1 graph.
 
     It has the same signatures and assets, so `load_predictor` takes it on either TensorFlow.
-
-    Args:
-      t2r_model: The checkpoint is restored into it.
-      model_dir: A run's folder, from either engine, or one checkpoint.
-      export_dir: The folder of versions.
-
-    Returns:
-      The new version's folder.
-
-    Raises:
-      CheckpointError: If the checkpoint is missing, damaged, or from other settings.
-      ExportError: If the export cannot be written.
+    Returns the new version's folder, in `export_dir`.
     """
     require_estimator()
-    checkpoint, serving = find_checkpoint(model_dir), _Serving(t2r_model)
+    checkpoint, serving = find_checkpoint(model_dir), _ServingGraph(t2r_model)
     manifest = signatures.manifest_of(t2r_model, restore_model(t2r_model, checkpoint))
     check_weights(t2r_model)
 
@@ -148,7 +129,7 @@ def export_saved_model(
         write_assets(folder, manifest)
 
     try:
-        with without_deprecation_notes(), quiet():
+        with compat.silence_deprecations(), quiet():
             return write_version(export_dir, write)
     except tf.errors.OpError as error:
         raise ExportError(f"Cannot write an export in {export_dir}: {error.message}") from error

@@ -1,24 +1,204 @@
-"""A model as an Estimator's `model_fn`."""
+"""A model as an Estimator's `model_fn`: the training step, its summaries, and the other modes."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tensor2robot import randomness
+from tensor2robot._internal import compat
+from tensor2robot.checkpoints.model_state import model_metadata
 from tensor2robot.errors import ConfigError
 from tensor2robot.export.signatures import servable
-from tensor2robot.models import AbstractT2RModel, Mean
+from tensor2robot.models import AbstractT2RModel, Gradients, Mean
+from tensor2robot.models.optimizers import create_optimization
+from tensor2robot.models.results import scalars_of
 from tensor2robot.specs import flatten_spec_structure
-from tensor2robot.training.estimator import summaries
-from tensor2robot.training.estimator.graphs import built_in_graph, eagerly
-from tensor2robot.training.estimator.state import GraphState, create_scaffold
-from tensor2robot.training.estimator.train_op import TrainOp, create_train_op
-from tensor2robot.training.evaluator import SEED, metric_rows, metric_value
-from tensor2robot.training.failures import choose_xla
-from tensor2robot.training.train_eval import require_estimator
+from tensor2robot.training.estimator.graphs import GraphState, built_in_graph, create_scaffold
+from tensor2robot.training.hooks import golden_tensors
+from tensor2robot.training.job import require_estimator
+from tensor2robot.training.run import SEED, metric_rows, metric_value
+from tensor2robot.training.trainer import check_trainable, choose_xla
+
+NOT_FINITE = "The loss or a gradient is not finite, so the step was not taken."
+BAD_INPUTS = "Inputs with NaN or infinity:"
+
+
+class TrainOp(NamedTuple):
+    """A step. `number` is the step that it brings the run to."""
+
+    op: tf.Operation
+    loss: tf.Tensor
+    number: tf.Tensor
+    learning_rate: tf.Tensor | None
+    state: GraphState
+
+
+def create_train_op(
+    model: AbstractT2RModel, batch: Any, seed: int, jit_compile: bool, shards: int | None
+) -> TrainOp:
+    """Builds the step. `shards` is the number of TPU cores that take it together, if any do."""
+    state = GraphState.of(model)
+    trainable = {path: state.variables[path] for path in model.named_trainable_variables}
+    check_trainable(model)
+    step = tf.identity(state.step)
+    optimization = create_optimization(model)
+    optimizer = optimization.optimizer
+    averaged = trainable if optimization.average_decay is not None else {}
+    with tf.init_scope():
+        averages = {
+            path: tf.Variable(tf.zeros(variable.shape, variable.dtype), trainable=False)
+            for path, variable in averaged.items()
+        }
+
+    def compute() -> Gradients:
+        with randomness.seed_scope(seed, step):
+            return model.compute_gradients(*batch)
+
+    if jit_compile:
+        compute = tf.function(compute, jit_compile=True, autograph=False)
+    results = compute()
+    if shards:
+        mean = lambda part: tf.compat.v1.tpu.cross_replica_sum(part) / shards  # noqa: E731
+        results = tf.nest.map_structure(mean, results)
+
+    # In a function, assignments run in the order in which they are written, and all of them run.
+    @tf.function(autograph=False)
+    def apply() -> tf.Tensor:
+        optimizer.apply_gradients(list(zip(results.gradients, trainable.values(), strict=True)))
+        for path, value in results.updates.items():
+            state.variables[path].assign(value)
+        for path, average in averages.items():
+            average.assign(optimization.next_average(average, trainable[path], step))
+        return state.step.assign_add(1)
+
+    with tf.control_dependencies([_check_finite(results, batch)]):
+        number = apply()
+    state = dataclasses.replace(
+        state,
+        averages=averages,
+        slots=_slots(optimizer),
+        iterations=getattr(optimizer, "iterations", None),
+        metadata={**model_metadata(model), "seed": seed, "trainable": list(trainable)},
+    )
+    return TrainOp(number.op, results.loss, number, _learning_rate(optimizer, number), state)
+
+
+def _check_finite(results: Gradients, batch: Any) -> tf.Operation:
+    def total(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.cast(tensor, tf.float32))
+
+    def fail() -> tf.Tensor:
+        inputs = [item for part in batch for item in flatten_spec_structure(part or {}).items()]
+        names = [
+            tf.where(tf.math.is_finite(total(value)), "", f" {key}")
+            for key, value in inputs
+            if value.dtype.is_floating
+        ]
+        message = tf.strings.join([f"{NOT_FINITE} {BAD_INPUTS}", *names, "."])
+        with tf.control_dependencies([tf.debugging.Assert(False, [message])]):
+            return tf.constant(False)
+
+    is_finite = tf.math.is_finite(tf.add_n([total(part) for part in tf.nest.flatten(results)]))
+    if compat.is_inside_xla():
+        return is_finite.op  # A TPU cannot raise. The Estimator's own check of the loss remains.
+    return tf.cond(is_finite, lambda: tf.constant(True), fail).op
+
+
+def _slots(optimizer: Any) -> dict[str, tf.Variable]:
+    slots = compat.optimizer_slots(optimizer)
+    # The default engine's optimizers have the same names, and keep their state in another order.
+    name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+    return {f"{name}/{index}": slot for index, slot in enumerate(slots)}
+
+
+def _learning_rate(optimizer: Any, step: tf.Tensor) -> tf.Tensor | None:
+    rate = compat.learning_rate_of(optimizer)
+    if rate is None:
+        return None
+    if callable(rate):
+        is_schedule = hasattr(rate, "get_config")
+        rate = rate(step) if is_schedule else rate()
+    return tf.cast(rate, tf.float32)
+
+
+class GraphSummaries(NamedTuple):
+    """What hooks get as `values`, and the hooks that the graph's own summaries need."""
+
+    values: dict[str, tf.Tensor]
+    hooks: list[Any]
+
+
+class _WriterHook(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, writer: Any) -> None:
+        self._init, self._close = writer.init(), writer.close()
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._init)
+
+    def end(self, session: Any) -> None:
+        session.run(self._close)
+
+
+def add_graph_summaries(
+    model: AbstractT2RModel, batch: Any, train: TrainOp, seed: int, folder: str, golden: bool
+) -> GraphSummaries:
+    """Adds the model's summaries, as they are after the step, to the graph's collection."""
+    v1, writer = tf.compat.v1, tf.summary.create_file_writer(folder)
+    with (
+        tf.control_dependencies([train.op]),
+        writer.as_default(step=train.number),
+        randomness.seed_scope(seed, train.number - 1),
+    ):
+        if golden:
+            with golden_tensors() as tensors:
+                values = model.compute_summaries(*batch)
+        else:
+            values, tensors = model.compute_summaries(*batch), {}
+    for name, value in values.items():
+        if name != "loss":
+            summary = v1.summary.histogram if value.shape.rank else v1.summary.scalar
+            summary(name, tf.cast(value, tf.float32))
+    if not (writes := v1.summary.all_v2_summary_ops()):
+        return GraphSummaries({**values, **tensors}, [])
+    # `tf.summary` ops write for themselves. An empty summary has them run when the rest do.
+    with tf.control_dependencies(writes):
+        v1.add_to_collection(v1.GraphKeys.SUMMARIES, tf.identity(b""))
+    return GraphSummaries({**values, **tensors}, [_WriterHook(writer)])
+
+
+def create_host_call(
+    model: AbstractT2RModel, batch: Any, train: TrainOp, seed: int, config: Any, with_outputs: bool
+) -> tuple[Any, list[tf.Tensor]]:
+    """Has the host write the loss, the learning rate and the scalar train outputs."""
+    every, scalars = config.save_summary_steps, {}
+
+    def train_outputs() -> dict[str, tf.Tensor]:
+        with randomness.seed_scope(seed, train.number - 1):
+            features, labels = model.pure.check(batch[0], batch[1], "train")
+            return scalars_of(model.pure.apply(features, labels, "train").train_outputs)
+
+    if with_outputs:
+        traced = tf.function(train_outputs, autograph=False).get_concrete_function()
+        if like := traced.structured_outputs:
+            blanks = {name: tf.zeros([], value.dtype) for name, value in like.items()}
+            scalars = tf.cond(tf.equal(train.number % every, 0), lambda: traced(), lambda: blanks)
+    scalars["loss"] = train.loss
+    if train.learning_rate is not None:
+        scalars["learning_rate"] = train.learning_rate
+
+    def write(steps: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
+        step = tf.cast(steps[0], tf.int64)  # Each tensor has a row from every core.
+        writer = tf.summary.create_file_writer(config.model_dir)
+        with writer.as_default(step=step), tf.summary.record_if(tf.equal(step % every, 0)):
+            pairs = zip(scalars, values, strict=True)
+            return [tf.summary.scalar(name, tf.reduce_mean(value)) for name, value in pairs]
+
+    rows = [tf.cast(train.number, tf.int32), *(tf.cast(v, tf.float32) for v in scalars.values())]
+    return write, [tf.reshape(row, [1]) for row in rows]
+
 
 # An Estimator keeps the name "loss" for the mean over batches, however many examples each has.
 EXACT_LOSS = "average_loss"
@@ -85,11 +265,9 @@ class ModelFn:
         wanted = self.model_summaries
         wanted = bool(config.save_summary_steps) if wanted is None else wanted
         if tpu and config.save_summary_steps:
-            parts["host_call"] = summaries.create_host_call(
-                model, batch, train, seed, config, wanted
-            )
+            parts["host_call"] = create_host_call(model, batch, train, seed, config, wanted)
         elif wanted and not tpu:
-            self.summary_values, parts["training_hooks"] = summaries.add_graph_summaries(
+            self.summary_values, parts["training_hooks"] = add_graph_summaries(
                 model, batch, train, seed, config.model_dir, self.golden
             )
         return self._spec("train", train.state, config, tpu, **parts)
@@ -150,6 +328,6 @@ def create_model_fn(t2r_model: AbstractT2RModel, jit_compile: bool = False) -> C
       jit_compile: Whether to compile the loss and its gradients with XLA.
     """
     require_estimator()
-    with eagerly():
+    with compat.outside_graph():
         t2r_model.build()
     return ModelFn(t2r_model, jit_compile, warm_start=t2r_model.init_from_checkpoint_fn)

@@ -1,4 +1,4 @@
-"""The examples of docs/estimator.md and docs/migrating.md."""
+"""The examples of docs/estimator.md."""
 
 import numpy as np
 import pytest
@@ -15,9 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:`tf.layers")
 
 
 def migrated_model(step):
-    names = {"__name__": __name__}
-    exec(code_blocks("migrating.md", "python")[step - 1], names)
-    return names["Reach"]
+    names = {"__name__": __name__, "t2r": t2r}
+    for block in code_blocks("estimator.md", "python")[2:]:
+        exec(block, names)
+    return names["Reach" if step == 1 else "KerasReach"]
 
 
 @pytest.mark.slow
