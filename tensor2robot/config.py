@@ -81,6 +81,7 @@ def parse_gin_config(
     Raises:
       ConfigError: If a file is missing, or a line is not valid or names something unknown.
     """
+    importlib.import_module("gin")  # A robot has none, which is no mistake in the files.
     for module in pkgutil.iter_modules(tensor2robot.__path__):
         if module.ispkg and module.name not in _NOT_CONFIGURABLE:
             _register(f"tensor2robot.{module.name}")

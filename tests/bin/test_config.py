@@ -116,5 +116,5 @@ def test_a_stored_config_opens_without_what_has_since_gone(tmp_path, capsys):
 def test_a_command_that_a_robots_install_cannot_run_says_what_to_install(monkeypatch, capsys):
     with monkeypatch.context() as without:
         without.setitem(sys.modules, "gin", None)
-        assert run(["train", "--gin_bindings", "A = 1"]) == 1
+        assert run(["train"]) == 1
     assert "needs gin" in capsys.readouterr().err
