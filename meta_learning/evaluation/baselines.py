@@ -14,6 +14,7 @@ import numpy as np
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.meta_learning.evaluation.scoring import Record, join_records
 from tensor2robot.predictors.checks import Arrays
+from tensor2robot.specs.description import Part
 from tensor2robot.specs.window import HISTORY_MASK
 
 STILL, CONSTANT_VELOCITY = MOTIONS = "still", "constant_velocity"
@@ -24,12 +25,23 @@ Kind = str | Sequence[str]
 ActionKinds = Kind | Mapping[str, Kind] | None
 
 
+def find_action_kinds(parts: Mapping[str, Sequence[Part]]) -> ActionKinds:
+    """Each label's kinds, if its parts say what every column is."""
+    kinds: dict[str, list[str]] = {key: [] for key in parts}
+    for key, known in parts.items():
+        if not known or not all(part.control or part.kind == "binary" for part in known):
+            return None
+        for part in known:
+            kinds[key] += [RELATIVE if part.control == "change" else ABSOLUTE] * part.size
+    return kinds
+
+
 def interpret_actions(
     kinds: ActionKinds, labels: Mapping[str, np.ndarray]
 ) -> dict[str, dict[str, np.ndarray]]:
     """By the ending of a baseline's name, which numbers of each label are absolute.
 
-    Data does not say which kind its actions are, so with no `kinds` both readings are given.
+    With no `kinds` both readings are given.
     """
     if kinds is None:
         return {f"_if_{kind}": interpret_actions(kind, labels)[""] for kind in KINDS}

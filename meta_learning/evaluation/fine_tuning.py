@@ -151,7 +151,9 @@ class _PooledSamples(AbstractInputGenerator):
             max_steps_per_episode=None if any(spec.is_sequence for spec in specs) else 1,
             skip_small_tasks=True,
         )
-        self._tasks.set_specification_from_model(MAMLModel(t2r_model, None), mode)
+        wrapper = MAMLModel(t2r_model, None)
+        wrapper.description = t2r_model.description
+        self._tasks.set_specification_from_model(wrapper, mode)
 
     def create_dataset(self, mode: str, params: Params = None) -> tf.data.Dataset:
         def samples(features: Any, _: Any) -> tuple[TensorSpecStruct, TensorSpecStruct]:
@@ -255,6 +257,7 @@ class FineTuningControl:
         split = TaskSplit(tasks, 0, 0)
         # This refuses a folder that was pre-trained on other tasks, which may be held out now.
         split.divide_for_run(scorer.dataset.names, self._model_dir, is_chief=True)
+        self._model.description = scorer.description  # So that columns come in the same order.
         samples = _PooledSamples(scorer.dataset, split, self._batch_size)
         # Gin's bindings of the trainer describe the meta-training run, with its exports and hooks.
         train = inspect.unwrap(train_eval_model)

@@ -17,6 +17,7 @@ from tensor2robot.meta_learning.evaluation.baselines import (
     ActionKinds,
     Baselines,
     Predictions,
+    find_action_kinds,
 )
 from tensor2robot.meta_learning.evaluation.fine_tuning import FineTuningControl
 from tensor2robot.meta_learning.evaluation.scoring import (
@@ -26,10 +27,11 @@ from tensor2robot.meta_learning.evaluation.scoring import (
     Scorer,
     SquaredError,
     join_records,
+    try_adapting,
 )
 from tensor2robot.meta_learning.tasks import TaskDataset
 from tensor2robot.policies.outputs import action_labels
-from tensor2robot.policies.policy import needs_task, seed_noise
+from tensor2robot.policies.policy import describe, needs_task, seed_noise
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, check_finite
 from tensor2robot.rollouts.statistics import summarize
@@ -42,11 +44,7 @@ Errors = dict[str, np.ndarray]
 
 
 class Trials:
-    """Scores the same records in every condition. `evaluate_recorded_tasks` has the arguments.
-
-    Attributes:
-      diverged: In how many draws adapting did.
-    """
+    """Scores the same records in every condition. `evaluate_recorded_tasks` has the arguments."""
 
     def __init__(
         self,
@@ -85,16 +83,21 @@ class Trials:
         def score(predict: Predict) -> list[list[float]]:
             return self._errors(self._scorer.outputs(predict, queries), queries)
 
+        def adapt_and_score(records: list[Record]) -> tuple[list[list[float]], bool]:
+            adapted, has_diverged = try_adapting(self._predictor.adapt, *join_records(records))
+            if has_diverged:
+                return errors[f"{NO_DEMOS}/0"], True
+            with adapted:
+                return score(adapted.predict), False
+
         errors = {f"{NO_DEMOS}/0": score(self._unadapted.predict)}
         if self._baselines:
             errors |= self._score_baselines(self._baselines.from_past_actions(queries), 0, queries)
         for count in self._counts:
-            with self._predictor.adapt(*join_records(demos[:count])) as adapted:
-                errors[f"{ADAPTED}/{count}"] = score(adapted.predict)
-                self.diverged += bool(adapted.report.get("diverged"))
+            errors[f"{ADAPTED}/{count}"], has_diverged = adapt_and_score(demos[:count])
+            self.diverged += has_diverged
             if wrong:
-                with self._predictor.adapt(*join_records(wrong[:count])) as misled:
-                    errors[f"{WRONG_DEMOS}/{count}"] = score(misled.predict)
+                errors[f"{WRONG_DEMOS}/{count}"], _ = adapt_and_score(wrong[:count])
             if self._fine_tuning:
                 errors[f"{FINE_TUNED}/{count}"] = score(self._fine_tuning.fine_tune(demos[:count]))
             if self._baselines:
@@ -164,8 +167,8 @@ def evaluate_recorded_tasks(
       error_fn: In place of their mean squared difference: takes one record's (outputs, labels).
       seed: Decides the draws, and the noise of a model that samples its actions.
       actions: "absolute" if an action is a target, such as a pose, or "relative" if it is a change
-        or a velocity. A list gives each number its own kind, and a dict each label. None: `still`
-        and `constant_velocity` are scored both ways, as `..._if_absolute` and `..._if_relative`.
+        or a velocity. A list gives each number its own kind, and a dict each label. None: as the
+        data's description says, or else both ways, as `..._if_absolute` and `..._if_relative`.
       controls: Whether to score the baselines that need no training.
       split: The run's, from `load_task_split`. Only with it can the report call tasks held out.
 
@@ -193,7 +196,9 @@ def evaluate_recorded_tasks(
     seed_noise(predictor, seed)
     with predictor.adapt() if counts else contextlib.nullcontext(predictor) as unadapted:
         specs = {k: ArraySpec.of(spec) for k, spec in unadapted.get_label_specification().items()}
-        squared = SquaredError(output_key, label_key, action_labels(specs))
+        described = describe(unadapted).parts
+        parts = {key: described.get(spec.name or key, ()) for key, spec in specs.items()}
+        squared = SquaredError(output_key, label_key, action_labels(specs), parts)
         scorer = Scorer(dataset, unadapted, error_fn or squared, seed)
         scorer.check_sizes(names, max(counts, default=0))
         pairs, possible = _try_one_record(scorer, unadapted, names[0], squared, actions)
@@ -254,6 +259,7 @@ def _try_one_record(
         baselines.leave_out([*MOTIONS, *LOOKUPS], "no prediction has the form of a label")
         return {}, baselines
     pairs, window = squared.pairs(outputs, labels), model.episode_window
+    actions = actions or find_action_kinds({key: squared.parts[key] for key in pairs})
     return pairs, Baselines(pairs, labels, actions, bool(window and window.chunk))
 
 

@@ -72,7 +72,7 @@ def _list_notes(report: Report) -> list[str]:
         tuned_on = ", ".join(report["fine_tuning"]["tuned_on"])
         notes.append(f"Fine-tuning's rate and steps were chosen on the tasks {tuned_on}.")
     if report["diverged"]:
-        notes.append(f"Adapting diverged {report['diverged']} times, and kept its best step.")
+        notes.append(f"Adapting diverged {report['diverged']} times, which count as not adapting.")
     return notes
 
 

@@ -10,8 +10,11 @@ import numpy as np
 from tensor2robot.errors import ConfigError, DataError, SpecError, check_choice
 from tensor2robot.meta_learning.tasks import TaskDataset
 from tensor2robot.policies.outputs import DEFAULT_OUTPUT
+from tensor2robot.policies.policy import describe
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays
+from tensor2robot.specs.description import Part
+from tensor2robot.specs.motion import align
 from tensor2robot.specs.window import CHUNK_MASK
 
 Values = Mapping[str, np.ndarray]
@@ -22,11 +25,13 @@ class SquaredError:
     """The mean squared difference over every number of every label, in the labels' units.
 
     `evaluate_recorded_tasks` describes the keys. `action_labels` must be scored; None means all.
+    With a label's `parts`, two spellings of one angle or rotation are no error.
     """
 
     output_key: str | None
     label_key: str | Sequence[str] | None
     action_labels: Sequence[str] | None = None
+    parts: Mapping[str, Sequence[Part]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, outputs: Values, labels: Values) -> float:
         errors = self.by_label(outputs, labels)
@@ -43,7 +48,8 @@ class SquaredError:
                     f"{label_key!r} {list(label.shape)}. Set output_key and label_key, or an "
                     "error_fn."
                 )
-            squares = np.square(output.reshape(label.shape).astype(np.float64) - label)
+            output = output.reshape(label.shape).astype(np.float64)
+            squares = np.square(align(output, label, self.parts.get(label_key, ())) - label)
             mask = labels.get(CHUNK_MASK, np.ones(len(label)))
             means = squares.reshape(*mask.shape, -1).mean(-1)
             errors[label_key] = float(np.average(means, weights=mask))
@@ -91,10 +97,10 @@ class Scorer:
     ) -> None:
         self.dataset, self.seed, self.error_fn = dataset, seed, error_fn
         self._specs = predictor.get_feature_specification(), predictor.get_label_specification()
-        self._window = predictor.episode_window
+        self._window, self.description = predictor.episode_window, describe(predictor)
 
     def read(self, name: str) -> list[Record]:
-        records = self.dataset.read(name, *self._specs, self._window)
+        records = self.dataset.read(name, *self._specs, self._window, self.description)
         return [(dict(features), dict(labels)) for features, labels in records]
 
     def check_sizes(self, names: Sequence[str], most_demos: int) -> None:
@@ -129,6 +135,16 @@ class Scorer:
             outputs = _predict_in_batches(predict, join_records(group)[0])
             for index in range(len(group)):
                 yield {k: v[index : index + 1] for k, v in outputs.items()} if step > 1 else outputs
+
+
+def try_adapting(adapt: Callable[..., Any], *demonstrations: Any) -> tuple[Any, bool]:
+    """What `adapt` returns, and whether it diverged instead, which is a result to be counted."""
+    try:
+        return adapt(*demonstrations), False
+    except DataError as error:
+        if "diverged" not in str(error):
+            raise
+        return None, True
 
 
 def join_records(records: Sequence[Record]) -> Record:

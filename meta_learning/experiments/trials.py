@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensor2robot.meta_learning.evaluation.scoring import try_adapting
 from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.policies.transitions import success_of
 from tensor2robot.rollouts import DemonstrationPolicy, Video, run_episode
@@ -92,18 +93,22 @@ def run_one_shot_trials(
         layout = runs.derive_seed(seed, subset, task, 2)
         demo, trials = demonstrate(task, film), {}
         for name, each in policies.items():
-            each.adapt([demo.steps])
-            trials[name] = play(env, each, layout, film and name == "success")
+            trials[name] = _try_task(env, each, demo, layout, film and name == "success")
         if with_baselines:
-            policy.adapt([other.steps])
-            trials["success_wrong_demo"] = play(env, policy, layout)
+            trials["success_wrong_demo"] = _try_task(env, policy, other, layout)
             trials["success_replay"] = play(env, Replay(demo), layout)
             trials["success_expert"] = play(env, DemonstrationPolicy(env), layout)
         note_results(results, trials)
-        if film:
+        if trials["success"].frames:
             filmed.append({"demonstration": demo, "trial": trials["success"]})
         other = demo
     return results, filmed
+
+
+def _try_task(env: Any, policy: Any, demo: Rollout, seed: int, film: bool = False) -> Rollout:
+    """If adapting diverges there is no policy, and the trial fails."""
+    _, has_diverged = try_adapting(policy.adapt, [demo.steps])
+    return Rollout([], []) if has_diverged else play(env, policy, seed, film)
 
 
 def save_gif(path: Path, scenes: Iterable[dict[str, Rollout]]) -> None:

@@ -19,6 +19,7 @@ from tensor2robot.meta_learning.evaluation.baselines import (
     Lookup,
     flatten_features,
 )
+from tensor2robot.meta_learning.evaluation.scoring import try_adapting
 from tensor2robot.meta_learning.experiments import runs, trials
 from tensor2robot.models import GeneralRegressionModel
 from tensor2robot.research.metaworld.acting import (
@@ -116,7 +117,11 @@ def run_metaworld_ml10(
             metrics["success_late"] = _pool_successes(
                 test.run(settings[best], num_trials, is_late=True)
             )
-            scenes = [{"demonstration": test.demos(k, 0)[0], k: e[0]} for k, e in played.items()]
+            scenes = [
+                {"demonstration": test.demos(k, 0)[0], k: e[0]}
+                for k, e in played.items()
+                if e[0].frames
+            ]
             trials.save_gif(out / "metaworld_ml10.gif", scenes)
     return runs.summarize_results(metrics)
 
@@ -198,7 +203,11 @@ class _Trials:
                 steps = [s for d in self.demos(task_type, trial // self._per_draw) for s in d.steps]
                 features = {"gripper_pose": np.array([s.obs["gripper_pose"] for s in steps])}
                 labels = {"action": np.array([s.action for s in steps])}
-                policy = create_policy(adapt(features, labels))
+                predictor, has_diverged = try_adapting(adapt, features, labels)
+                policy = create_policy(predictor)
+            if has_diverged:
+                played[task_type].append(trials.Rollout([], []))  # With no policy, it fails.
+                continue
             key = self._key(number, 2, trial)
             acting = Late(policy) if is_late else policy
             is_filmed = film and trial == 0

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError
+from tensor2robot.meta_learning.evaluation.scoring import try_adapting
 from tensor2robot.meta_learning.experiments import runs, trials
 from tensor2robot.research.metaworld.acting import create_policy
 from tensor2robot.research.metaworld.few_shot import scene
@@ -131,8 +132,10 @@ class Bench:
             row, draw = divmod(number, self.num_draws)
             task_type = self.task_types[row]
             demos, start = draw_demos(task_type, draw), time.perf_counter()
-            predictor = adapt(demos)
+            predictor, has_diverged = try_adapting(adapt, demos)
             outcome.adapt_seconds[row, draw] = time.perf_counter() - start
+            if has_diverged:
+                continue  # There is no policy, so its trials fail.
             policy: Any = _NoveltyLog(create_policy(predictor, _REPLAN_EVERY))
             if is_late:
                 policy = Late(policy)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from tensor2robot.bin.evaluate import _parse_action_kinds
-from tensor2robot.errors import ConfigError
+from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
 from tensor2robot.meta_learning.evaluation.baselines import Lookup, extrapolate, flatten_features
 from tensor2robot.meta_learning.evaluation.report import describe_report
+from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import EpisodeWindow
 from tests.policies.fakes import spec
 
@@ -75,6 +76,30 @@ def test_a_label_with_no_prediction_is_refused_until_told_which_to_score():
     report = scores(Zeros(inference_output=1), label_key="gripper")
     assert (report["labels"], report["metrics"]["adapted/1"]["mean"]) == (["gripper"], 4)
     assert scores(output_key="joints")["labels"] == ["joints"]
+
+
+def test_the_description_says_what_is_a_target_and_which_angles_are_one():
+    predictor = Zeros()
+    predictor.description = Description(
+        parts={
+            "joints": [{"size": 3, "kind": "angle", "control": "target"}],
+            "gripper": [{"size": 1, "control": "change"}],
+        }
+    )
+    gripper, joints = scores(predictor)["by_label"].values()
+    assert joints["adapted/1"]["mean"] == pytest.approx((1 + 4 + 9 + (2 * np.pi - 4) ** 2) / 4)
+    assert (gripper["still/0"]["mean"], joints["still/0"]["mean"]) == (4, 3 / 4)
+
+
+def test_a_draw_that_diverges_is_counted_and_scored_as_not_adapting():
+    class Diverging(Zeros):
+        def adapt(self, *samples):
+            if samples:
+                raise DataError("Adapting diverged")
+            return self
+
+    report = scores(Diverging())
+    assert report["diverged"] == 6 and report["gains"]["no_demos/1"]["mean"] == 0
 
 
 def test_the_kind_of_action_is_never_guessed():

@@ -23,6 +23,7 @@ from tensor2robot.meta_learning.evaluation import evaluate_recorded_tasks
 from tensor2robot.meta_learning.evaluation.report import describe_report
 from tensor2robot.meta_learning.evaluation.scoring import SquaredError, join_records
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
+from tensor2robot.specs.description import Description
 from tensor2robot.training import BestExporter
 from tensor2robot.training.eval_records import read_evaluation
 from tests.rollouts.worlds import exported, linear_model, offset_learner
@@ -91,6 +92,23 @@ def test_a_model_that_does_not_adapt_is_scored_on_the_label_that_is_the_action(d
     report = evaluate_recorded_tasks(frozen, TaskDataset(data), ["b"])
     assert report["metrics"] == {"no_demos/0": {"mean": pytest.approx(4), "ci95": None, "n": 1}}
     assert describe_report(report).startswith("Mean squared error on 1 task,")
+
+
+def test_columns_are_read_in_the_models_order_and_another_rate_is_refused(tmp_path):
+    model = offset_learner()
+    model.description = Description(10, {"joints": ["x", "y"], "action": ["x", "y"]})
+    predictor = t2r.load_predictor(t2r.export_model(model, None, tmp_path / "export"))
+    for fps in 10, 30:
+        swapped = Description(fps, {"joints": ["y", "x"], "action": ["x", "y"]})
+        with t2r.EpisodeWriter(tmp_path / str(fps), description=swapped) as writer:
+            for x in range(2):
+                writer.start_episode("a")
+                writer.add_step({"joints": [5.0, x], "action": [x, 5.0]})
+                writer.end_episode()
+    report = evaluate_recorded_tasks(predictor, TaskDataset(tmp_path / "10"))
+    assert report["metrics"]["no_demos/0"]["mean"] == 0
+    with pytest.raises(DataError, match="a rate of"):
+        evaluate_recorded_tasks(predictor, TaskDataset(tmp_path / "30"))
 
 
 def test_too_many_demonstrations_are_refused(predictor, data):
