@@ -29,6 +29,8 @@ from tensor2robot.sweeps import results
 
 _SET_BY_THE_SWEEP = {"train_eval_model.seed": "--seeds", "train_eval_model.model_dir": "--out"}
 _MAX_JOBS = 10_000
+_log = logging.getLogger(__name__)
+_POLL_SECS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,9 +132,6 @@ def _claim_folder(
         names = []
     names = list(dict.fromkeys([*names, *(job.name for job in jobs)]))
     results.claim(path, {"command": command, "settings": settings, "jobs": names}, has_results)
-
-
-_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -243,9 +242,6 @@ def _run_jobs(commands: dict[str, list[str]], out: str, at_once: int) -> None:
             f"{len(failed)} of {len(names)} jobs failed, and the others' results are kept. The "
             "same command tries only these again. Their logs:\n  " + "\n  ".join(failed)
         )
-
-
-_POLL_SECS = 0.1
 
 
 def run_all(commands: Mapping[str, Sequence[str]], at_once: int) -> Iterator[tuple[str, int]]:

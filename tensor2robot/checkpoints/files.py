@@ -31,6 +31,11 @@ from tensor2robot.errors import CheckpointError, did_you_mean
 
 PARTIAL = ".partial-"
 _INDEX = re.compile(r"model\.ckpt-(\d+)\.index")
+FORMAT_VERSION = 1
+STEP_KEY = "global_step"
+METADATA_KEY = "_t2r/metadata"
+AVERAGE_PREFIX = "_t2r/average/"
+OPTIMIZER_PREFIX = "_t2r/optimizer/"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,13 +137,6 @@ def prune_checkpoints(model_dir: PathLike, keep: int | None) -> None:
         fs.write_text(os.path.join(model_dir, "checkpoint"), "".join(lines))
     for checkpoint in checkpoints[: len(checkpoints) - len(kept)]:
         remove_files(checkpoint.path)
-
-
-FORMAT_VERSION = 1
-STEP_KEY = "global_step"
-METADATA_KEY = "_t2r/metadata"
-AVERAGE_PREFIX = "_t2r/average/"
-OPTIMIZER_PREFIX = "_t2r/optimizer/"
 
 
 class DamagedCheckpointError(CheckpointError):

@@ -16,7 +16,7 @@ from tensor2robot.errors import DataError
 from tensor2robot.models import AbstractT2RModel, TPUT2RModelWrapper
 from tensor2robot.testing.conformance import RandomBatches
 from tensor2robot.training import GoldenValuesHookBuilder, predict_from_model, train_eval_model
-from tensor2robot.training.hooks import FORMAT_VERSION
+from tensor2robot.training.hooks import GOLDEN_FORMAT_VERSION
 
 _STEPS = _BATCH_SIZE = 2
 
@@ -125,9 +125,9 @@ def _read_golden(path: PathLike) -> dict[str, np.ndarray]:
             f"{os.fspath(path)}: expected golden values in an .npz file ({error}). Write it with "
             "generate_golden_data=True."
         ) from error
-    if values.get("format_version", 0) > FORMAT_VERSION:
+    if values.get("format_version", 0) > GOLDEN_FORMAT_VERSION:
         raise DataError(
-            f"{os.fspath(path)}: expected format version {FORMAT_VERSION} or older, found "
+            f"{os.fspath(path)}: expected format version {GOLDEN_FORMAT_VERSION} or older, found "
             f"{values['format_version']}. Upgrade Tensor2Robot to read it."
         )
     return values

@@ -25,6 +25,10 @@ from tensor2robot.training.job import Metrics
 from tensor2robot.training.model_dir import writing
 from tensor2robot.training.run import Run
 
+_log = logging.getLogger(__name__)
+GOLDEN_FORMAT_VERSION = 1
+_collected: contextvars.ContextVar[dict[str, tf.Tensor]] = contextvars.ContextVar("golden tensors")
+
 
 class Every:
     """Due at each multiple of `steps`; without those, `secs` after the last time; else never."""
@@ -149,9 +153,6 @@ class ProgressBar(Hook):
         return self._cleanup.enter_context(bar)
 
 
-_log = logging.getLogger(__name__)
-
-
 class Profiler(Hook):
     """Writes a TensorBoard profile of the steps after the first of `steps`, up to the second."""
 
@@ -172,10 +173,6 @@ class Profiler(Hook):
                 plain = self._profiling.enter_context(fs.without_wildcards(run.model_dir))
                 self._profiling.enter_context(tf.profiler.experimental.Profile(plain))
             _log.info("Profiling from step %d into %s", step, folder)
-
-
-FORMAT_VERSION = 1
-_collected: contextvars.ContextVar[dict[str, tf.Tensor]] = contextvars.ContextVar("golden tensors")
 
 
 def add_golden_tensor(tensor: tf.Tensor, name: str) -> None:
@@ -221,7 +218,7 @@ class _GoldenValues(Hook):
     def end(self, run: Run) -> None:
         if not self._values or not run.is_chief:
             return
-        arrays: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        arrays: dict[str, Any] = {"format_version": GOLDEN_FORMAT_VERSION}
         for name, values in self._values.items():
             if len({np.shape(value) for value in values}) == 1:
                 arrays[name] = np.stack(values)

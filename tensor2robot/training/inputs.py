@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import math
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -57,7 +58,7 @@ def widen_label_ranges(model: Any, generator: Any, num_steps: int, seed: int) ->
     ranges = {key: np.array(pair, np.float64) for key, pair in model.label_ranges.items()}
     if isinstance(generator, DefaultRecordInputGenerator):
         labels_only = _without_pictures(generator, specs, measured)
-        limit = -(-MAX_RECORD_SAMPLES // generator.batch_size)
+        limit = max(math.ceil(MAX_RECORD_SAMPLES / generator.batch_size), num_steps // 10)
         if _widen(ranges, labels_only.create_dataset("eval").take(limit), measured) == limit:
             # The pass did not reach the end. The shuffled stream draws from all over the files.
             shuffled = labels_only.create_dataset("train", {"seed": seed})

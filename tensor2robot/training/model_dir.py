@@ -21,6 +21,7 @@ from tensor2robot.models.optimizers import create_optimization
 from tensor2robot.training.job import Metrics, TrainingJob
 
 _log = logging.getLogger(__name__)
+_FOR_TRAINING_ONLY = ("optimizer", "average_decay", "seed")
 
 
 @contextlib.contextmanager
@@ -129,9 +130,6 @@ def write_evaluation(model_dir: str, step: int, metrics: Metrics, is_new_step: b
                 "the data or a setting of the evaluation has changed. That record stays, and the "
                 f"new figures are in {path}. Give other data a name of its own."
             )
-
-
-_FOR_TRAINING_ONLY = ("optimizer", "average_decay", "seed")
 
 
 class Record:

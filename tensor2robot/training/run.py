@@ -28,6 +28,9 @@ from tensor2robot.training.model_dir import Record
 
 _log = logging.getLogger(__name__)
 _POLL_SECS = 0.5
+# Not the run's seed: any job that evaluates a checkpoint gets the same figures.
+SEED = 0
+Stop = Callable[[], Any]
 
 
 class Run:
@@ -314,12 +317,6 @@ class Run:
             raise ConfigError(
                 f"Expected an instance of Hook, HookBuilder or SessionRunHook, found {hook!r}"
             )
-
-
-# Not the run's seed: any job that evaluates a checkpoint gets the same figures.
-SEED = 0
-
-Stop = Callable[[], Any]
 
 
 def metric_rows(mean: Mean) -> tf.Tensor:

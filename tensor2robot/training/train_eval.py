@@ -24,6 +24,8 @@ from tensor2robot.training.job import (
     require_estimator,
 )
 
+Predictions = dict[str, np.ndarray]
+
 
 @gin.configurable
 def train_eval_model(
@@ -127,9 +129,6 @@ def _choose_folder(model_dir: PathLike | None, input_generator_train: Any) -> st
         return ""
     # Only named here: a job that is refused leaves no folder behind.
     return os.path.join(tempfile.gettempdir(), f"t2r-{os.urandom(6).hex()}")
-
-
-Predictions = dict[str, np.ndarray]
 
 
 @gin.configurable

@@ -22,6 +22,21 @@ from tensor2robot.training.model_dir import write_values, writing
 from tensor2robot.training.run import Run
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_log = logging.getLogger(__name__)
+_SCALAR_SECS = 1
+_MODEL_SUMMARY_SECS = 60
+_TF1_METHODS = {
+    "create_optimizer": "create_optimizer_fn",
+    "create_train_op": "create_optimizer_fn or gradients_fn",
+    "get_eval_hooks": "train_eval_model.eval_hook_builders",
+    "host_call_fn": "model_train_fn's train outputs",
+    "maybe_init_from_checkpoint": "init_from_checkpoint_fn",
+    "scaffold_fn": "init_from_checkpoint_fn or use_avg_model_params",
+}
+_DIVERGENCE_ADVICE = (
+    "lower the learning rate, clip gradients with the optimizer's global_clipnorm, or look for a "
+    "log or a division in the loss."
+)
 
 
 class DeferredSignals:
@@ -58,11 +73,6 @@ class DeferredSignals:
         if callable(handler := self._previous.get(number)):
             handler(number, frame)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-
-_log = logging.getLogger(__name__)
-_SCALAR_SECS = 1
-_MODEL_SUMMARY_SECS = 60
 
 
 class Trainer(abc.ABC):
@@ -234,20 +244,6 @@ class Trainer(abc.ABC):
             run.evaluator.evaluate(run.checkpoint, stop=lambda: signals.received)
             self._evaluated_step = run.step
             self._evals.restart()
-
-
-_TF1_METHODS = {
-    "create_optimizer": "create_optimizer_fn",
-    "create_train_op": "create_optimizer_fn or gradients_fn",
-    "get_eval_hooks": "train_eval_model.eval_hook_builders",
-    "host_call_fn": "model_train_fn's train outputs",
-    "maybe_init_from_checkpoint": "init_from_checkpoint_fn",
-    "scaffold_fn": "init_from_checkpoint_fn or use_avg_model_params",
-}
-_DIVERGENCE_ADVICE = (
-    "lower the learning rate, clip gradients with the optimizer's global_clipnorm, or look for a "
-    "log or a division in the loss."
-)
 
 
 class NonFiniteInputError(NonFiniteError, DataError):

@@ -31,6 +31,7 @@ from tensor2robot.training.trainer import choose_xla, explain_refused_step, give
 _MAX_BLOCK_STEPS = 256
 _MAX_PART_STEPS = 32
 _MAX_BLOCK_BYTES = 8 * 2**20
+_CALL_SECS = 0.25
 
 
 class Outcome(NamedTuple):
@@ -234,9 +235,6 @@ class BlockLoop(Loop):
 
     def last_batch(self) -> Any:
         return self._row(self._block, self._last)
-
-
-_CALL_SECS = 0.25
 
 
 class Stepper:

@@ -34,6 +34,15 @@ from tensor2robot.training.run import Evaluator, Run, Stop
 from tensor2robot.training.trainer import Trainer, explain_refused_step, give_up_xla
 
 _REPORT_SECS = 0.25
+# The settings that both have: a RunConfig's name and default, and the trainer's name.
+_SHARED = (
+    ("save_checkpoints_steps", None, "save_checkpoints_steps"),
+    ("save_checkpoints_secs", 600, "save_checkpoints_secs"),
+    ("keep_checkpoint_max", 5, "keep_checkpoint_max"),
+    ("save_summary_steps", 100, "save_summary_steps"),
+    ("tf_random_seed", None, "seed"),
+)
+_HOST_CALL_STEPS = 100
 
 
 class _StepHook(tf.compat.v1.train.SessionRunHook):
@@ -129,16 +138,6 @@ class _StepHook(tf.compat.v1.train.SessionRunHook):
         self._reports.restart()
 
 
-# The settings that both have: a RunConfig's name and default, and the trainer's name.
-_SHARED = (
-    ("save_checkpoints_steps", None, "save_checkpoints_steps"),
-    ("save_checkpoints_secs", 600, "save_checkpoints_secs"),
-    ("keep_checkpoint_max", 5, "keep_checkpoint_max"),
-    ("save_summary_steps", 100, "save_summary_steps"),
-    ("tf_random_seed", None, "seed"),
-)
-
-
 def _merge_run_config(job: TrainingJob) -> tuple[TrainingJob, Any]:
     """Returns the job, with what its RunConfig changes from the defaults, and that config."""
     is_tpu = isinstance(job.t2r_model, TPUT2RModelWrapper) or is_tpu_config(job.run_config)
@@ -157,9 +156,6 @@ def _merge_run_config(job: TrainingJob) -> tuple[TrainingJob, Any]:
     if not config.save_summary_steps:
         changes["model_summaries"] = False
     return dataclasses.replace(job, **changes), config
-
-
-_HOST_CALL_STEPS = 100
 
 
 def run_job(job: TrainingJob) -> TrainingResult:

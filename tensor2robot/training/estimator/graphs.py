@@ -15,6 +15,8 @@ from tensor2robot.models import AbstractT2RModel
 from tensor2robot.models.abstract_model import list_models
 from tensor2robot.models.weights import parts
 
+Variables = Mapping[str, tf.Variable]
+
 
 @contextlib.contextmanager
 def built_in_graph(model: AbstractT2RModel) -> Iterator[None]:
@@ -45,9 +47,6 @@ def _build(model: AbstractT2RModel) -> None:
             "create_network. An Estimator builds a new graph for each call: make layers and "
             "variables there, and keep constants as NumPy arrays."
         ) from error
-
-
-Variables = Mapping[str, tf.Variable]
 
 
 @dataclasses.dataclass(frozen=True)

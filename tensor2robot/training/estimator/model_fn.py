@@ -24,6 +24,8 @@ from tensor2robot.training.trainer import check_trainable, choose_xla
 
 NOT_FINITE = "The loss or a gradient is not finite, so the step was not taken."
 BAD_INPUTS = "Inputs with NaN or infinity:"
+# An Estimator keeps the name "loss" for the mean over batches, however many examples each has.
+EXACT_LOSS = "average_loss"
 
 
 class TrainOp(NamedTuple):
@@ -198,10 +200,6 @@ def create_host_call(
 
     rows = [tf.cast(train.number, tf.int32), *(tf.cast(v, tf.float32) for v in scalars.values())]
     return write, [tf.reshape(row, [1]) for row in rows]
-
-
-# An Estimator keeps the name "loss" for the mean over batches, however many examples each has.
-EXACT_LOSS = "average_loss"
 
 
 @dataclasses.dataclass
