@@ -49,16 +49,16 @@ def _check_policy(format: formats.Format, folder: Path) -> None:
     expected = signatures.serving_signature(model).run(batch)
     for size in (0, 1, 3):
         found = predictor.predict(_rows(batch, slice(size)))
-        _assert_same(_rows(expected, slice(size)), found, f"A batch of {size}")
+        _compare_answers(_rows(expected, slice(size)), found, f"A batch of {size}")
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         answers = pool.map(predictor.predict, rows_of(batch) * 10)
         for row, found in zip(rows_of(expected) * 10, answers, strict=True):
-            _assert_same(row, found, "A call among those of other threads")
+            _compare_answers(row, found, "A call among those of other threads")
 
     file = Path(version, format.module.FILENAME)
     if suffix := getattr(format.module, "SUFFIX", None):
         file = file.rename(folder / f"alone{suffix}")
-        _assert_same(expected, load_predictor(file).predict(batch), "The file alone")
+        _compare_answers(expected, load_predictor(file).predict(batch), "The file alone")
     data = file.read_bytes()
     middle = len(data) // 2
     flipped = data[:middle] + bytes([data[middle] ^ 0x40]) + data[middle + 1 :]
@@ -79,7 +79,7 @@ def _check_task(format: formats.Format, folder: Path) -> None:
     first, more = (({"x": x[rows]}, {"y": y[rows]}) for rows in (slice(4), slice(4, None)))
 
     def same(expected: AbstractPredictor, found: AbstractPredictor, what: str) -> None:
-        _assert_same(expected.predict({"x": asked}), found.predict({"x": asked}), what)
+        _compare_answers(expected.predict({"x": asked}), found.predict({"x": asked}), what)
 
     task, whole = original.adapt(*first), original.adapt({"x": x}, {"y": y})
     frozen = load_predictor(task.save(folder / "frozen", format.name))
@@ -98,6 +98,6 @@ def _rows(batch: Arrays, rows: slice) -> Arrays:
     return {key: value[rows] for key, value in batch.items()}
 
 
-def _assert_same(expected: Arrays, found: Mapping[str, np.ndarray], what: str) -> None:
+def _compare_answers(expected: Arrays, found: Mapping[str, np.ndarray], what: str) -> None:
     if problem := difference(expected, found):
         raise AssertionError(f"{what} {problem}")
