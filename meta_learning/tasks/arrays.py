@@ -38,6 +38,9 @@ class ArrayTasks:
             return len(task)
         return len(next(iter(_flat_pair(task, f"Task {name!r}").values())))
 
+    def _check_apart(self, subsets: Mapping[str, Sequence[str]]) -> None:
+        """Arrays are taken as they are given."""
+
     def _describe(self, expected: Description, specs: TensorSpecStruct | None) -> Description:
         return expected  # Arrays say nothing of what they mean.
 
@@ -53,7 +56,9 @@ class ArrayTasks:
         for name in names:
             task = self._tasks[name]
             for number, pair in enumerate(task if self._is_episodic else [task]):
-                where = f"Task {name!r}" + f", episode {number}" * self._is_episodic
+                where = (
+                    f"Task {name!r}, episode {number}" if self._is_episodic else f"Task {name!r}"
+                )
                 arrays = _flat_pair(pair, where)
                 if self._is_episodic and window:
                     features, labels = under(arrays, "features"), under(arrays, "labels")

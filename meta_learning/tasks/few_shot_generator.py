@@ -16,7 +16,7 @@ from tensor2robot.meta_learning.tasks.pools import (
     Pool,
     RotatedPool,
     Samples,
-    cached,
+    cache_pool,
 )
 from tensor2robot.meta_learning.tasks.sampling import draw_distinct
 from tensor2robot.meta_learning.tasks.split import TaskSplit
@@ -118,8 +118,10 @@ class FewShotInputGenerator(PoolInputGenerator):
                 "FewShotInputGenerator: expected one sample in each record, found episodes. "
                 "Declare sequence specs to classify whole episodes, or use TaskInputGenerator."
             )
-        pool = cached(pool, specs, self._max_cache_bytes)
-        return cached(RotatedPool(pool, images), specs, self._max_cache_bytes) if images else pool
+        pool = cache_pool(pool, specs, self._max_cache_bytes)
+        return (
+            cache_pool(RotatedPool(pool, images), specs, self._max_cache_bytes) if images else pool
+        )
 
     def _create_draw_fn(self, mode: str, batch_size: int) -> DrawFn:
         pool = self._pool(mode)
@@ -152,7 +154,7 @@ class FewShotInputGenerator(PoolInputGenerator):
             return {key: tf.one_hot(classes, self._num_ways, dtype=spec.dtype)}
         return {key: tf.cast(classes[:, None] if spec.shape.rank else classes, spec.dtype)}
 
-    def _completed(self, samples: Samples) -> Samples:
+    def _add_labels(self, samples: Samples) -> Samples:
         size = shape_of(next(iter(samples.values())))[0]
         return samples | self._labels(tf.range(size) % self._num_ways)
 

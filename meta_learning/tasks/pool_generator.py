@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensor2robot.data.diagnosis import eagerly
-from tensor2robot.data.strays import some
+from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, DataError, T2RError
 from tensor2robot.meta_learning.tasks.abstract_generator import (
     AbstractTaskInputGenerator,
@@ -27,7 +27,7 @@ from tensor2robot.specs.description import Description
 
 _FIT_BATCH_SIZE = 64
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 class PoolInputGenerator(AbstractTaskInputGenerator):
@@ -88,7 +88,8 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
         columns = sorted(self.describe().columns.items())
         key = tuple(names), repr((self._sample_specs, self.episode_window, columns))
         if key not in self._pools:
-            self._pools[key] = eagerly(lambda: self._create_pool(self._large_enough(names)))
+            self._source._check_apart(self._subsets or {})
+            self._pools[key] = eagerly(lambda: self._create_pool(self._drop_small_groups(names)))
         return self._pools[key]
 
     def _names(self, subset: str) -> Sequence[str]:
@@ -102,7 +103,7 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
             )
         return self._subsets[subset]
 
-    def _large_enough(self, names: Sequence[str]) -> list[str]:
+    def _drop_small_groups(self, names: Sequence[str]) -> list[str]:
         counts = {name: self._source.count(name) for name in names}
         small = [name for name in names if counts[name] < self.group_size]
         if not small:
@@ -123,10 +124,10 @@ class PoolInputGenerator(AbstractTaskInputGenerator):
     def fit_batches(self) -> Iterator[tuple[Any, Any]]:
         """Each sample of the training tasks once, as the inference side of a batch of one task."""
         for chunk in self._pool("train").chunks(_FIT_BATCH_SIZE):
-            side = {key: value[None] for key, value in self._completed(chunk).items()}
+            side = {key: value[None] for key, value in self._add_labels(chunk).items()}
             yield task_batch({key: value[:, :0] for key, value in side.items()}, side)
 
-    def _completed(self, samples: Samples) -> Samples:
+    def _add_labels(self, samples: Samples) -> Samples:
         """Adds to a chunk of the pool whatever the generator makes up itself."""
         return samples
 

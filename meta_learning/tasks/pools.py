@@ -111,7 +111,7 @@ class MemoryPool(Pool):
         return tf.ensure_shape(gathered, [*rows.shape, *table.shape[1:]])
 
 
-def cached(pool: Pool, specs: Mapping[str, ExtendedTensorSpec], max_bytes: int) -> Pool:
+def cache_pool(pool: Pool, specs: Mapping[str, ExtendedTensorSpec], max_bytes: int) -> Pool:
     """Decodes a pool into memory if its samples are all alike and fit in `max_bytes`."""
     size = 0
     for spec in specs.values():

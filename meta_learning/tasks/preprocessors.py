@@ -118,7 +118,7 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
         return features, labels
 
     def _preprocess_fn(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
-        features, labels = self._stacked(features, labels, mode)
+        features, labels = self._stack_samples(features, labels, mode)
         with randomness.fold_scope(0):
             condition_features, condition_labels = self._preprocess_side(
                 under(features, CONDITION_FEATURES), under(features, CONDITION_LABELS), mode
@@ -129,7 +129,7 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
             )
         return join_features(condition_features, condition_labels, inference_features), labels
 
-    def _stacked(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
+    def _stack_samples(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
         """Returns a batch in the in-specs as [tasks, samples, ...] tensors."""
         return features, labels
 
@@ -189,7 +189,7 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
     def _real_samples(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         for features, labels in batches:
             given = flatten_spec_structure(features)
-            features, labels = self._stacked(given, flatten_spec_structure(labels), "train")
+            features, labels = self._stack_samples(given, flatten_spec_structure(labels), "train")
             sides = {
                 CONDITION_MASK: (
                     under(features, CONDITION_FEATURES),
@@ -242,16 +242,16 @@ class FixedLenMetaExamplePreprocessor(MAMLPreprocessorV2):
         features = self.base_preprocessor.get_in_feature_specification(mode)
         labels = self.base_preprocessor.get_in_label_specification(mode)
         return join_features(
-            _numbered(features, "condition", self.num_condition_samples_per_task),
-            _numbered(labels, "condition", self.num_condition_samples_per_task),
-            _numbered(features, "inference", self.num_inference_samples_per_task),
+            _number_specs(features, "condition", self.num_condition_samples_per_task),
+            _number_specs(labels, "condition", self.num_condition_samples_per_task),
+            _number_specs(features, "inference", self.num_inference_samples_per_task),
         )
 
     def get_in_label_specification(self, mode: str) -> TensorSpecStruct:
         labels = self.base_preprocessor.get_in_label_specification(mode)
-        return _numbered(labels, "inference", self.num_inference_samples_per_task)
+        return _number_specs(labels, "inference", self.num_inference_samples_per_task)
 
-    def _stacked(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
+    def _stack_samples(self, features: Any, labels: Any, mode: str) -> tuple[Any, Any]:
         feature_spec = self.base_preprocessor.get_in_feature_specification(mode)
         label_spec = self.base_preprocessor.get_in_label_specification(mode)
         first, second = self.num_condition_samples_per_task, self.num_inference_samples_per_task
@@ -293,7 +293,7 @@ def _pass_of(key: str) -> str:
     return "/".join(parts[:depth]) if is_pass and len(parts) > depth else ""
 
 
-def _numbered(specs: Any, side: str, count: int) -> TensorSpecStruct:
+def _number_specs(specs: Any, side: str, count: int) -> TensorSpecStruct:
     return TensorSpecStruct(
         (f"{key}/{index}", spec.replace(name=f"{side}_ep{index}/{spec.name or key}"))
         for key, spec in flat_specs(specs).items()

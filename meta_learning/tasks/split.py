@@ -11,7 +11,7 @@ import gin
 
 from tensor2robot._internal import fs
 from tensor2robot.data.schema import name_of
-from tensor2robot.data.strays import some
+from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 
 SUBSETS = ("train", "validation", "test")
@@ -21,17 +21,20 @@ _FORMAT_VERSION = 1
 Choice = int | Sequence[str | int] | None
 Subsets = dict[str, list[str]]
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 @gin.configurable
 class TaskSplit:
     """Divides tasks into three subsets that share none.
 
+    >>> TaskSplit(test=["pour"]).divide(["lift", "pour", "push"])
+    {'train': ['lift', 'push'], 'validation': [], 'test': ['pour']}
+
     Args:
       train: A list of task names, or a number of tasks. None: all that the other two leave.
       validation: A list of names, or a number.
-      test: Likewise.
+      test: A list of names, or a number.
       seed: Decides which tasks a number stands for.
 
     Raises:
@@ -42,7 +45,7 @@ class TaskSplit:
         self, train: Choice = None, validation: Choice = 0, test: Choice = 0, seed: int = 0
     ) -> None:
         given = zip(SUBSETS, (train, validation or 0, test or 0), strict=True)
-        self._choices = {subset: _checked(subset, choice) for subset, choice in given}
+        self._choices = {subset: _check_choice(subset, choice) for subset, choice in given}
         self._seed = seed
         counts = collections.Counter(self._named)
         if repeated := [name for name, count in counts.items() if count > 1]:
@@ -66,7 +69,8 @@ class TaskSplit:
         # A hash gives the same order on every machine, whatever the order of the files.
         free = sorted(set(names) - set(self._named), key=self._rank)
         wanted = sum(choice for choice in self._choices.values() if isinstance(choice, int))
-        wanted += self._choices["train"] is None
+        if self._choices["train"] is None:
+            wanted += 1
         if wanted > len(free):
             raise ConfigError(
                 f"TaskSplit: expected {wanted + len(self._named)} tasks or more, found "
@@ -154,7 +158,7 @@ def _read(path: str) -> tuple[Subsets, dict[str, Any]]:
     return {subset: [str(name) for name in data[subset]] for subset in SUBSETS}, data["settings"]
 
 
-def _checked(subset: str, choice: Any) -> int | list[str] | None:
+def _check_choice(subset: str, choice: Any) -> int | list[str] | None:
     if choice is None or (isinstance(choice, int) and choice >= 0):
         return choice
     if isinstance(choice, list | tuple | set | range):

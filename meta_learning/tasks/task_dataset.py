@@ -12,12 +12,13 @@ import tensorflow as tf
 
 from tensor2robot._internal import fs
 from tensor2robot.data import rlds
-from tensor2robot.data.duplicates import Duplicates
+from tensor2robot.data.duplicates import Duplicates, fold_name
 from tensor2robot.data.framing import RecordFile
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
+from tensor2robot.data.pictures import peek_image
 from tensor2robot.data.reader import RecordReader, StepReader, create_reader
 from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
-from tensor2robot.data.sources import Patterns, find_record_files, identity
+from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import Specs, join_specs, list_size
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
@@ -31,13 +32,14 @@ from tensor2robot.specs.structure import flat_specs
 
 _EXTENSION = re.compile(r"(\.(tfrecords?|gz|gzip|z|zz|zlib))+$", re.IGNORECASE)
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
     place: Place
     steps_by_key: Mapping[str, int] | None
     has_last_step: bool
+    original: str  # The place of the first record that has the same content.
 
 
 class TaskDataset:
@@ -134,9 +136,7 @@ class TaskDataset:
 
     @functools.cached_property
     def _schema(self) -> Schema:
-        # A file that two patterns match could put one record on both sides of a task.
-        files = find_record_files(self._file_patterns)
-        return Schema(list({identity(file.path): file for file in files}.values()))
+        return Schema(find_record_files(self._file_patterns))
 
     @functools.cached_property
     def _tasks(self) -> dict[str, list[_Entry]]:
@@ -146,16 +146,17 @@ class TaskDataset:
         file_names = _file_names(schema.files) if key is None else {}
         tasks: dict[str, list[_Entry]] = {}
         duplicates, last = Duplicates(schema, key), schema.find_declared(rlds.IS_LAST)
+        # A few numbers may well recur. An episode or a picture that does is a copy.
+        is_unique = is_episodic or _has_picture(schema.first[3])
         for place, record in self._index.scan(schema.files):
             message = to_message(record)
             if message is None:
                 raise DataError(f"{place}: {NOT_AN_EXAMPLE}")
             name = file_names[place.file] if key is None else _name(message, key, schema, place)
             steps = _steps_by_key(message, schema) if is_episodic else None
-            tasks.setdefault(name, []).append(_Entry(place, steps, schema.has_flag(message, last)))
-            duplicates.add(message, name, str(place))
-        for problem in duplicates.problems():
-            _log.warning(problem)
+            original = duplicates.find_first(message, str(place)) if is_unique else None
+            entry = _Entry(place, steps, schema.has_flag(message, last), original or str(place))
+            tasks.setdefault(name, []).append(entry)
         unnamed = tasks.pop("", [])
         if not tasks:
             raise DataError(
@@ -167,7 +168,43 @@ class TaskDataset:
                 "Leaving out %d records whose %r is empty, such as %s.",
                 *(len(unnamed), key, unnamed[0].place),
             )
-        return tasks
+        return {name: _drop_repeats(name, entries) for name, entries in tasks.items()}
+
+    def _check_apart(self, subsets: Mapping[str, Sequence[str]]) -> None:
+        """Raises if a split puts one episode, or two spellings of one task, on two of its sides."""
+        if not self.is_episodic:  # Classes may well differ by letter case, or share a picture.
+            return
+        firsts: dict[str, tuple[str, str]] = {}
+        for subset, names in subsets.items():
+            for name in names:
+                marks = {fold_name(name): "has the same name, but for letter case or spaces,"}
+                for entry in self._entries(name):
+                    marks[entry.original] = f"has the same episode ({entry.original})"
+                for mark, reason in marks.items():
+                    other_subset, other = firsts.setdefault(mark, (subset, name))
+                    if other_subset != subset:
+                        raise DataError(
+                            f"{self._file_patterns}: the {subset} task {name!r} {reason} as the "
+                            f"{other_subset} task {other!r}, so it would not be held out. Name "
+                            "both in one subset of the TaskSplit, or correct the data."
+                        )
+
+
+def _has_picture(message: Any) -> bool:
+    features = message.context.feature.values()
+    return any(peek_image(value) for feature in features for value in feature.bytes_list.value[:1])
+
+
+def _drop_repeats(name: str, entries: list[_Entry]) -> list[_Entry]:
+    """Keeps each of a task's records once, so that none lands on both of its sides."""
+    distinct: dict[str, _Entry] = {}
+    for entry in entries:
+        distinct.setdefault(entry.original, entry)
+    # A deterministic simulator gives one episode again and again, and will at test time too.
+    if len(distinct) in (1, len(entries)):
+        return entries
+    _log.warning(f"Task {name!r}: leaving out {len(entries) - len(distinct)} repeated records.")
+    return list(distinct.values())
 
 
 def _name_specs(specs: TensorSpecStruct) -> Specs:
@@ -209,7 +246,8 @@ def _length(entry: _Entry, reader: RecordReader) -> int:
     steps = entry.steps_by_key or {}
     read = [steps.get(str(spec.name), 0) for spec in reader.stored.values() if spec.is_sequence]
     length = max(read, default=0) or max(steps.values(), default=0)
-    length -= entry.has_last_step and reader.last_step_flag is not None
+    if entry.has_last_step and reader.last_step_flag is not None:
+        length -= 1
     if length < 1:
         raise DataError(f"{entry.place}: expected an episode with steps, found none")
     return length

@@ -12,7 +12,7 @@ from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.tasks.abstract_generator import DEFAULT_EVAL_BATCHES, MASK, DrawFn
 from tensor2robot.meta_learning.tasks.meta_tfdata import expand_batch_dims, merge_first_n_dims
 from tensor2robot.meta_learning.tasks.pool_generator import PoolInputGenerator
-from tensor2robot.meta_learning.tasks.pools import DEFAULT_CACHE_BYTES, Pool, Samples, cached
+from tensor2robot.meta_learning.tasks.pools import DEFAULT_CACHE_BYTES, Pool, Samples, cache_pool
 from tensor2robot.meta_learning.tasks.sampling import draw_distinct, draw_steps
 from tensor2robot.meta_learning.tasks.split import TaskSplit
 
@@ -89,7 +89,7 @@ class TaskInputGenerator(PoolInputGenerator):
                 f"steps, but {sequences[0]} is a sequence spec, which takes a whole episode."
             )
         pool = self._source._pool(names, specs, self.episode_window, self.describe())
-        return cached(pool, specs, self._max_cache_bytes)
+        return cache_pool(pool, specs, self._max_cache_bytes)
 
     def _default_eval_batches(self, mode: str, batch_size: int) -> int:
         return max(DEFAULT_EVAL_BATCHES, math.ceil(len(self._pool(mode).layout.names) / batch_size))

@@ -6,13 +6,24 @@ import logging
 import shlex
 from typing import Any
 
+from tensor2robot._internal import fs
 from tensor2robot.data.importers import registry
 from tensor2robot.errors import ConfigError
 
 _OPTION = "option."
 _CHOICES = ("keys", "exclude", "task", "task_key", "split")
-_STORING = ("size", "image_format", "jpeg_quality", "exact_floats")
-_POSES = ("angles", "quaternions", "quaternion_order", "absolute")
+_STORING = ("size", "image_format", "jpeg_quality", "exact_floats", "pad", "turn")
+_POSES = (
+    "angles",
+    "quaternions",
+    "quaternion_order",
+    "absolute",
+    "rotation_vectors",
+    "angle_unit",
+    "linear",
+)
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +77,7 @@ class _FormatParser(argparse.ArgumentParser):
 
 def run(args: argparse.Namespace) -> None:
     from tensor2robot.data.importers import import_episodes
+    from tensor2robot.data.storage import format_count
 
     flags = vars(args)
     shared = {name: flags[name] for name in (*_CHOICES, *_STORING) if flags[name] is not None}
@@ -79,13 +91,15 @@ def run(args: argparse.Namespace) -> None:
         shared["actions"] = {"key": args.next_action or args.delta_action, "kind": kind, **poses}
     elif poses:
         raise ConfigError(f"--{min(poses)} needs --next_action or --delta_action")
+    if args.description:
+        shared["description"] = fs.read_json(args.description, ConfigError)
     rename = dict(args.rename or ())
     count = import_episodes(
         args.format, args.source, args.out, options=options, rename=rename, **shared
     )
     noun = "image" if args.format == "images" else "episode"
-    print(f"Wrote {count:,} {noun}{'s' * (count != 1)} to {args.out}")
-    logging.getLogger("tensor2robot").info(f"Next: t2r inspect {shlex.quote(args.out)}")
+    print(f"Wrote {format_count(count, noun)} to {args.out}")
+    _log.info(f"Next: t2r inspect {shlex.quote(args.out)}")
 
 
 def _add_option(group: Any, option: registry.Option) -> None:
@@ -103,8 +117,10 @@ def _add_option(group: Any, option: registry.Option) -> None:
             "choices": option.choices,
             "nargs": "+" if option.is_list else None,
         }
-        how |= {} if option.choices else {"metavar": option.name.upper()}
-        text += f" (default: {option.default})" * (not is_required and bool(option.default))
+        if not option.choices:
+            how["metavar"] = option.name.upper()
+        if not is_required and option.default:
+            text += f" (default: {option.default})"
     try:
         group.add_argument(f"--{option.name}", help=text.replace("%", "%%"), **how)
     except argparse.ArgumentError:
@@ -128,19 +144,27 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("how to store it").add_argument
     add("--size", type=_size, metavar="HxW", help="resize pictures, to the likes of 28 or 96x128")
+    add("--pad", action="store_true", help="resize with black bars, as openpi's resize_with_pad")
+    add(
+        "--turn", type=int, choices=[0, 90, 180, 270], help="degrees to turn pictures anticlockwise"
+    )
     add("--image_format", choices=["jpeg", "png"], help="png loses nothing (default: jpeg)")
     add("--jpeg_quality", type=int, default=95, metavar="N", help="of frames (default: 95)")
     add("--exact_floats", action="store_true", help="make no float a float32 or a pixel")
+    add("--description", metavar="FILE.json", help="what streams mean: fps, columns and parts")
 
     group = parser.add_argument_group("actions from poses, whose columns count from 0")
     add = group.add_mutually_exclusive_group().add_argument
     add("--next_action", metavar="KEY", help="the action is this stream's next value")
     add("--delta_action", metavar="KEY", help="the action is the change in this stream")
     add, many = group.add_argument, many | {"type": int, "metavar": "N"}
-    add("--angles", help="the columns that are angles in radians", **many)
+    add("--angles", help="the columns that are angles", **many)
+    add("--rotation_vectors", help="the first column of each axis times its angle", **many)
+    add("--angle_unit", choices=["rad", "deg"], help="of both (default: rad, within one turn)")
     add("--quaternions", help="the first column of each quaternion", **many)
     add("--quaternion_order", choices=["xyzw", "wxyz"])
     add("--absolute", help="the columns that take their next value in a delta too", **many)
+    add("--linear", help="the columns that are no rotation, though they jump like one", **many)
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -14,6 +14,8 @@ from tensor2robot.bin import inspect_text
 from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError, DataError
 
+_log = logging.getLogger(__name__)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -75,7 +77,7 @@ def _training_run(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
 
 
 def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
-    """Likewise for the folder of an experiment that has ended, or for an export."""
+    """The report and the lines that describe an experiment that has ended, or an export."""
     from tensor2robot.predictors import describe_export
 
     report_path = os.path.join(path, "report.json")
@@ -90,16 +92,16 @@ def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
 
 def _inspect_data(args: argparse.Namespace) -> None:
     from tensor2robot.data import contact_sheet, inspection, previews
-    from tensor2robot.data.importers import in_place
+    from tensor2robot.data.storage import format_count
 
     model, generator = _configured(args)
     task_key = args.task_key or getattr(generator, "group_key", "task")
     min_episodes = args.min_episodes or getattr(generator, "group_size", None)
-    importer = args.format or in_place.find_importer(args.path)
+    importer = args.format or inspection.find_importer(args.path)
     if importer and model is not None:
         raise ConfigError(f"A model is checked against records. First run: {_next(args, importer)}")
     if importer:
-        report = in_place.inspect_source(
+        report = inspection.inspect_source(
             importer, args.path, args.task_key, min_episodes, args.max_records
         )
     else:
@@ -111,29 +113,25 @@ def _inspect_data(args: argparse.Namespace) -> None:
     report["next"] = None if faults else _next(args, importer, model)
     _print(args, report, inspect_text.data_lines(report, model))
 
-    def episodes(numbers: list[int]) -> Any:
-        if importer:
-            return in_place.read_some(importer, args.path, numbers)
-        return previews.read_some(args.path, numbers)
-
-    log = logging.getLogger("tensor2robot")
     if args.contact_sheet:
         count = contact_sheet.RECORDS if report["steps"] is None else contact_sheet.EPISODES
-        numbers = contact_sheet.evenly(report["records"], count)
-        contact_sheet.write_contact_sheet(episodes(numbers), args.contact_sheet)
-        log.info(f"Drew {args.contact_sheet}")
+        numbers = contact_sheet.pick_evenly(report["records"], count)
+        contact_sheet.write_contact_sheet(
+            inspection.pick_episodes(importer, args.path, numbers), args.contact_sheet
+        )
+        _log.info(f"Drew {args.contact_sheet}")
     if args.plot:
         if not 0 <= args.episode < report["records"]:
             raise ConfigError(
                 f"--episode: expected 0 to {report['records'] - 1}, found {args.episode}"
             )
-        for episode in episodes([args.episode]):
+        for episode in inspection.pick_episodes(importer, args.path, [args.episode]):
             labels = [] if model is None else inspection.label_keys(model)
             keys = args.plot_key or [key for key in labels if key in episode.steps]
             previews.write_plot(episode, keys, args.plot)
-        log.info(f"Drew {args.plot}")
+        _log.info(f"Drew {args.plot}")
     if faults:
-        found = inspect_text.count(len(faults), "problem")
+        found = format_count(len(faults), "problem")
         raise DataError(f"Found {found}. The first: {inspect_text.problem(faults[0])}")
 
 
@@ -147,7 +145,8 @@ def _next(args: argparse.Namespace, importer: str | None, model: Any = None) -> 
     else:
         words = ["train", "--model_dir", f"runs/{name}"]
         for flag in ("gin_configs", "gin_bindings"):
-            words += [f"--{flag}", *getattr(args, flag)] if getattr(args, flag) else []
+            if values := getattr(args, flag):
+                words += [f"--{flag}", *values]
     return shlex.join(["t2r", *words])
 
 

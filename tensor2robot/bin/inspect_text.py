@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tensor2robot.data.descriptions import format_description
+from tensor2robot.data.storage import format_count
+from tensor2robot.specs.description import Description
+
 _MAX_TASKS, _MAX_NOTES = 12, 30
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _tensor(fields: Mapping[str, Any]) -> str:
@@ -49,20 +49,21 @@ def data_lines(report: Mapping[str, Any], model: Any) -> Iterator[str]:
     records, keys = report["records"], report["keys"]
     is_source = "importer" in report
     noun = "episode" if is_source and report["steps"] is not None else "record"
-    start = f"{'' if report['complete'] else 'The first '}{count(records, noun)}"
+    start = f"{'' if report['complete'] else 'The first '}{format_count(records, noun)}"
     if is_source:
         yield f"{start} to import ({report['format']})"
     else:
         compression = "".join(f", {name}" for name in report["compression"] if name != "none")
         yield (
-            f"{start} ({report['format']}) in {count(len(report['files']), 'file')}, "
+            f"{start} ({report['format']}) in {format_count(len(report['files']), 'file')}, "
             f"{report['bytes'] / 1e6:,.2f} MB{compression}"
         )
     if report["steps"] is not None:
         low, high = report["episode_lengths"]
         span = f"{low}" if low == high else f"{low} to {high}"
         rate = f", at {report['fps']:g} a second" if report["fps"] else ""
-        yield f"Each is an episode of {span} steps: {count(report['steps'], 'step')} in all{rate}"
+        total = format_count(report["steps"], "step")
+        yield f"Each is an episode of {span} steps: {total} in all{rate}"
     if len(report["splits"]) > 1:
         how = "`t2r import --split`" if is_source else "FOLDER:SPLIT"
         yield f"The data has the splits {', '.join(report['splits'])}. Choose with {how}"
@@ -70,22 +71,29 @@ def data_lines(report: Mapping[str, Any], model: Any) -> Iterator[str]:
     yield from _table([_key_row(key, fields, report) for key, fields in keys.items()])
     if report["unreadable_keys"]:
         yield f"  With no values, or of no supported type: {', '.join(report['unreadable_keys'])}"
+    if lines := format_description(Description.from_json(report["description"])):
+        yield "\nDescription:"
+        yield from (f"  {line}" for line in lines)
     if tasks := report["tasks"]:
-        yield f"\n{count(len(tasks), 'task')}, with the {noun}s of each:"
+        yield f"\n{format_count(len(tasks), 'task')}, with the {noun}s of each:"
         yield from _table([(str(n), repr(name)) for name, n in list(tasks.items())[:_MAX_TASKS]])
-        yield from [f"  and {len(tasks) - _MAX_TASKS} more"] * (len(tasks) > _MAX_TASKS)
+        if len(tasks) > _MAX_TASKS:
+            yield f"  and {len(tasks) - _MAX_TASKS} more"
     if notes := report["notes"]:
-        yield f"\nNotes of the import{' to come' * is_source}:"
+        yield "\nNotes of the import to come:" if is_source else "\nNotes of the import:"
         yield from (f"  {line}" for line in notes[:_MAX_NOTES])
-        yield from [f"  and {len(notes) - _MAX_NOTES} more"] * (len(notes) > _MAX_NOTES)
+        if len(notes) > _MAX_NOTES:
+            yield f"  and {len(notes) - _MAX_NOTES} more"
     yield from _found_lines(report, "warnings")
     if needs_model := not is_source and model is None:
         yield from next_lines(report, ", with a model of the specs below in model.gin")
-    yield from [] if is_source else _spec_lines(report)
+    if not is_source:
+        yield from _spec_lines(report)
     yield from _found_lines(report, "problems")
     if model is not None and not report["problems"]:
         yield f"\nEvery record that was read matches {type(model).__name__}'s specs."
-    yield from [] if needs_model else next_lines(report)
+    if not needs_model:
+        yield from next_lines(report)
 
 
 def _found_lines(report: Mapping[str, Any], kind: str) -> Iterator[str]:
@@ -134,6 +142,6 @@ def _spec_lines(report: Mapping[str, Any]) -> Iterator[str]:
 def problem(found: Mapping[str, Any]) -> str:
     if not found["places"]:
         return str(found["message"])
-    more = ["..."] * (found["count"] > len(found["places"]))
+    more = ["..."] if found["count"] > len(found["places"]) else []
     places = "".join(f"\n      {place}" for place in [*found["places"], *more])
-    return f"{found['message']}\n    in {count(found['count'], 'record')}:{places}"
+    return f"{found['message']}\n    in {format_count(found['count'], 'record')}:{places}"

@@ -18,23 +18,24 @@ from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import (
     FLOAT_PNG,
-    STRINGS,
     Specs,
     format_of,
-    is_floating,
-    is_image,
     is_raw,
     list_dtype,
     list_shape,
     list_size,
+    make_padding,
     named_specs,
+    pad_and_stack,
+    some,
 )
-from tensor2robot.data.strays import some
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description
 
 Arrays = dict[str, np.ndarray]
+
+_log = logging.getLogger(__name__)
 
 
 class RecordedEpisode(NamedTuple):
@@ -90,7 +91,7 @@ def load_episodes(
             if not specs[key].is_sequence:
                 array = array[None].repeat(length, 0)
             elif not len(array):
-                array = _blank((length, *array.shape[1:]), array.dtype)
+                array = make_padding((length, *array.shape[1:]), array.dtype)
             arrays[key] = array[:kept]
         return arrays
 
@@ -184,9 +185,7 @@ def _read_all(
     if errors and not count:
         raise DataError(f"Every record is bad, so none is left to read. The first: {errors[0]}")
     if errors:
-        logging.getLogger("tensor2robot").warning(
-            f"Skipped {len(errors)} bad records or damaged files. The first: {errors[0]}"
-        )
+        _log.warning(f"Skipped {len(errors)} bad records or damaged files. The first: {errors[0]}")
 
 
 def _parse(
@@ -203,36 +202,29 @@ def _parse(
     arrays = {}
     for key in sorted(specs):
         spec, lists = stored[key], schema.lists_of(message, stored[key])
-        array = _stacked([values for _, values in lists], spec)
+        array = _stack_lists([values for _, values in lists], spec)
         try:
             if is_raw(spec):
                 array = _from_bytes(array, spec)
-            elif is_image(spec) and decode_images:
+            elif spec.is_image and decode_images:
                 array = _from_images(array, spec)
         except pictures.DECODE_ERRORS as error:
             raise mismatch_error(place, [damaged_image(spec)]) from error
-        if not is_image(spec):
+        if not spec.is_image:
             array = _cast(array, specs[key], is_raw(spec), place)
         arrays[key] = array if spec.is_sequence else array[0, ...]
     return arrays
 
 
-def _blank(shape: Sequence[int], dtype: np.dtype, value: Any = None) -> np.ndarray:
-    if dtype != STRINGS:
-        return np.full(shape, value or 0, dtype)
-    blank = np.empty(shape, dtype)
-    blank.fill(value.encode() if isinstance(value, str) else value or b"")
-    return blank
-
-
-def _stacked(lists: Sequence[Sequence[Any]], spec: ArraySpec) -> np.ndarray:
-    """Lists of entries as [lists, ...], each clipped or padded to the spec's shape."""
-    shape, size = list_shape(spec), list_size(spec)
+def _stack_lists(lists: Sequence[Sequence[Any]], spec: ArraySpec) -> np.ndarray:
+    """Returns lists of entries as [lists, ...], each clipped or padded to the spec's shape."""
+    shape, size, dtype = list_shape(spec), list_size(spec), list_dtype(spec)
     width = max(map(len, lists), default=0) if None in shape else size
-    padding = None if is_image(spec) else spec.varlen_default_value
-    rows = _blank((len(lists), width), list_dtype(spec), padding)
-    for row, values in zip(rows, lists, strict=True):
-        row[: len(values)] = values[:width]
+    if all(len(values) == width for values in lists):
+        rows = np.array([values[:] for values in lists], dtype)
+    else:
+        padding = None if spec.is_image else spec.varlen_default_value
+        rows = pad_and_stack([np.array(v[:], dtype) for v in lists], [width], dtype, padding)
     return rows.reshape(len(lists), *(width // size if n is None else n for n in shape))
 
 
@@ -256,7 +248,7 @@ def _from_images(strings: np.ndarray, spec: ArraySpec) -> np.ndarray:
     for index, data in np.ndenumerate(strings):
         if data:
             images[index] = pictures.decode_image(data, channels, dtype).reshape(*size, channels)
-    if is_floating(spec):
+    if spec.is_floating:
         return np.asarray(images * np.float32(1 / 255), spec.dtype)
     return images
 
@@ -264,7 +256,7 @@ def _from_images(strings: np.ndarray, spec: ArraySpec) -> np.ndarray:
 def _cast(array: np.ndarray, spec: ArraySpec, check: bool, place: str) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(spec.dtype, copy=False)
-    if check and not is_floating(spec) and not np.array_equal(cast, array):
+    if check and not spec.is_floating and not np.array_equal(cast, array):
         problem = f"record key {spec.name!r}: found a value that {spec.dtype.name} cannot hold"
         raise mismatch_error(place, [problem])
     return cast

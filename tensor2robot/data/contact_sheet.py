@@ -9,10 +9,11 @@ from PIL import Image, ImageDraw
 
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.data.importers import frames
-from tensor2robot.data.importers.episode import Episode, Stream, own, peek, value_of
-from tensor2robot.data.pictures import peek_image
+from tensor2robot.data import pictures
+from tensor2robot.data.importers.episode import Episode, Stream, copy_step, peek, value_of
+from tensor2robot.data.importers.streams import find_white, holds_measurements
 from tensor2robot.errors import DataError
+from tensor2robot.specs.description import Camera
 
 EPISODES, RECORDS = 3, 24  # How many a sheet shows.
 _COLUMNS, _TILE, _CAPTION, _GAP = 8, 128, 16, 4
@@ -29,7 +30,9 @@ def write_contact_sheet(episodes: Iterable[Episode], out: PathLike) -> None:
         for key in sorted(episode.steps):
             if tiles := _tiles(key, episode.steps[key]):
                 rows.append((f"episode {episode.name}: {key}", tiles))
-        for key in [] if episode.steps else sorted(episode.context):
+        if episode.steps:
+            continue
+        for key in sorted(episode.context):
             for _, image in _tiles(key, [episode.context[key]]):
                 by_key.setdefault(key, []).append((f"record {episode.name}", image))
     for key, tiles in by_key.items():
@@ -51,7 +54,7 @@ def save_picture(image: Image.Image, out: PathLike) -> None:
         raise DataError(f"Cannot write {out} as a picture, such as sheet.png: {error}") from error
 
 
-def evenly(total: int, count: int) -> list[int]:
+def pick_evenly(total: int, count: int) -> list[int]:
     """At most `count` indices below `total`, from the first to the last."""
     return sorted({round(index) for index in np.linspace(0, total - 1, min(count, total))})
 
@@ -63,14 +66,15 @@ def _tiles(key: str, stream: Stream) -> list[Tile]:
         if not head or not _is_picture(key, head[0]):
             return []
         if isinstance(stream, Sequence | np.ndarray):
-            steps = [(step, stream[step]) for step in evenly(len(stream), _COLUMNS)]
+            steps = [(step, stream[step]) for step in pick_evenly(len(stream), _COLUMNS)]
         else:  # Its length is unknown, so keep ever fewer of its frames.
             steps, stride = [], 1
             for step, value in enumerate(stream):
-                steps += [(step, own(value))] if step % stride == 0 else []
+                if step % stride == 0:
+                    steps.append((step, copy_step(value)))
                 if len(steps) > 4 * _COLUMNS:
                     steps, stride = steps[::2], 2 * stride
-            steps = [steps[index] for index in evenly(len(steps), _COLUMNS)]
+            steps = [steps[index] for index in pick_evenly(len(steps), _COLUMNS)]
     except DataError:  # The report says why.
         return []
     return [(f"step {step}", _thumbnail(key, value)) for step, value in steps]
@@ -78,31 +82,32 @@ def _tiles(key: str, stream: Stream) -> list[Tile]:
 
 def _is_picture(key: str, value: Any) -> bool:
     if isinstance(value, bytes):
-        return peek_image(value) is not None
+        return pictures.peek_image(value) is not None
     array = np.asarray(value)
-    if array.dtype.kind not in "fiu" or not frames.has_picture_shape(array.shape):
+    if array.dtype.kind not in "fiu" or not pictures.has_picture_shape(array.shape):
         return False
-    is_pixels = array.dtype in (np.uint8, np.uint16)
-    return is_pixels or frames.is_measured(key) or bool(frames.white_level(key, [array]))
+    return array.dtype in (np.uint8, np.uint16) or array.ndim == 3 or "depth" in key.lower()
 
 
 def _thumbnail(key: str, step: Any) -> Image.Image | None:
     try:
         value = value_of(step)
         pixels = (
-            frames.decode(value)
+            pictures.decode_frame(value)
             if isinstance(value, bytes)
-            else frames.channels_last(np.asarray(value))
+            else pictures.to_channels_last(np.asarray(value))
         )
     except DataError:
         return None
-    if pixels.dtype != np.uint8 or frames.is_measured(key):  # Depth fills little of its range.
+    if pixels.dtype != np.uint8 or holds_measurements(key, pixels):  # Depth is dim.
         pixels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
-        white = frames.white_level(key, [pixels]) or max(1e-9, pixels.max())
+        white = find_white(key, pixels) or max(1e-9, pixels.max())
         pixels = (pixels / white * 255).clip(0, 255).astype(np.uint8)
     scale = _TILE / max(pixels.shape[:2])
     height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
-    small = frames.resize(pixels, (height, width), is_smooth=scale < 1)
+    small = Camera((height, width), resize="stretch" if scale < 1 else "nearest").prepare(
+        pixels, (height, width)
+    )
     return Image.fromarray(np.broadcast_to(small, (height, width, 3)).copy())
 
 
@@ -112,7 +117,8 @@ def _draw(rows: list[Row]) -> Image.Image:
     pen, top = ImageDraw.Draw(sheet), _GAP
     for title, tiles in rows:
         pen.text((_GAP, top), title, "black")
-        top += _CAPTION * bool(title)
+        if title:
+            top += _CAPTION
         height = max((image.height for _, image in tiles if image), default=0)
         for column, (caption, image) in enumerate(tiles):
             left = _GAP + column * pitch

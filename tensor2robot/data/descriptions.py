@@ -131,3 +131,24 @@ def check_sizes(description: Description, specs: Specs, where: str) -> None:
             )
     for key in description.cameras:
         count_columns(key)
+
+
+def format_description(description: Description) -> list[str]:
+    """Returns a line for each thing that a description knows."""
+    lines = [f"{description.fps:g} steps a second"] if description.fps else []
+    lines += [f"{key}: {', '.join(names)}" for key, names in description.columns.items()]
+    for key, parts in description.parts.items():
+        for part, columns in slice_parts(parts):
+            words = [part.kind.replace("_", " ")]
+            if part.unit:
+                words.append(f"in {part.unit}")
+            if part.control:
+                words.append(f"as a {part.control}")
+            if part.observation:
+                words.append(f"of {part.observation}[{part.start}:{part.start + part.size}]")
+            lines.append(f"{key}[{columns.start}:{columns.stop}]: {' '.join(words)}")
+    for key, camera in description.cameras.items():
+        turn = f", turned by {camera.turn} degrees" if camera.turn else ""
+        height, width = camera.size
+        lines.append(f"{key}: frames of {height}×{width}{turn}; any resizing: {camera.resize}")
+    return lines

@@ -9,10 +9,13 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from tensor2robot.data.framing import RecordFile, record_sizes, verified_records
+from tensor2robot.data.storage import format_count
 from tensor2robot.data.streams import Usable
 from tensor2robot.errors import DataError, T2RError
 
 T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 # TensorFlow quotes a malformed record in its message, and then fails to decode that message.
 READ_ERRORS = (tf.errors.OpError, UnicodeDecodeError)
@@ -43,7 +46,8 @@ def check_framing(files: Sequence[RecordFile]) -> None:
     for file in files:
         for size in record_sizes(file):
             records += 1
-            cost += size * file.is_streamed
+            if file.is_streamed:
+                cost += size
             if records > _EARLY_RECORDS or cost > _EARLY_BYTES:
                 return
 
@@ -63,7 +67,9 @@ def find_faults(
         return None
 
     def faults(start: int, records: list[bytes]) -> Iterator[Fault]:
-        for number, record in enumerate(records if records and failure(records) else [], start):
+        if not records or not failure(records):
+            return
+        for number, record in enumerate(records, start):
             if error := failure([record]):
                 yield Fault(number, explain(file, number, record, error))
 
@@ -98,8 +104,8 @@ def find_usable(
     if errors and lost == total:
         raise DataError(f"Every record is bad, so none is left to read. The first: {errors[0]}")
     if errors:
-        logging.getLogger("tensor2robot").warning(
-            f"Skipping {lost} bad record{'s' * (lost != 1)} of {total}, in {len(usable)} of "
+        _log.warning(
+            f"Skipping {format_count(lost, 'bad record')} of {total}, in {len(usable)} of "
             f"{len(files)} files. The first: {errors[0]}"
         )
     return usable, lost

@@ -1,26 +1,30 @@
 """NumPy values to the entries of records, as specs describe them."""
 
+import collections
 import functools
 import logging
 import numbers
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensor2robot.data import pictures
+from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.messages import FeatureList, SequenceExample, fill
+from tensor2robot.data.schema import TASK
 from tensor2robot.data.storage import (
     FLOAT_PNG,
     FLOATS,
     STRINGS,
     Specs,
     describe,
+    flatten_values,
     format_of,
-    is_floating,
-    is_image,
     is_raw,
+    known_size,
     list_dtype,
     list_shape,
     named_specs,
@@ -31,7 +35,14 @@ from tensor2robot.specs.array_spec import ArraySpec, to_array
 
 # A tenth of a millimetre, milliradian or millisecond. float32 is this exact below 2,048.
 MAX_ROUNDING = 1e-4
-_MIN_IMAGE_SIDE = 8
+_MAX_PROTOBUF_BYTES = 2**31 - 1
+_KEEP_FLOATS = (
+    "To keep such values, give them a float64 spec of fixed shape with data_format='raw', or "
+    "record episodes into a new folder with exact_floats=True."
+)
+_KEY_OVERHEAD = 32  # Bytes of tags and lengths around one key's steps, at most.
+
+_log = logging.getLogger(__name__)
 
 
 def encode_example(specs: Any, values: Any, jpeg_quality: int = 95) -> Any:
@@ -64,23 +75,6 @@ def check_quality(jpeg_quality: Any) -> int:
     return int(float(jpeg_quality))
 
 
-def flatten_values(values: Any, prefix: str = "") -> dict[str, Any]:
-    """Returns the leaves of nested dicts and named tuples by path. A list is a leaf."""
-    values = values._asdict() if hasattr(values, "_asdict") else values
-    if values is not None and not isinstance(values, Mapping):
-        raise DataError(f"Expected a dict of values by key, found {type(values).__name__}")
-    flat: dict[str, Any] = {}
-    for key, value in (values or {}).items():
-        if isinstance(value, Mapping) or hasattr(value, "_asdict"):
-            leaves = flatten_values(value, f"{prefix}{key}/")
-        else:
-            leaves = {} if value is None else {f"{prefix}{key}": value}
-        if twice := [path for path in leaves if path in flat]:
-            raise DataError(f"Two values have the path {twice[0]!r}. Rename one.")
-        flat |= leaves
-    return flat
-
-
 def infer_spec(key: str, value: Any, image_format: str = "jpeg") -> ArraySpec:
     """The spec for a value that has none. Pictures are images, and floats are float32."""
     if isinstance(value, bytes) and (image := pictures.peek_image(value)):
@@ -90,33 +84,51 @@ def infer_spec(key: str, value: Any, image_format: str = "jpeg") -> ArraySpec:
     except (ValueError, TypeError) as error:
         raise DataError(f"{key}: {error}") from error
     spec = ArraySpec(array.shape, array.dtype, key)
-    is_picture = array.ndim >= 2 and array.shape[2:] in ((), (1,), (3,))
-    if is_picture and min(array.shape[:2]) >= _MIN_IMAGE_SIDE and spec.dtype in ("u1", "u2"):
+    if pictures.is_channels_last(array.shape) and spec.dtype in ("u1", "u2"):
         data_format = image_format if spec.dtype == np.uint8 else "png"
         return spec.replace(shape=(*array.shape, 1)[:3], data_format=data_format)
-    return spec.replace(dtype=FLOATS) if is_floating(spec) else spec
+    return spec.replace(dtype=FLOATS) if spec.is_floating else spec
 
 
-def rounded_keys(specs: Specs, arrays: Mapping[str, np.ndarray]) -> list[str]:
-    """The keys whose numbers are stored as float32, and move by more than `MAX_ROUNDING`."""
-    keys = []
-    for key, array in arrays.items():
-        spec = specs[key]
-        is_narrow = list_dtype(spec) == FLOATS or (is_raw(spec) and spec.dtype == FLOATS)
-        if is_narrow and array.dtype != FLOATS and array.size:
-            finite = array[np.isfinite(array)].astype(np.float64)
-            with np.errstate(over="ignore"):
-                keys += [key] * bool(np.any(np.abs(finite.astype(FLOATS) - finite) > MAX_ROUNDING))
-    return keys
+def measure_rounding(array: np.ndarray) -> float:
+    """Returns the most that float32 moves one of the values."""
+    if array.dtype == FLOATS:
+        return 0.0
+    finite = array[np.isfinite(array)].astype(np.float64)
+    with np.errstate(over="ignore"):
+        return float(np.abs(finite.astype(FLOATS) - finite).max(initial=0))
+
+
+def is_rounded(spec: ArraySpec, array: np.ndarray) -> bool:
+    """Whether storing the values by this spec would move one by more than `MAX_ROUNDING`."""
+    is_narrow = list_dtype(spec) == FLOATS or (is_raw(spec) and spec.dtype == FLOATS)
+    return is_narrow and measure_rounding(array) > MAX_ROUNDING
+
+
+def widen(spec: ArraySpec) -> ArraySpec:
+    """Returns the spec that stores floats as float64, if raw bytes can hold its shape."""
+    if None in spec.shape or not known_size(spec.shape) or spec.varlen_default_value is not None:
+        return spec
+    return spec.replace(dtype=np.float64, data_format="raw")
+
+
+def check_rounding(spec: ArraySpec, array: np.ndarray, where: str, is_declared: bool) -> None:
+    """Raises if storing would round the values, unless the user declared a narrow dtype."""
+    if not is_rounded(spec, array):
+        return
+    if is_declared and spec.dtype != np.float64:
+        return _warn_of_rounding(where, str(spec.name))
+    raise DataError(
+        f"{where}: {spec.name!r} is stored as float32, which would move a value by "
+        f"{measure_rounding(array):.2g}. {_KEEP_FLOATS}"
+    )
 
 
 @functools.lru_cache(256)
-def warn_of_rounding(where: str, key: str) -> None:
-    """Warns once for each place and key."""
-    logging.getLogger("tensor2robot").warning(
-        f"{where}: {user_key(key)!r} is stored as float32, which moves some of its values by more "
-        f"than {MAX_ROUNDING}. To keep them, give it a float64 spec with data_format='raw', or "
-        "record episodes into a new folder with exact_floats=True."
+def _warn_of_rounding(where: str, key: str) -> None:
+    _log.warning(
+        f"{where}: {key!r} is declared as float32, which moves some of its values by more than "
+        f"{MAX_ROUNDING}. {_KEEP_FLOATS}"
     )
 
 
@@ -145,7 +157,7 @@ def to_arrays(
 
 def _to_array(spec: ArraySpec, value: Any, has_steps: bool) -> np.ndarray:
     array = to_array(value)
-    is_encoded = array.dtype == STRINGS and is_image(spec)
+    is_encoded = array.dtype == STRINGS and spec.is_image
     one = spec.replace(shape=list_shape(spec), dtype=STRINGS) if is_encoded else spec
     shape = one.shape if spec.varlen_default_value is None else (None, *one.shape[1:])
     one = one.replace(shape=shape, is_sequence=has_steps)
@@ -154,23 +166,24 @@ def _to_array(spec: ArraySpec, value: Any, has_steps: bool) -> np.ndarray:
     if array.shape == (0,) and one.sample_shape[:1] == (None,):
         return np.zeros([size or 0 for size in one.sample_shape], spec.dtype)
     converted = one.convert(array)
-    for string in converted.flat if is_encoded else ():
-        if problem := pictures.image_mismatch(string, spec):
-            raise SpecError(problem)
-    return np.array(array if is_floating(spec) and not is_image(spec) else converted)
+    if is_encoded:
+        for string in converted.flat:
+            if problem := pictures.image_mismatch(string, spec):
+                raise SpecError(problem)
+    return np.array(array if spec.is_floating and not spec.is_image else converted)
 
 
 def to_entries(spec: ArraySpec, steps: np.ndarray, jpeg_quality: int) -> list[Any]:
     """For each of some checked tensors [n, ...], the entries of the list that holds it."""
-    if is_image(spec) and steps.dtype != STRINGS:
+    if spec.is_image and steps.dtype != STRINGS:
         pictures.check_encodable(steps, spec)
-        if is_floating(spec):
+        if spec.is_floating:
             steps = np.rint(steps.astype(np.float32) * 255).astype(np.uint8)
         encode = functools.partial(
             pictures.encode_image, data_format=format_of(spec), jpeg_quality=jpeg_quality
         )
         return [[encode(frame) for frame in s.reshape(-1, *s.shape[-3:])] for s in steps]
-    if is_floating(spec) and steps.dtype != STRINGS:
+    if spec.is_floating and steps.dtype != STRINGS:
         with np.errstate(over="ignore"):
             steps = steps.astype(spec.dtype)
     if format_of(spec) == FLOAT_PNG:
@@ -215,11 +228,10 @@ def to_record(
     specs: Specs, arrays: Mapping[str, np.ndarray], jpeg_quality: int, where: str
 ) -> bytes:
     """Encodes what `to_arrays` returned."""
-    for key in rounded_keys(specs, arrays):
-        warn_of_rounding(where, key)
     example = SequenceExample()
     for name, key in by_record_key(specs, arrays).items():
         spec, array = specs[key], arrays[key]
+        check_rounding(spec, array, where, is_declared=True)
         if spec.is_sequence:
             steps = to_feature_list(spec, array, jpeg_quality)
             example.feature_lists.feature_list[name].MergeFromString(steps)
@@ -227,3 +239,115 @@ def to_record(
             (entries,) = to_entries(spec, array[None], jpeg_quality)
             fill(example.context.feature[name], list_dtype(spec), entries)
     return bytes(example.SerializeToString(deterministic=True))
+
+
+class Job(NamedTuple):
+    """Steps that another thread is to encode, as `to_feature_list` does."""
+
+    encode: Callable[[], bytes]
+    max_bytes: int
+
+
+class EpisodeTooLargeError(DataError):
+    """An episode would be too large to read back."""
+
+
+class EpisodeEncoder:
+    """Builds one episode's record from pieces of its streams, and keeps it small enough to read.
+
+    Args:
+      task: Its name. None makes a plain record, which has only a context.
+      pool: Runs the jobs.
+      max_backlog: How many jobs may be waiting. Past that, `add` waits too.
+      advice: What to do about an episode that is too large.
+    """
+
+    def __init__(self, task: bytes | None, pool: Executor, max_backlog: int, advice: str) -> None:
+        self._task, self._pool, self._max_backlog, self._advice = task, pool, max_backlog, advice
+        self._room = min(DataLimits().max_record_bytes, _MAX_PROTOBUF_BYTES)
+        self._pieces: dict[str, list[bytes | Future[bytes]]] = {}
+        self._sizes: dict[str, int] = {}  # With the most that the backlog can come to.
+        self._backlog: collections.deque[tuple[str, Future[bytes], int]] = collections.deque()
+
+    def add(
+        self, pieces: Mapping[str, Sequence[bytes | Job]], restarted: Collection[str] = ()
+    ) -> None:
+        """Appends to each key's steps, or raises and changes nothing.
+
+        Args:
+          pieces: Serialised feature lists, or jobs that make them, by record key.
+          restarted: The keys whose earlier steps these replace.
+        """
+        started: dict[str, list[bytes | Future[bytes]]] = {
+            key: [self._pool.submit(p.encode) if isinstance(p, Job) else p for p in given]
+            for key, given in pieces.items()
+        }
+        growth = {
+            key: sum(p.max_bytes if isinstance(p, Job) else len(p) for p in given)
+            for key, given in pieces.items()
+        }
+        if self._measure(growth, restarted) > self._room:  # Only the true sizes can tell.
+            self._wait(0)
+            encoded = {key: [_get_bytes(p) for p in given] for key, given in started.items()}
+            size = self._measure({k: sum(map(len, v)) for k, v in encoded.items()}, restarted)
+            if size > self._room:
+                raise EpisodeTooLargeError(
+                    f"Expected an episode of at most {self._room:,} bytes "
+                    f"(DataLimits.max_record_bytes, up to 2 GiB), found more. {self._advice}"
+                )
+        for key in restarted:
+            self.drop(key)
+        for key, given in pieces.items():
+            self._pieces.setdefault(key, []).extend(started[key])
+            self._sizes[key] = self._sizes.get(key, 0) + growth[key]
+            for piece, future in zip(given, started[key], strict=True):
+                if isinstance(piece, Job) and isinstance(future, Future):
+                    self._backlog.append((key, future, piece.max_bytes))
+        self._wait(self._max_backlog)
+
+    def flush(self) -> None:
+        """Waits for every job, and raises what one raised."""
+        self._wait(0)
+
+    def drop(self, key: str) -> None:
+        """Forgets a key's steps."""
+        self._pieces.pop(key, None)
+        self._sizes.pop(key, None)
+        self._backlog = collections.deque(job for job in self._backlog if job[0] != key)
+
+    def to_message(self, context_keys: Collection[str] = ()) -> Any:
+        """Returns the SequenceExample. Each of `context_keys` has had one step."""
+        episode = SequenceExample()
+        if self._task is not None:
+            episode.context.feature[TASK].bytes_list.value.append(self._task)
+        for key, pieces in self._pieces.items():
+            is_context = key in context_keys
+            steps = FeatureList() if is_context else episode.feature_lists.feature_list[key]
+            for piece in pieces:
+                steps.MergeFromString(_get_bytes(piece))
+            if is_context:
+                episode.context.feature[key].CopyFrom(steps.feature[0])
+        return episode
+
+    def _measure(self, growth: Mapping[str, int], restarted: Collection[str]) -> int:
+        """The most that the record's size can be after it has grown."""
+        kept = sum(size for key, size in self._sizes.items() if key not in restarted)
+        keys = sum(len(key.encode()) + _KEY_OVERHEAD for key in {TASK, *self._sizes, *growth})
+        return len(self._task or b"") + _KEY_OVERHEAD + keys + kept + sum(growth.values())
+
+    def _wait(self, max_backlog: int) -> None:
+        """Counts the true size of the jobs that are done, and waits for those past the backlog."""
+        while self._backlog and (len(self._backlog) > max_backlog or self._backlog[0][1].done()):
+            key, future, max_bytes = self._backlog[0]
+            self._sizes[key] += len(future.result()) - max_bytes
+            self._backlog.popleft()
+
+
+def _get_bytes(piece: "bytes | Future[bytes]") -> bytes:
+    return piece if isinstance(piece, bytes) else piece.result()
+
+
+def bound_size(spec: ArraySpec, steps: int) -> int:
+    """Returns a size that some steps, once encoded, stay below."""
+    images = known_size(spec.shape[:-3]) if spec.is_image else 1
+    return steps * (4 * known_size(spec.shape) * spec.dtype.itemsize + 2048 * images)

@@ -2,19 +2,24 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensor2robot.data.duplicates import fold_name
 from tensor2robot.data.importers.episode import is_action
 from tensor2robot.data.pictures import peek_image
-from tensor2robot.data.storage import Specs
+from tensor2robot.data.storage import Specs, some
 from tensor2robot.specs.array_spec import dtype_name
+from tensor2robot.specs.description import Description
 
 FORMAT_VERSION = 1
 _MAX_PLACES, _MAX_KINDS, _MAX_COLUMNS = 3, 200, 128
 _MIN_STEPS, _JUMP = 8, 10  # A jump is this many times a column's usual large move.
+
+# A key, its number of steps if it has steps, and an array, a list of strings, or None if unread.
+Values = tuple[str, int | None, Any]
 
 
 @dataclasses.dataclass
@@ -51,6 +56,7 @@ class Findings:
         self._warnings: dict[tuple[str, str], dict[str, Any]] = {}
         self._lengths: collections.Counter[int] = collections.Counter()
         self._tasks: collections.Counter[str] = collections.Counter()
+        self._counts: collections.Counter[str] = collections.Counter()
         self.count = 0
 
     def problem(self, kind: str, message: str, place: str | None = None) -> None:
@@ -62,8 +68,7 @@ class Findings:
     def has_errors(self) -> bool:
         return any(kind in ("damage", "mismatch") for kind, _ in self._problems)
 
-    def add_values(self, key: str, values: Any, length: int | None, place: str) -> None:
-        """Takes in one record's numbers or strings under a key. `length` counts their steps."""
+    def _add_values(self, key: str, values: Any, length: int | None, place: str) -> None:
         if not isinstance(values, np.ndarray):
             if (length or 0) >= _MIN_STEPS and len(set(values)) == 1 and peek_image(values[0]):
                 self.warning("constant", f"{key!r} shows one picture for a whole episode", place)
@@ -79,16 +84,26 @@ class Findings:
         ):
             steps = values.reshape(length, -1).astype(float)
             self._ranges[key].add_columns(steps)
-            if length >= _MIN_STEPS and (jump := _largest_jump(steps)):
+            if length >= _MIN_STEPS and (jump := _find_largest_jump(steps)):
                 step, column, before, after = jump
                 is_wrap = abs(abs(after - before) - 2 * np.pi) < 0.3
                 what = "jumps by 2π, as an angle that wraps does" if is_wrap else "jumps"
                 where = f"{place}, step {step}, column {column}: {before:.4g} to {after:.4g}"
                 self.warning("jump", f"{key!r} {what}", where)
 
-    def add_record(self, task: str | None, lengths: Mapping[str, int], place: str) -> None:
+    def add(self, task: str | None, streams: Iterable[Values], place: str) -> None:
+        """Takes in one record or episode."""
+        lengths = {}
+        for key, length, values in streams:
+            if length is not None:
+                lengths[key] = length
+            if values is None or len(values):
+                self._counts[key] += 1
+            if values is not None:
+                self._add_values(key, values, length, place)
         self.count += 1
-        self._tasks.update([] if task is None else [task])
+        if task is not None:
+            self._tasks[task] += 1
         if not lengths:
             return
         usual = collections.Counter(sorted(lengths.values())[::-1]).most_common(1)[0][0]
@@ -102,11 +117,16 @@ class Findings:
         for task, count in sorted(self._tasks.items()):
             if count < (least or 0):
                 self.problem("small_task", f"task {task!r}: expected {least} {noun}, found {count}")
+        spellings = collections.defaultdict(list)
+        for task in self._tasks:
+            spellings[fold_name(task)].append(task)
+        if alike := [names for names in spellings.values() if len(names) > 1]:
+            self.warning("duplicate", f"tasks differ only in letter case or spaces: {some(alike)}")
 
-    def report(self, specs: Specs, columns: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    def report(self, specs: Specs, description: Description) -> dict[str, Any]:
         """The part of the report that every source of data has."""
         steps = sum(length * count for length, count in self._lengths.items())
-        keys = {}
+        keys, columns = {}, description.columns
         for key, spec in specs.items():
             span = self._ranges[spec.name or key]
             keys[key] = {
@@ -118,6 +138,8 @@ class Findings:
                 "min": span.low,
                 "max": span.high,
                 "non_finite": span.non_finite,
+                "records": self._counts[spec.name or key],
+                "image_sizes": [],
             }
             if span.columns is not None and steps > 1:
                 self._warn_if_constant(key, span.columns[0] == span.columns[1], columns.get(key))
@@ -127,6 +149,8 @@ class Findings:
             "steps": steps if self._lengths else None,
             "episode_lengths": [min(self._lengths), max(self._lengths)] if self._lengths else None,
             "tasks": dict(sorted(self._tasks.items())),
+            "fps": description.fps,
+            "description": description.to_json(),
             "keys": keys,
             "specs": {key: spec.replace(name=None).to_json() for key, spec in specs.items()},
             "warnings": list(self._warnings.values()),
@@ -138,7 +162,7 @@ class Findings:
     ) -> None:
         columns = np.flatnonzero(is_constant).tolist()
         if still := [names[i] if names and i < len(names) else str(i) for i in columns]:
-            where = f" in column{'s' * (len(still) > 1)} {', '.join(still)}"
+            where = f" in {'columns' if len(still) > 1 else 'column'} {', '.join(still)}"
             self.warning("constant", f"{key!r} never changes{'' if is_constant.all() else where}")
 
 
@@ -148,10 +172,11 @@ def _tally(found: dict[tuple[str, str], Any], kind: str, message: str, place: st
     empty = {"kind": kind, "message": message, "count": 0, "places": []}
     entry = found.setdefault((kind, message), empty)
     entry["count"] += 1
-    entry["places"] += [place] if place and len(entry["places"]) < _MAX_PLACES else []
+    if place and len(entry["places"]) < _MAX_PLACES:
+        entry["places"].append(place)
 
 
-def _largest_jump(steps: np.ndarray) -> tuple[int, int, float, float] | None:
+def _find_largest_jump(steps: np.ndarray) -> tuple[int, int, float, float] | None:
     """Returns the step, the column, and the values before and after, if any column jumps.
 
     A column that only ever switches, as a gripper's does, has switching as its usual move.

@@ -7,12 +7,14 @@ also runs on a robot, which has no TensorFlow. Training reads batches with Tenso
 A record is its length (8 bytes), a checksum of that (4), its data, and a checksum of the data (4).
 """
 
+import collections
 import contextlib
 import gzip
 import io
-import logging
+import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import google_crc32c
@@ -28,6 +30,8 @@ HEADER, FOOTER = 12, 4
 WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 
 _CHUNK = 2**16
+_IGNORED = re.compile(r"^\.|^__MACOSX$|~$|\.(bak|orig|part|partial|crdownload|gstmp|tmp)$", re.I)
+_SHARD_NUMBER = re.compile(r"\d+-of-(?P<count>\d+)(?=\.|$)")
 _SKIP_ADVICE = "Copy the file again, or set skip_bad_records=True to read what comes before."
 
 
@@ -51,6 +55,32 @@ class RecordFile(NamedTuple):
     def is_streamed(self) -> bool:
         """Whether passing over a record means reading it. A local plain file can seek."""
         return bool(self.compression) or fs.is_remote(self.path)
+
+
+def is_ignored(name: str) -> bool:
+    """Whether a file's name says that it is hidden, a backup or unfinished."""
+    return bool(_IGNORED.search(name))
+
+
+def check_shards(where: str, paths: Iterable[str], expected: int = 0) -> None:
+    """Raises unless files named like `00003-of-00016` are one whole set, or `expected` are here."""
+    sets = collections.Counter[tuple[str, int]]()
+    for name in map(os.path.basename, paths):
+        if number := _SHARD_NUMBER.search(name):
+            sets[name[: number.start()], int(number["count"])] += 1
+        elif expected:
+            sets["", expected] += 1
+    for (start, count), found in sets.items():
+        if len(counts := [n for other, n in sets if other == start]) > 1:
+            raise DataError(
+                f"{where}: expected one set of shards {start}*, found sets of {counts}, which may "
+                "repeat each other. Remove those that an earlier run left."
+            )
+        if found < count:
+            raise DataError(
+                f"{where} has {found} of its {count} shards. Copy the rest, or name those that are "
+                f"there with a glob, such as {start}*."
+            )
 
 
 def checksum(data: bytes) -> bytes:
@@ -153,9 +183,9 @@ def _walk(file: RecordFile, keep_data: bool) -> Iterator[tuple[int, bytes, bytes
         except (zlib.error, gzip.BadGzipFile) as error:
             raise damaged(f"corrupt {file.compression} data ({error})") from error
     if file.num_records not in (None, index):
-        logging.getLogger("tensor2robot").warning(
+        raise DataError(
             f"{file.path}: expected the {file.num_records} records that its data set's description "
-            f"lists, found {index}. Copy the file again."
+            f"lists, found {index}. {_SKIP_ADVICE}"
         )
 
 

@@ -11,9 +11,17 @@ import tensorflow as tf
 
 from tensor2robot.data.abstract_input_generator import AbstractInputGenerator, Params, Request
 from tensor2robot.data.diagnosis import ExplainedDataset
-from tensor2robot.data.encoding import flatten_values, to_arrays
+from tensor2robot.data.encoding import to_arrays
 from tensor2robot.data.parsing import to_structs
-from tensor2robot.data.storage import STRINGS, Specs, array_specs, counted_lengths
+from tensor2robot.data.storage import (
+    STRINGS,
+    Specs,
+    array_specs,
+    counted_lengths,
+    flatten_values,
+    make_padding,
+    pad_and_stack,
+)
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import ConfigError, DataError, T2RError
 
@@ -108,18 +116,12 @@ def _flatten(sample: Any) -> dict[str, Any]:
 def _stack(rows: list[dict[str, np.ndarray]], specs: Specs) -> dict[str, np.ndarray]:
     batch = {}
     for key, spec in specs.items():
-        arrays = {number: row[key] for number, row in enumerate(rows) if key in row}
-        if spec.dtype != STRINGS and any(array.dtype == object for array in arrays.values()):
+        padding = spec.varlen_default_value
+        absent = make_padding([size or 0 for size in spec.sample_shape], spec.dtype, padding)
+        arrays = [row.get(key, absent) for row in rows]
+        if spec.dtype != STRINGS and any(array.dtype == STRINGS for array in arrays):
             raise DataError(f"{key}: expected generator_fn to yield pixels, found an encoded image")
-        shape = [
-            max((array.shape[axis] for array in arrays.values()), default=0) if n is None else n
-            for axis, n in enumerate(spec.sample_shape)
-        ]
-        padding = spec.varlen_default_value or (b"" if spec.dtype == STRINGS else 0)
-        batch[key] = np.full([len(rows), *shape], padding, spec.dtype)
-        for number, array in arrays.items():
-            corner = tuple(slice(min(sizes)) for sizes in zip(array.shape, shape, strict=True))
-            batch[key][number, ...][corner] = array[corner]
+        batch[key] = pad_and_stack(arrays, spec.sample_shape, spec.dtype, padding)
     for name, key in counted_lengths(specs).items():
         batch[name] = np.array([len(row.get(key, ())) for row in rows], np.int64)
     return batch

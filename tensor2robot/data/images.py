@@ -9,7 +9,7 @@ from tensor2robot._internal.compat import map_side_by_side
 from tensor2robot.data.image_headers import all_usual_jpegs, read_headers
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.pictures import LUMA
-from tensor2robot.data.storage import describe, format_of, is_floating, named_specs
+from tensor2robot.data.storage import describe, format_of, named_specs
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.images import scale_image
 
@@ -39,7 +39,7 @@ def decode_images(strings: tf.Tensor, spec: Any) -> tf.Tensor:
         images = _decode_any(flat, spec, dtype)
     images = tf.reshape(images, tf.concat([tf.shape(strings), tf.shape(images)[1:]], 0))
     images.set_shape(strings.shape.concatenate(shape))
-    return scale_image(images, tf.as_dtype(spec.dtype)) if is_floating(spec) else images
+    return scale_image(images, tf.as_dtype(spec.dtype)) if spec.is_floating else images
 
 
 def _may_be_usual_jpeg(spec: ArraySpec) -> bool:

@@ -1,23 +1,35 @@
-"""One pass over a data set that says what it holds and what is wrong with it."""
+"""One pass over records, or over what an importer yields, that says what they hold."""
 
+import collections
+import contextlib
 import itertools
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
 
+from tensor2robot._internal import fs
 from tensor2robot.data import pictures, rlds, sidecars
+from tensor2robot.data.descriptions import merge_descriptions, reorder_columns
 from tensor2robot.data.duplicates import Duplicates
-from tensor2robot.data.findings import Findings
-from tensor2robot.data.framing import verified_records
+from tensor2robot.data.findings import Findings, Values
+from tensor2robot.data.framing import RecordFile, verified_records
+from tensor2robot.data.importers import registry
+from tensor2robot.data.importers.episode import Episode, Stream, check_episodes, peek, value_of
+from tensor2robot.data.importers.files import as_paths
+from tensor2robot.data.importers.importing import local_paths
+from tensor2robot.data.importers.notes import Notes, note
+from tensor2robot.data.importers.selection import Selection
+from tensor2robot.data.importers.streams import Settings, StreamEncoder
 from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, features_of, to_message
 from tensor2robot.data.schema import TASK, Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import (
     FLOAT_PNG,
+    STRINGS,
     Specs,
     is_raw,
     join_specs,
@@ -25,12 +37,15 @@ from tensor2robot.data.storage import (
     list_size,
     named_specs,
 )
-from tensor2robot.data.surveys import KeySurvey, survey
-from tensor2robot.errors import DataError, did_you_mean
-from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.data.surveys import KeySummary, summarize_keys
+from tensor2robot.errors import ConfigError, DataError, did_you_mean
+from tensor2robot.specs.array_spec import ArraySpec, to_array
+from tensor2robot.specs.description import Description
 
 if TYPE_CHECKING:
     from tensor2robot.data.reader import RecordReader
+
+_MAX_READ = 2**10  # Numbers in a step. Of a source's larger streams, only samples are read.
 
 
 def inspect_dataset(
@@ -50,10 +65,10 @@ def inspect_dataset(
       max_records: Stops early.
 
     Raises:
-      DataError: If no record can be read, or `task_key` is not in the data.
+      DataError: If no record can be read, folders disagree, or `task_key` is not in the data.
     """
     schema = Schema(find_record_files(path))
-    reader = _model_reader(schema, model) if model is not None else None
+    reader = _create_model_reader(schema, model) if model is not None else None
     if task_key == TASK:
         task_key = schema.task_key or TASK
     elif task_key is not None and not schema.has(task_key):
@@ -61,18 +76,204 @@ def inspect_dataset(
         raise DataError(
             f"No key {task_key!r} names tasks in {known}.{did_you_mean(task_key, known)}"
         )
-    scan = _Scan(schema, reader, task_key)
-    records = itertools.islice(scan.records(), max_records)
-    for file_path, number, record in tqdm(records, "Reading", unit="record", delay=2, disable=None):
-        scan.add(file_path, number, record)
-    found = scan.findings
+    read = {str(s.name): s for s in reader.stored.values()} if reader else schema.declared
+    description, orders = schema.describe(None, read)
+    found, summaries, duplicates = Findings(), dict[str, KeySummary](), Duplicates(schema, task_key)
+    for file, place, message in _take(_read_messages(schema, found), max_records):
+        summarize_keys(summaries, message)
+        task = schema.first_value(message, task_key) if task_key else os.path.basename(file.path)
+        found.add(task, _reorder(_read_record(schema, message), orders[file.folder]), place)
+        if schema.is_episodic and (first := duplicates.find_first(message, place)):
+            found.warning("duplicate", "an episode repeats another", f"{place} equals {first}")
+        if reader:
+            for line in reader.mismatches(message):
+                found.problem("mismatch", line, place)
     is_complete = max_records is None or found.count < max_records
     # Only decoding finds an image that is damaged after its header.
     if reader and is_complete and not found.has_errors() and (fault := reader.first_fault()):
         found.problem("mismatch", str(fault))
     if is_complete:
         found.check_tasks(min_episodes, "episodes" if schema.is_episodic else "records")
-    return {"complete": is_complete, **scan.report()}
+
+    inferred = {key: summaries[key].to_spec(key, found.count) for key in sorted(summaries)}
+    specs = schema.declared or {key: spec for key, spec in inferred.items() if spec}
+    report, files = found.report(specs, description), schema.files
+    for key, spec in specs.items():
+        if spec.name in summaries:
+            sizes = {image.shape[:2] for image in summaries[spec.name].images if image}
+            report["keys"][key]["image_sizes"] = sorted(map(list, sizes))
+    details = sidecars.read_details(files[0].folder)
+    kind = "SequenceExample" if schema.is_episodic else "Example"
+    return {
+        "complete": is_complete,
+        "format": "RLDS" if schema.flat_steps else kind,
+        "files": [file.path for file in files],
+        "compression": sorted({file.compression or "none" for file in files}),
+        "bytes": sum(file.size for file in files),
+        "splits": list(details.get("splits") or rlds.find_splits(files[0].folder or ".")),
+        "unreadable_keys": sorted(inferred.keys() - {spec.name for spec in specs.values()}),
+        "notes": details.get("notes", []),
+        **report,
+    }
+
+
+def inspect_source(
+    importer: str,
+    paths: Sequence[str],
+    task_key: str | None = None,
+    min_episodes: int | None = None,
+    max_records: int | None = None,
+) -> dict[str, Any]:
+    """Like `inspect_dataset`, for data that has not been imported."""
+    found, specs, splits, description = Findings(), Specs(), set[str](), Description()
+    rates = collections.defaultdict[str | None, list[float]](list)
+    with Notes() as notes:
+        episodes = Selection(task_key=task_key).apply(_read_source(importer, paths))
+        for episode in _take(episodes, max_records):
+            place, orders = f"episode {episode.name}", {}
+            try:
+                description, by_place = merge_descriptions({place: episode.describe()}, description)
+                orders = by_place[place]
+            except DataError as error:  # Flags of the import may yet mend it.
+                found.problem("mixed", str(error).removeprefix(f"{place}: "), place)
+            task = episode.task if episode.steps else None
+            found.add(task, _reorder(_read_episode(episode, specs), orders), place)
+            splits.update(episode.splits)
+            for key, rate in episode.rates.items():
+                rates[key].append(rate)
+    if not found.count:
+        lines = [f"{paths[0]}: expected episodes, found none.", *notes.lines()]
+        raise DataError("\n  ".join(lines))
+    if is_complete := max_records is None or found.count < max_records:
+        found.check_tasks(min_episodes, "episodes")
+    report = found.report(specs, description)
+    for key, fields in report["keys"].items():
+        fields["rate"] = sorted(rates[key])[len(rates[key]) // 2] if rates[key] else None
+    return {
+        "complete": is_complete,
+        "format": importer,
+        "importer": importer,
+        "files": list(paths),
+        "splits": sorted(splits),
+        "unreadable_keys": [],
+        "notes": notes.lines(),
+        **report,
+    }
+
+
+def find_importer(paths: Sequence[str]) -> str | None:
+    """The importer that recognises the first path, unless that holds records."""
+    path = as_paths(local_paths(paths))[0]
+    names = fs.list_dir(path)
+    if not path.exists() or any(n == sidecars.SIDECAR or ".tfrecord" in n for n in names):
+        return None
+    with Notes():
+        return registry.recognize(path)
+
+
+def pick_episodes(
+    importer: str | None, paths: Sequence[str], numbers: Collection[int]
+) -> Iterator[Episode]:
+    """Yields a source's episodes, or else records, that have these numbers. Images stay encoded."""
+    end = max(numbers, default=-1) + 1
+    if importer:
+        with Notes():  # What they leave out has been said already.
+            episodes = itertools.islice(_read_source(importer, paths), end)
+            yield from (episode for number, episode in enumerate(episodes) if number in numbers)
+        return
+    schema = Schema(find_record_files(paths))
+    messages = itertools.islice(_read_messages(schema, Findings()), end)
+    for number, (file, _, message) in enumerate(messages):
+        if number in numbers:
+            own = sidecars.read_description(file.folder)
+            episode = _to_episode(schema, message)
+            yield episode.replace(name=str(number), fps=own.fps, columns=own.columns)
+
+
+def _take(records: Iterable[Any], count: int | None) -> Iterable[Any]:
+    return tqdm(itertools.islice(records, count), "Reading", unit=" records", delay=2, disable=None)
+
+
+def _reorder(streams: Iterable[Values], orders: dict[str, list[int]]) -> Iterator[Values]:
+    for key, length, values in streams:
+        if key in orders and isinstance(values, np.ndarray) and not values.size % len(orders[key]):
+            values = reorder_columns(values, orders[key])
+        yield key, length, values
+
+
+def _read_messages(schema: Schema, found: Findings) -> Iterator[tuple[RecordFile, str, Any]]:
+    """Yields each record that can be parsed, with its file and its place, and notes the rest."""
+    for file in schema.files:
+        try:
+            for number, record in enumerate(verified_records(file)):
+                place, message = f"{file.path}, record {number}", to_message(record)
+                if message is None:
+                    found.problem("damage", NOT_AN_EXAMPLE, place)
+                else:
+                    yield file, place, message
+        except DataError as error:
+            found.problem("damage", str(error))
+
+
+def _to_episode(schema: Schema, message: Any) -> Episode:
+    steps, context = dict[str, Any](), {}
+    for key, length, values in _read_record(schema, message):
+        declared, name = schema.find_declared(key), key.removeprefix(rlds.STEPS)
+        if isinstance(values, np.ndarray) and length:
+            with contextlib.suppress(ValueError, TypeError):  # Steps of unequal sizes.
+                steps[name] = values.reshape(length, -1)
+                if declared:
+                    steps[name] = values.reshape(length, *declared.shape)
+        elif length:
+            steps[name] = values
+        elif len(values):
+            context[name] = values[0]
+    return Episode(steps, schema.first_value(message, TASK) or "", context=context)
+
+
+def _read_source(importer: str, paths: Sequence[str]) -> Iterator[Episode]:
+    function = registry.load(importer)
+    takes_many = registry.options_of(function)[0].is_list
+    if len(paths) > 1 and not takes_many:
+        raise ConfigError(f"The format {importer!r}: expected one path, found {len(paths)}")
+    return check_episodes(function(local_paths(paths if takes_many else paths[0])))
+
+
+def _read_episode(episode: Episode, specs: Specs) -> Iterator[Values]:
+    """Yields the streams that can be read, and adds the specs of new ones to `specs`."""
+    context = {key: [value] for key, value in episode.context.items()}
+    for key, stream in {**episode.steps, **context}.items():
+        try:
+            length, values = _read_stream(episode, key, stream, specs)
+        except DataError as error:
+            note(f"no {key} ({error})", episode.name)
+        else:
+            yield key, length if key in episode.steps else None, values
+
+
+def _read_stream(
+    episode: Episode, key: str, stream: Stream, specs: Specs
+) -> tuple[int | None, np.ndarray | None]:
+    """Returns its length and its numbers, unless only decoding all of it would tell."""
+    length = len(stream) if isinstance(stream, Sequence | np.ndarray) else None
+    if key not in specs or length is None:
+        head, stream = peek(stream)
+        if not head:
+            return 0, None
+        if key not in specs:
+            spec = StreamEncoder.choose(episode, key, head[0], stream, Settings()).spec
+            specs[key] = spec.replace(is_sequence=key in episode.steps)
+    spec = specs[key]
+    if spec.is_image or spec.dtype == STRINGS:
+        return length, None
+    is_large = known_size(spec.shape) > _MAX_READ
+    try:
+        values = to_array(list(map(value_of, itertools.islice(stream, 1 if is_large else None))))
+    except ValueError as error:
+        raise DataError(str(error)) from error
+    if values.shape[1:] != spec.shape and len(values):
+        raise DataError(f"expected {spec}, found steps of the shape {list(values.shape[1:])}")
+    return length if is_large else len(values), None if values.dtype == STRINGS else values
 
 
 def label_keys(model: Any) -> list[str]:
@@ -82,7 +283,7 @@ def label_keys(model: Any) -> list[str]:
     return list(dict.fromkeys(str(spec.name).removeprefix(rlds.STEPS) for spec in specs.values()))
 
 
-def _model_reader(schema: Schema, model: Any) -> "RecordReader":
+def _create_model_reader(schema: Schema, model: Any) -> "RecordReader":
     from tensor2robot.data.reader import create_reader  # Nothing else here needs TensorFlow.
 
     def specs_of(preprocessor: Any) -> Specs:
@@ -96,81 +297,20 @@ def _model_reader(schema: Schema, model: Any) -> "RecordReader":
     if not holds_tasks:  # A meta model's tasks are then drawn from ordinary samples.
         preprocessor = getattr(model, "sample_preprocessor", preprocessor)
     specs = present_specs(specs_of(preprocessor), [schema])
-    return create_reader(schema, specs, model.episode_window)
+    return create_reader(schema, specs, model.episode_window, getattr(model, "description", None))
 
 
-class _Scan:
-    def __init__(self, schema: Schema, reader: "RecordReader | None", task_key: str | None) -> None:
-        self._schema, self._reader, self._task_key = schema, reader, task_key
-        self._surveys: dict[str, KeySurvey] = {}
-        self._duplicates = Duplicates(schema, task_key)
-        self.findings = Findings()
-
-    def records(self) -> Iterator[tuple[str, int, bytes]]:
-        for file in self._schema.files:
-            try:
-                for number, record in enumerate(verified_records(file)):
-                    yield file.path, number, record
-            except DataError as error:
-                self.findings.problem("damage", str(error))
-
-    def add(self, path: str, number: int, record: bytes) -> None:
-        place, message = f"{path}, record {number}", to_message(record)
-        if message is None:
-            return self.findings.problem("damage", NOT_AN_EXAMPLE, place)
-        survey(self._surveys, message)
-        lengths: dict[str, int] = {}
-        for key, length, values in values_of(self._schema, message):
-            lengths |= {} if length is None else {key: length}
-            self.findings.add_values(key, values, length, place)
-        task_key, file_name = self._task_key, os.path.basename(path)
-        task = file_name if task_key is None else self._schema.first_value(message, task_key)
-        self.findings.add_record(task, lengths, place)
-        if self._schema.is_episodic:
-            self._duplicates.add(message, task or "", place)
-        for line in self._reader.mismatches(message) if self._reader else []:
-            self.findings.problem("mismatch", line, place)
-
-    def report(self) -> dict[str, Any]:
-        schema, files, found = self._schema, self._schema.files, self.findings
-        inferred = {k: s.to_spec(k, found.count) for k, s in sorted(self._surveys.items())}
-        specs = schema.declared or {key: spec for key, spec in inferred.items() if spec}
-        names = {spec.name for spec in specs.values()}
-        kind = "SequenceExample" if schema.is_episodic else "Example"
-        details = sidecars.read_details(files[0].folder)
-        for sentence in self._duplicates.problems():
-            found.warning("duplicate", sentence)
-        report = found.report(specs, details.get("columns", {}))
-        for key, spec in specs.items():
-            keyed = self._surveys.get(str(spec.name))
-            sizes = {image.shape[:2] for image in keyed.images if image} if keyed else set()
-            report["keys"][key]["records"] = keyed.filled if keyed else 0
-            report["keys"][key]["image_sizes"] = sorted(map(list, sizes))
-        return {
-            "format": "RLDS" if schema.flat_steps else kind,
-            "files": [file.path for file in files],
-            "compression": sorted({file.compression or "none" for file in files}),
-            "bytes": sum(file.size for file in files),
-            "splits": list(details.get("splits") or rlds.find_splits(files[0].folder or ".")),
-            "fps": details.get("fps"),
-            "unreadable_keys": [key for key in inferred if key not in names],
-            "notes": details.get("notes", []),
-            **report,
-        }
-
-
-def values_of(schema: Schema, message: Any) -> Iterator[tuple[str, int | None, Any]]:
-    """Yields each key, its number of steps if it has steps, and an array or a list of strings."""
+def _read_record(schema: Schema, message: Any) -> Iterator[Values]:
     for key, in_lists, features in features_of(message):
         declared = schema.find_declared(key)
         values = [value for feature in features for value in entries_of(feature)[1]]
         length = len(features) if in_lists else None
         if not in_lists and declared and declared.is_sequence:
             length = len(values) // max(1, list_size(declared))
-        yield key, length, _numbers(values, declared)
+        yield key, length, _decode_numbers(values, declared)
 
 
-def _numbers(values: Sequence[Any], declared: ArraySpec | None) -> Any:
+def _decode_numbers(values: Sequence[Any], declared: ArraySpec | None) -> Any:
     if not values or not isinstance(values[0], bytes):
         return np.array(values)
     if declared is None or not is_raw(declared):

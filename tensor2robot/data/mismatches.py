@@ -17,13 +17,14 @@ from tensor2robot.data.storage import (
     STRINGS,
     Specs,
     describe,
+    format_count,
     format_of,
-    is_image,
     is_raw,
     list_dtype,
     list_shape,
     list_size,
     raw_size,
+    some,
     user_key,
 )
 from tensor2robot.errors import DataError
@@ -73,7 +74,7 @@ def _check(message: Any, spec: ArraySpec, schema: Schema) -> tuple[str | None, i
             return f"found {found}. Set is_sequence={not in_lists}", 0
         if spec.is_optional or spec.varlen_default_value is not None:
             return None, 0
-        return f"missing; {_other_keys(str(spec.name), [*context, *lists], schema)}", 0
+        return f"missing; {_list_keys(str(spec.name), [*context, *lists], schema)}", 0
     declared, size = schema.find_declared(spec.name), list_size(spec)
     # Steps that lie end to end could be cut anew at any size that divides them.
     is_cut = spec.is_sequence and schema.flat_steps
@@ -90,19 +91,17 @@ def _check(message: Any, spec: ArraySpec, schema: Schema) -> tuple[str | None, i
         # Most steps are alike, and checking each would take longer than reading it.
         kind = (dtype, tuple(values) if has_content else len(values))
         if kind not in sound and (problem := _check_list(dtype, values, spec)):
-            return f"at step {step}, " * spec.is_sequence + problem, 0
+            return (f"at step {step}, {problem}" if spec.is_sequence else problem), 0
         sound.add(kind)
-    return None, len(lists) * spec.is_sequence
+    return None, len(lists) if spec.is_sequence else 0
 
 
-def _other_keys(name: str, keys: list[str], schema: Schema) -> str:
+def _list_keys(name: str, keys: list[str], schema: Schema) -> str:
     keys = sorted(key.removeprefix(rlds.STEPS) if schema.flat_steps else key for key in keys)
     endings = [key for key in keys if key.endswith((f"/{name}", f".{name}"))]
     if near := endings or difflib.get_close_matches(name, keys, n=1):
         return f"the record has {near[0]!r}"
-    return (
-        f"the record has {', '.join(map(repr, keys[:20])) or 'no keys'}{', ...' * (len(keys) > 20)}"
-    )
+    return f"the record has {some(keys) or 'no keys'}"
 
 
 def _check_list(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str | None:
@@ -114,9 +113,9 @@ def _check_list(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str | Non
     else:
         fits = count == size or (spec.is_optional and not count)
     if not fits or (dtype is not None and dtype != list_dtype(spec)):
-        found = f"{count} {_NOUNS[dtype]}{'s' * (count != 1)}" if dtype is not None else "no value"
-        return f"expected {describe(spec)}, found {found}{_advice(dtype, values, spec)}"
-    if is_image(spec):
+        found = format_count(count, _NOUNS[dtype]) if dtype is not None else "no value"
+        return f"expected {describe(spec)}, found {found}{_advise(dtype, values, spec)}"
+    if spec.is_image:
         return next(filter(None, (image_mismatch(value, spec) for value in values)), None)
     if is_raw(spec) and values and (values[0] or not (spec.is_sequence or spec.is_optional)):
         return _check_raw(values[0], spec)
@@ -146,7 +145,7 @@ def _check_raw(data: bytes, spec: ArraySpec) -> str | None:
     return None
 
 
-def _advice(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str:
+def _advise(dtype: Any, values: Sequence[Any], spec: ArraySpec) -> str:
     if not values:
         return ". If it may be absent, set is_optional=True"
     if dtype == STRINGS and list_dtype(spec) != STRINGS:

@@ -16,8 +16,6 @@ from tensor2robot.data.storage import (
     counted_lengths,
     describe,
     format_of,
-    is_floating,
-    is_image,
     is_raw,
     join_specs,
     list_dtype,
@@ -95,7 +93,7 @@ def decode(tensors: Mapping[str, tf.Tensor], specs: Specs) -> Tensors:
     """Decodes the images among parsed tensors, once for specs that share one."""
     result, decoded = dict(tensors), {}
     for key, spec in specs.items():
-        if key in tensors and is_image(spec):
+        if key in tensors and spec.is_image:
             source = (tensors[key].ref(), spec)
             if source not in decoded:
                 decoded[source] = images.decode_images(tensors[key], spec)
@@ -183,7 +181,7 @@ def _densify(value: Any, spec: ArraySpec) -> tf.Tensor:
     counts = (value.values if spec.is_sequence else value).row_lengths()
     if spec.varlen_default_value is not None:
         sound = tf.constant(True)
-        if not is_image(spec):
+        if not spec.is_image:
             fill = spec.varlen_default_value
             fill = (fill or "") if value.dtype == tf.string else tf.cast(fill, value.dtype)
     elif None in shape:
@@ -201,7 +199,7 @@ def _densify(value: Any, spec: ArraySpec) -> tf.Tensor:
 def _convert(value: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     if is_raw(spec):
         return _decode_raw(value, spec)
-    return value if is_image(spec) else cast_exactly(value, spec)
+    return value if spec.is_image else cast_exactly(value, spec)
 
 
 def cast_exactly(value: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
@@ -209,7 +207,7 @@ def cast_exactly(value: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     if value.dtype == tf.as_dtype(spec.dtype):
         return value
     cast = tf.cast(value, spec.dtype)
-    if is_floating(spec):
+    if spec.is_floating:
         return cast
     fits = tf.equal(tf.cast(cast, value.dtype), value)
     return checked(cast, fits, _expected(spec, "a value that this dtype cannot hold"))

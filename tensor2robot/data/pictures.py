@@ -23,6 +23,7 @@ PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 LUMA = (19595, 38470, 7471)  # Pillow's weights of red, green and blue in grey, in 65,536ths.
 DECODE_ERRORS = (OSError, SyntaxError, ValueError, png.Error, zlib.error)
 
+_MIN_SIDE = 8  # A smaller array is taken for a matrix.
 _NO_DEEP_JPEG = "JPEG holds 8 bits, found a uint16 image. Use data_format='png'"
 _MAX_JPEG_SIDE, _MAX_PNG_SIDE = 65_500, 1_000_000  # libjpeg's and libpng's.
 
@@ -131,7 +132,7 @@ def encode_image(image: np.ndarray, data_format: str, jpeg_quality: int = 95) ->
         return buffer.getvalue()
     picture = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
     if not is_png:
-        return jpeg_string(picture, jpeg_quality)
+        return _encode_jpeg(picture, jpeg_quality)
     picture.save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
 
@@ -145,13 +146,7 @@ def check_encodable(images: np.ndarray, spec: ArraySpec) -> None:
         raise DataError(f"{spec.name}: {problem}.")
 
 
-def jpeg_string(image: Image.Image, jpeg_quality: int = 90) -> bytes:
-    """Returns a picture encoded as JPEG.
-
-    Args:
-      image: A Pillow image.
-      jpeg_quality: From 1 to 100.
-    """
+def _encode_jpeg(image: Image.Image, jpeg_quality: int) -> bytes:
     # Pillow lets other threads, such as a control loop, run only while it writes to a real file.
     with tempfile.TemporaryFile() as file:
         # By default JPEG halves the colours' resolution. A policy trained on such records
@@ -159,3 +154,32 @@ def jpeg_string(image: Image.Image, jpeg_quality: int = 90) -> bytes:
         image.save(file, "JPEG", quality=jpeg_quality, subsampling="4:4:4")
         file.seek(0)
         return file.read()
+
+
+def is_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a shape is a picture's: [height, width], or that with 1 or 3 channels."""
+    return len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and min(shape[:2]) >= _MIN_SIDE
+
+
+def is_channels_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) >= _MIN_SIDE
+
+
+def has_picture_shape(shape: tuple[int, ...]) -> bool:
+    return is_channels_last(shape) or is_channels_first(shape)
+
+
+def to_channels_last(frame: np.ndarray) -> np.ndarray:
+    return np.atleast_3d(np.moveaxis(frame, 0, -1) if is_channels_first(frame.shape) else frame)
+
+
+def decode_frame(data: bytes) -> np.ndarray:
+    """Returns the pixels of a JPEG or a PNG at their own depth, or raises a `DataError`."""
+    if (info := peek_image(data)) is None:
+        raise DataError("expected a JPEG or a PNG, found other bytes")
+    if problem := size_mismatch(*info.shape[:2], info.data_format):
+        raise DataError(problem)
+    try:
+        return decode_image(data, info.shape[2], info.dtype)
+    except DECODE_ERRORS as error:
+        raise DataError(f"an image is damaged: {error}") from error

@@ -1,61 +1,20 @@
 """Records as episodes to draw, and the plot of one episode's actions."""
 
-import contextlib
 import io
-import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.data import rlds, sidecars
 from tensor2robot.data.contact_sheet import save_picture
-from tensor2robot.data.framing import verified_records
 from tensor2robot.data.importers.episode import Episode, value_of
-from tensor2robot.data.inspection import values_of
-from tensor2robot.data.messages import to_message
-from tensor2robot.data.schema import TASK, Schema
-from tensor2robot.data.sources import Patterns, find_record_files
-from tensor2robot.errors import ConfigError, DataError, did_you_mean
+from tensor2robot.errors import ConfigError, did_you_mean
 
 _MAX_PANELS, _PANELS_ACROSS = 32, 4
 _ACTION = re.compile(r"(?<![a-z])actions?(_dict)?($|[/.])")
-
-
-def read_some(path: Patterns, numbers: Collection[int]) -> Iterator[Episode]:
-    """Yields the records that have these numbers in the whole data set. Images stay encoded."""
-    schema = Schema(find_record_files(path))
-    details = sidecars.read_details(schema.files[0].folder)
-    for number, record in enumerate(
-        itertools.islice(_records(schema), max(numbers, default=-1) + 1)
-    ):
-        if number not in numbers or (message := to_message(record)) is None:
-            continue
-        steps, context = dict[str, Any](), {}
-        for key, length, values in values_of(schema, message):
-            declared, name = schema.find_declared(key), key.removeprefix(rlds.STEPS)
-            if isinstance(values, np.ndarray) and length:
-                with contextlib.suppress(ValueError, TypeError):  # Steps of unequal sizes.
-                    steps[name] = values.reshape(length, -1)
-                    if declared:
-                        steps[name] = values.reshape(length, *declared.shape)
-            elif length:
-                steps[name] = values
-            elif len(values):
-                context[name] = values[0]
-        task, columns = schema.first_value(message, TASK) or "", details.get("columns", {})
-        yield Episode(
-            steps, task, str(number), details.get("fps"), columns=columns, context=context
-        )
-
-
-def _records(schema: Schema) -> Iterator[bytes]:
-    for file in schema.files:
-        with contextlib.suppress(DataError):  # The report names the damage.
-            yield from verified_records(file)
 
 
 def write_plot(episode: Episode, keys: Sequence[str], out: PathLike) -> None:
@@ -76,7 +35,7 @@ def write_plot(episode: Episode, keys: Sequence[str], out: PathLike) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("seconds" if episode.fps else "step", fontsize=9)
     what = f"{keys[0]} in episode" if len(keys) == 1 else "Episode"
-    task = f" ({episode.task[:60]})" * bool(episode.task)
+    task = f" ({episode.task[:60]})" if episode.task else ""
     figure.suptitle(f"{what} {episode.name}{task}", fontsize=11, **plain)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     save_picture(Image.open(buffer).convert("RGB"), out)
@@ -92,9 +51,10 @@ def _panels(episode: Episode, key: str, is_one_of_many: bool) -> list[tuple[str,
     if values.dtype.kind not in "biuf" or not values.size:
         raise ConfigError(f"--plot_key: expected numbers under {key!r}, found none")
     columns = values.reshape(len(values), -1).T
-    total = f" of {len(columns)}" * (len(columns) > _MAX_PANELS)
+    total = f" of {len(columns)}" if len(columns) > _MAX_PANELS else ""
     names = episode.columns.get(key) or [f"column {column}" for column in range(len(columns))]
-    titles = [f"{key}: " * is_one_of_many + name + total for name in names[:_MAX_PANELS]]
+    prefix = f"{key}: " if is_one_of_many else ""
+    titles = [prefix + name + total for name in names[:_MAX_PANELS]]
     return list(zip(titles, columns, strict=False))
 
 

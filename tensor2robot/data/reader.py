@@ -1,8 +1,7 @@
 """One data set, bound to the specs that read it."""
 
 import functools
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,13 +16,12 @@ from tensor2robot.data.schema import Schema
 from tensor2robot.data.storage import (
     STRINGS,
     Specs,
-    is_image,
     known_size,
     list_size,
     split_groups,
 )
 from tensor2robot.data.streams import plain
-from tensor2robot.errors import DataError, did_you_mean
+from tensor2robot.errors import DataError
 from tensor2robot.specs.array_spec import step_specs
 from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import EpisodeWindow
@@ -57,6 +55,7 @@ class RecordReader:
         self.suffixes = {folder: _encode_orders(own) for folder, own in orders.items() if own}
         self.reordered = {key: len(order) for own in orders.values() for key, order in own.items()}
         self.num_skipped = 0
+        self._is_checked = False
         self._usable: dict[RecordFile, streams.Usable] = {}
 
     def check(self, skip_bad_records: bool = False) -> None:
@@ -65,6 +64,7 @@ class RecordReader:
             self._usable, self.num_skipped = diagnosis.eagerly(
                 lambda: diagnosis.find_usable(self.files, self.faults)
             )
+            self._is_checked = True
             return
         self.check_first_record()
         diagnosis.check_framing(self.files)
@@ -76,13 +76,12 @@ class RecordReader:
             # Damage can look like a mismatch, and only the full search tells them apart.
             fault = diagnosis.eagerly(lambda: next(self.faults(file), None))
             raise fault.error if fault else self._explain(file, number, record, None)
-        for spec in self.specs.values():
-            if spec.varlen_default_value is not None and not self.schema.has(spec.name):
-                others = set(self.schema.declared or self.schema.specs) - {spec.name}
-                logging.getLogger("tensor2robot").warning(
-                    f"{file.path}: the first records have no values under {spec.name!r}, so it is "
-                    f"all padding.{did_you_mean(str(spec.name), others)}"
-                )
+
+    def leave_out(self, numbers: Mapping[RecordFile, Sequence[int]]) -> None:
+        """Passes over these records of each file from now on."""
+        for file, own in numbers.items():
+            readable, bad = self._usable.get(file, streams.Usable(-1))
+            self._usable[file] = streams.Usable(readable, (*bad, *own))
 
     def records(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         """One pass over the serialised records."""
@@ -118,7 +117,7 @@ class RecordReader:
         if stored:
             return tensors, lengths
         for key, spec in self.specs.items():
-            if not is_image(spec):
+            if not spec.is_image:
                 tensors[key] = parsing.cast_exactly(tensors[key], spec)
         for key, size in self.reordered.items():
             tensors[key] = _reorder_columns(tensors[key], records, key, size)
@@ -138,9 +137,9 @@ class RecordReader:
 
     def first_fault(self) -> DataError | None:
         """The error for the first record that cannot be read, if there is one."""
-        faults = (
-            fault.error for f in self.files if f not in self._usable for fault in self.faults(f)
-        )
+        if self._is_checked:
+            return None
+        faults = (fault.error for file in self.files for fault in self.faults(file))
         return diagnosis.eagerly(lambda: next(faults, None))
 
     def _read_fully(self, records: tf.Tensor) -> Any:
@@ -239,7 +238,7 @@ def _touch_all(steps: tf.Tensor, key: str, specs: Specs) -> tf.Tensor:
         numbers = tf.strings.length(decoded) if decoded.dtype == tf.string else decoded
         return tf.reduce_sum(tf.cast(tf.reshape(numbers, [-1])[:1], tf.float32))
 
-    if not is_image(specs[key]):
+    if not specs[key].is_image:
         return touch(steps)
     return tf.reduce_sum(tf.map_fn(touch, steps, fn_output_signature=tf.float32))
 
@@ -274,7 +273,7 @@ class StepReader(EpisodeReader):
         context, lists = self.schema.first[3].context, self.schema.first[3].feature_lists
         total = 0
         for spec in self._sample_specs.values():
-            if not is_image(spec):
+            if not spec.is_image:
                 total += known_size(spec.shape) * (
                     64 if spec.dtype == STRINGS else spec.dtype.itemsize
                 )

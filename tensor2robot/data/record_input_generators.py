@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,8 @@ from tensor2robot.data.storage import Specs, join_specs
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.specs.description import Description
 
+_log = logging.getLogger(__name__)
+
 
 @gin.configurable
 class DefaultRecordInputGenerator(AbstractInputGenerator):
@@ -36,6 +39,8 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
       shuffle_buffer_size: In encoded samples. None: what 256 MB holds, and at most 20,000.
       skip_bad_records: Reads everything once beforehand, logs how many records are bad, and leaves
         them out. Otherwise a bad record stops the run.
+      allow_training_records: Whether an evaluation scores records that the run trains on. Otherwise
+        it leaves them out, unless it reads the very same files as training.
       **kwargs: `batch_size`.
 
     Raises:
@@ -49,6 +54,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         label: str = "",
         shuffle_buffer_size: int | None = None,
         skip_bad_records: bool = False,
+        allow_training_records: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -64,6 +70,8 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
             )
         self._file_patterns, self._dataset_map, self.label = file_patterns, dataset_map, label
         self._shuffle_buffer_size, self._skip_bad_records = shuffle_buffer_size, skip_bad_records
+        self._allow_training_records = allow_training_records
+        self._left_out: dict[RecordFile, list[int]] = {}
         self._readers: list[RecordReader] = []
         self._opened_for: Any = None
 
@@ -99,6 +107,22 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
 
     def explain_failure(self, error: tf.errors.OpError) -> DataError | None:
         return self._first_fault()
+
+    def _hold_out_from(self, training_files: list[RecordFile]) -> None:
+        if self._allow_training_records:
+            return
+        files = [file for reader in self._open() for file in reader.files]
+        shared, total = duplicates.find_shared_records(training_files, files)
+        count = sum(map(len, shared.values()))
+        found = f"{count:,} of {total:,} records for evaluation are in the training data too"
+        if count and count == total:
+            raise DataError(
+                f"{files[0].folder}: {found}, so scores on them say nothing about new data. Hold "
+                "some out, or give the evaluation's generator allow_training_records=True."
+            )
+        if count and not self._dataset_map:  # One of zipped sets may well repeat, as labels do.
+            _log.warning(f"{files[0].folder}: {found}, and are not scored.")
+            self._left_out, self._opened_for = shared, None
 
     def _first_fault(self) -> DataError | None:
         return next(filter(None, (reader.first_fault() for reader in self._readers)), None)
@@ -137,6 +161,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
                 readers.append(create_reader(schema, part, self.episode_window, expected))
                 expected = readers[-1].description
                 readers[-1].check(self._skip_bad_records)
+                readers[-1].leave_out(self._left_out)
             self._readers, self._opened_for = readers, purpose
         return self._readers
 
@@ -155,14 +180,15 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
 
 
 def warn_of_shared_records(train: object, evaluation: object) -> None:
-    """Warns if an evaluation's files hold copies of training records. Both have their specs set."""
-    files = [
-        [file for reader in generator._open() for file in reader.files]
-        for generator in (train, evaluation)
-        if isinstance(generator, DefaultRecordInputGenerator)
-    ]
-    if len(files) == 2:
-        duplicates.warn_of_overlap(*files)
+    """Makes an evaluation pass over the records that training has too. Both have their specs set.
+
+    Raises:
+      DataError: If that leaves none.
+    """
+    if isinstance(train, DefaultRecordInputGenerator) and isinstance(
+        evaluation, DefaultRecordInputGenerator
+    ):
+        evaluation._hold_out_from([file for reader in train._open() for file in reader.files])
 
 
 @gin.configurable

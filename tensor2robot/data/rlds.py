@@ -6,15 +6,14 @@ Each episode is one Example in which the steps of a key lie end to end under `st
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tensor2robot._internal import fs
-from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.storage import FLOAT_PNG, INTEGERS, STRINGS, Specs
-from tensor2robot.data.strays import is_litter, some, warn_of_missing_shards
+from tensor2robot.data.framing import check_shards, is_ignored
+from tensor2robot.data.storage import FLOAT_PNG, INTEGERS, STRINGS, Specs, some
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.specs.array_spec import ArraySpec
 
@@ -34,7 +33,7 @@ _SHARD = re.compile(r"(.+-.+)\.tfrecords?(-\d+(-of-\d+)?)?(\.gz)?", re.IGNORECAS
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}"
 _ENCODINGS = {"none": None, "bytes": "raw", "zlib": "zlib"}
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 def folder_and_split(pattern: str) -> tuple[str, str]:
@@ -77,7 +76,7 @@ def find_splits(folder: str) -> dict[str, list[str]]:
     if (version := _find_version(folder)) is None:
         return {}
     name, listed = _read_info(version)
-    names = [entry for entry in fs.list_dir(version) if not is_litter(entry)]
+    names = [entry for entry in fs.list_dir(version) if not is_ignored(entry)]
     stems = {entry: match[1] for entry in names if (match := _SHARD.fullmatch(entry))}
     # A name and a split may both have hyphens, so a file's name alone does not divide them.
     start = f"{name}-"
@@ -89,17 +88,17 @@ def find_splits(folder: str) -> dict[str, list[str]]:
             splits.setdefault(stem.removeprefix(start), []).append(os.path.join(version, entry))
     for split, (template, _) in listed.items():
         if not template.startswith(_USUAL_TEMPLATE):
-            splits[split] = _matches(version, template, DATASET=name, SPLIT=split)
+            splits[split] = _match_template(version, template, DATASET=name, SPLIT=split)
     return splits
 
 
-def _matches(version: str, template: str, **fields: str) -> list[str]:
+def _match_template(version: str, template: str, **fields: str) -> list[str]:
     numbers = {"SHARD_INDEX": r"\d+", "NUM_SHARDS": r"\d+", "SHARD_X_OF_Y": r"\d+-of-\d+"}
     parts = {key: re.escape(value) for key, value in fields.items()} | numbers
     pattern = re.escape(template.replace("{FILEFORMAT}", "tfrecord"))
     pattern = re.sub(r"\\{(\w+)\\}", lambda field: parts.get(field[1], ".*"), pattern)
     names = [name for name in fs.list_files(version) if re.fullmatch(pattern, name)]
-    return [os.path.join(version, name) for name in names if not is_litter(os.path.basename(name))]
+    return [os.path.join(version, name) for name in names if not is_ignored(os.path.basename(name))]
 
 
 def find_shards(pattern: str) -> tuple[str, dict[str, int | None]]:
@@ -120,11 +119,11 @@ def find_shards(pattern: str) -> tuple[str, dict[str, int | None]]:
     shards, lengths = pick_split(folder, splits, split), listed.get(split, ("", []))[1]
     # Shards of another count than the listed one were left by an earlier run.
     shards = [s for s in shards if s.endswith(f"-of-{len(lengths):05d}")] or shards
-    warn_of_missing_shards(f"{folder}: split {split!r}", shards, len(lengths))
+    check_shards(f"{version}: split {split!r}", shards, len(lengths))
     known = {*shards, *(path for other in splits if other != split for path in splits[other])}
-    names = [name for name in fs.list_dir(version) if not is_litter(name)]
-    if strays := [n for n in names if ".tfrecord" in n and os.path.join(version, n) not in known]:
-        _log.warning(f"{folder}: passing over what is no shard of its splits: {some(strays)}")
+    names = [name for name in fs.list_dir(version) if not is_ignored(name)]
+    if others := [n for n in names if ".tfrecord" in n and os.path.join(version, n) not in known]:
+        _log.warning(f"{folder}: passing over what is no shard of its splits: {some(others)}")
     is_whole = len(lengths) == len(shards)
     return version, {path: lengths[i] if is_whole else None for i, path in enumerate(shards)}
 
@@ -139,15 +138,6 @@ def pick_split(folder: str, splits: Mapping[str, list[str]], split: str) -> list
         f"{folder} has {found}; it has {present}. Name one as FOLDER:SPLIT."
         + did_you_mean(split, present)
     )
-
-
-def warn_of_mixed_splits(pattern: str, files: Sequence[RecordFile]) -> None:
-    """Warns if a glob has caught the shards of several splits of one data set."""
-    paths = {file.path for file in files}
-    for folder in {file.folder for file in files}:
-        caught = [split for split, shards in find_splits(folder).items() if paths & set(shards)]
-        if len(caught) > 1:
-            _log.warning(f"{pattern} mixes the splits {caught}. To read one, name {folder}:SPLIT.")
 
 
 def read_specs(path: str) -> tuple[Specs, list[str]]:

@@ -1,8 +1,9 @@
 """What a data set holds: as its sidecars declare it, or as a sample of its records shows it."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,20 @@ from tensor2robot._internal import fs
 from tensor2robot.data import rlds, sidecars
 from tensor2robot.data.descriptions import Orders, check_reorderable, merge_descriptions
 from tensor2robot.data.framing import RecordFile, verified_records
-from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
+from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, features_of, to_message
 from tensor2robot.data.pictures import peek_image
+from tensor2robot.data.sources import log_once
 from tensor2robot.data.storage import (
     FLOAT_PNG,
     STRINGS,
     Specs,
-    is_image,
     is_length,
     is_raw,
     list_size,
+    some,
 )
-from tensor2robot.data.strays import note
-from tensor2robot.data.surveys import KeySurvey, survey
-from tensor2robot.errors import DataError
+from tensor2robot.data.surveys import KeySummary, summarize_keys
+from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
@@ -101,7 +102,7 @@ class Schema:
         specs, unreadable = rlds.read_specs(features_file)
         self.flat_steps |= any(spec.is_sequence for spec in specs.values())
         if unreadable:
-            note(f"{features_file}: leaving out features of unsupported kinds: {unreadable}")
+            log_once(f"{features_file}: leaving out features of unsupported kinds: {unreadable}")
         return specs
 
     def _measure(self, key: str) -> None:
@@ -148,14 +149,14 @@ class Schema:
         return self.flat_steps or bool(self.first[3].feature_lists.feature_list)
 
     @functools.cached_property
-    def surveys(self) -> tuple[dict[str, KeySurvey], int]:
+    def key_summaries(self) -> tuple[dict[str, KeySummary], int]:
         """What the sample holds under each record key, and the number of records in it."""
-        surveys: dict[str, KeySurvey] = {}
+        summaries: dict[str, KeySummary] = {}
         total = 0
         for *_, message in self._sample():
-            survey(surveys, message)
+            summarize_keys(summaries, message)
             total += 1
-        return surveys, total
+        return summaries, total
 
     @functools.cached_property
     def specs(self) -> Specs:
@@ -164,10 +165,12 @@ class Schema:
             sidecars.check_agree(key, variants, None)
         if self._is_all_declared or self.flat_steps:
             return self.declared
-        surveys, total = self.surveys
-        specs = {key: surveys[key].to_spec(key, total) for key in sorted(surveys)} | self.declared
+        summaries, total = self.key_summaries
+        specs = {
+            key: summaries[key].to_spec(key, total) for key in sorted(summaries)
+        } | self.declared
         if untyped := [key for key, spec in specs.items() if spec is None]:
-            note(f"{self.files[0].path}: leaving out keys with no type, or several: {untyped}")
+            log_once(f"{self.files[0].path}: leaving out keys with no type, or several: {untyped}")
         return {key: spec for key, spec in specs.items() if spec is not None}
 
     def _declared_key(self, name: str | None) -> str | None:
@@ -187,8 +190,21 @@ class Schema:
         """Whether the data has this key, as far as its sidecars or the sample tell."""
         if (is_declared := self.find_declared(name) is not None) or self._is_all_declared:
             return is_declared
-        found = self.surveys[0].get(str(name))
+        found = self.key_summaries[0].get(str(name))
         return found is not None and found.filled > 0
+
+    def mentions(self, name: str | None) -> bool:
+        """Whether any record has this key, even with no values. Saying no may read them all."""
+        if self._is_all_declared or self.has(name):
+            return self.has(name)
+        encoded = str(name).encode()
+        for file in self.files:
+            with contextlib.suppress(DataError):  # Damage is reported when the file is read.
+                for record in verified_records(file):
+                    message = to_message(record) if encoded in record else None
+                    if message and any(key == name for key, *_ in features_of(message)):
+                        return True
+        return False
 
     def is_per_episode(self, name: str | None) -> bool:
         """Whether an episode has one value for this key, and not one for each step."""
@@ -214,7 +230,7 @@ class Schema:
             sidecars.check_agree(declared_key, self._variants[declared_key], spec)
             declared = self.declared[declared_key]
             stored[key] = spec = spec.replace(name=declared.name)
-            if declared.data_format == FLOAT_PNG and is_image(spec):
+            if declared.data_format == FLOAT_PNG and spec.is_image:
                 raise DataError(
                     f"Expected {declared_key!r} to be a picture, found a float32 image. "
                     f"Declare it as float32 of shape {list(declared.shape)}, with no data_format."
@@ -285,13 +301,28 @@ class Schema:
         )
 
 
-def present_specs(specs: Specs, schemas: Collection[Schema]) -> Specs:
-    """Drops the optional specs that none of the data has, so that models see them as absent."""
+def present_specs(specs: Specs, schemas: Sequence[Schema]) -> Specs:
+    """Drops the optional specs that none of the data has, so that models see them as absent.
+
+    Raises:
+      DataError: If no record has a variable-length key, which would be read as padding.
+    """
+    for spec in specs.values():
+        is_padded = spec.varlen_default_value is not None and not spec.is_optional
+        if is_padded and not any(schema.mentions(spec.name) for schema in schemas):
+            keys = list(schemas[0].declared or schemas[0].key_summaries[0])
+            raise DataError(
+                f"{schemas[0].files[0].path}: expected some record to have the key {spec.name!r}, "
+                f"found {some(keys)}.{did_you_mean(str(spec.name), keys)} If the data may lack it, "
+                "set is_optional=True."
+            )
     present = {
         key: spec
         for key, spec in specs.items()
         if not spec.is_optional or key in _MASKS or any(s.has(spec.name) for s in schemas)
     }
     if absent := [s.name for k, s in specs.items() if k not in present and not is_length(k, specs)]:
-        note(f"Leaving out the optional {absent}: the records that were sampled have no values.")
+        log_once(
+            f"Leaving out the optional {absent}: the records that were sampled have no values."
+        )
     return present

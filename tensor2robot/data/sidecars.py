@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensor2robot._internal import fs
-from tensor2robot.data.storage import Specs, describe, format_of, is_image, is_raw, list_dtype
+from tensor2robot.data.storage import Specs, describe, format_of, is_raw, list_dtype
 from tensor2robot.errors import ConfigError, DataError, SpecError
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description
@@ -82,7 +82,7 @@ def check_agree(key: str, variants: Mapping[str, ArraySpec], wanted: ArraySpec |
                 f"{first_folder} and {_words(spec)} in {folder}. Read them apart, mix them with "
                 "WeightedRecordInputGenerator, or leave that key out of the specs."
             )
-        if wanted and not is_image(spec) and not _is_regrouping(spec.shape, wanted.shape):
+        if wanted and not spec.is_image and not _is_regrouping(spec.shape, wanted.shape):
             raise DataError(
                 f"{folder}: expected {key!r} to be {describe(wanted)}, found {describe(spec)}. "
                 "Reading it so would scramble its axes: declare the stored shape, and transpose it "
@@ -92,7 +92,7 @@ def check_agree(key: str, variants: Mapping[str, ArraySpec], wanted: ArraySpec |
 
 def _storage(spec: ArraySpec) -> tuple[Any, ...]:
     raw = (format_of(spec), spec.dtype.name) if is_raw(spec) else None
-    return spec.is_sequence, list_dtype(spec).name, is_image(spec), raw
+    return spec.is_sequence, list_dtype(spec).name, spec.is_image, raw
 
 
 def _words(spec: ArraySpec) -> str:

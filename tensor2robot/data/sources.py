@@ -1,6 +1,6 @@
 """From what a user names (files, folders, globs, lists) to TFRecord files."""
 
-import collections
+import functools
 import logging
 import os
 import re
@@ -9,53 +9,52 @@ from collections.abc import Iterable
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.data import rlds, sidecars
-from tensor2robot.data.framing import NOT_A_RECORD_FILE, RecordFile, find_compression
-from tensor2robot.data.strays import is_litter, note, some, warn_of_missing_shards, without_copies
+from tensor2robot.data.framing import (
+    NOT_A_RECORD_FILE,
+    RecordFile,
+    check_shards,
+    find_compression,
+    is_ignored,
+)
+from tensor2robot.data.storage import some
 from tensor2robot.errors import DataError, did_you_mean
 
 Patterns = PathLike | Iterable[PathLike]
 
-# These are framed as TFRecords but hold no data: TF-Agents specs, summaries, unfinished files.
-_NEVER_DATA = re.compile(r"\.(spec|tmp|partial)$|\.tfevents\.", re.IGNORECASE)
+# These are framed as TFRecords but hold no data: TF-Agents specs and summaries.
+_NEVER_DATA = re.compile(r"\.spec$|\.tfevents\.", re.IGNORECASE)
 _SHARD_NAME = re.compile(
     r"(\.tfrecords?(-\d+)?|-\d+-of-\d+)(\.(gz|gzip|z|zz|zlib))?$", re.IGNORECASE
 )
 _OUR_SIDECARS = (sidecars.SIDECAR, rlds.FEATURES_FILE, rlds.INFO_FILE)
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
+
+
+@functools.cache
+def log_once(message: str) -> None:
+    """Tells the user once, however often the data is opened."""
+    _log.info(message)
 
 
 def split_patterns(patterns: Patterns) -> list[str]:
-    """Returns the single patterns of a list or a comma list. A comma in a file's path stays."""
+    """Returns the single patterns of a list or a comma list. Text that names something is one."""
     if not isinstance(patterns, str | os.PathLike):
         if isinstance(patterns, bytes) or not isinstance(patterns, Iterable):
             raise DataError(f"Expected a file, a folder, a glob or a list, found {patterns!r}")
         return [single for pattern in patterns for single in split_patterns(pattern)]
-    parts, singles, start = os.fspath(patterns).removeprefix("tfrecord:").split(","), [], 0
-    while start < len(parts):
-        # The longest run of parts that names something. Few paths have more commas than this.
-        for end in range(min(len(parts), start + 8), start, -1):
-            text = ",".join(parts[start:end])
-            if end == start + 1 or _names_something(text.strip()):
-                break
-        is_exact = len(parts) == 1 and fs.exists(text)
-        singles.append(text if is_exact else text.strip())
-        start = end
-    return [fs.normalize(single.removeprefix("tfrecord:")) for single in singles if single.strip()]
-
-
-def _names_something(pattern: str) -> bool:
-    folder, name = os.path.split(pattern)
-    if "," not in name and fs.is_dir(folder):  # Even if misspelt, it is one path.
-        return True
-    return bool(_glob(pattern)) or fs.is_dir(rlds.folder_and_split(pattern)[0])
+    text = os.fspath(patterns).removeprefix("tfrecord:")
+    if text and fs.glob(rlds.folder_and_split(text)[0]):
+        return [fs.normalize(text)]
+    parts = [part.strip().removeprefix("tfrecord:") for part in text.split(",")]
+    return [fs.normalize(part) for part in parts if part]
 
 
 def find_record_files(patterns: Patterns) -> list[RecordFile]:
     """Returns the TFRecord files that `patterns` names, each pattern's sorted by name.
 
-    A pattern is a file, a folder, a glob, or `folder:split`. Other files
-    in a folder or a glob are passed over with a note.
+    A pattern is a file, a folder, a glob, or `folder:split`. Other files in a folder or a glob
+    are passed over with a note. A file that two patterns name is returned once.
     """
     singles = split_patterns(patterns)
     if not singles:
@@ -66,10 +65,7 @@ def find_record_files(patterns: Patterns) -> list[RecordFile]:
         raise DataError(f"Cannot read {', '.join(singles)}: {error}") from error
     if empty := [file.path for file in files if not file.size]:
         _log.warning(f"Expected records in every file, found nothing in {some(empty)}.")
-    counts = collections.Counter(identity(file.path) for file in files)
-    if repeated := [path for path, count in counts.items() if count > 1]:
-        _log.warning(f"The patterns name a file more than once: {some(repeated)}.")
-    return files
+    return list({identity(file.path): file for file in files}.values())
 
 
 def identity(path: str) -> str:
@@ -82,40 +78,45 @@ def _find(pattern: str) -> list[RecordFile]:
         return shards
     if fs.exists(pattern) and not fs.is_dir(pattern):
         return [_named_file(pattern)]
-    matches = [m for m in _glob(pattern) if m == pattern or not is_litter(os.path.basename(m))]
+    matches = [m for m in fs.glob(pattern) if m == pattern or not is_ignored(os.path.basename(m))]
     if not matches:
-        raise DataError(f"No file matches {pattern}.{_near_path(pattern)}")
+        raise DataError(f"No file matches {pattern}.{_suggest_path(pattern)}")
     files, others = [], []
     for match in matches:
         is_folder = fs.is_dir(match)
         if is_folder and match != pattern and (shards := _find_shards(match)):
             files += shards
             continue
-        names = [name for name in fs.list_dir(match) if not is_litter(name)]
+        names = [name for name in fs.list_dir(match) if not is_ignored(name)]
         paths = [os.path.join(match, name) for name in names] if is_folder else [match]
         found = {path: _record_file(path) for path in paths}
         files += filter(None, found.values())
         others += [path for path, file in found.items() if not file]
         if is_folder:
-            warn_of_missing_shards(match, filter(found.get, paths))
+            check_shards(match, filter(found.get, paths))
     names = [os.path.basename(path) for path in others]
     if not files:
         raise DataError(
-            f"{pattern}: expected TFRecord files, found {_listed(names) or 'nothing'}."
-            + _advice(pattern, others)
+            f"{pattern}: expected TFRecord files, found {some(names, str) or 'nothing'}."
+            + _advise(pattern, others)
         )
     if names := [name for name in names if name not in _OUR_SIDECARS]:
-        note(f"{pattern}: passing over what holds no records: {_listed(names)}")
-    rlds.warn_of_mixed_splits(pattern, files)
-    return without_copies(files)
+        log_once(f"{pattern}: passing over what holds no records: {some(names, str)}")
+    _check_one_split(pattern, [file for file in files if file.folder not in matches])
+    return files
 
 
-def _glob(pattern: str) -> list[str]:
-    """Like `fs.glob`, but `*.tfrecord` matches `A.TFRECORD` too."""
-    start, extension = os.path.splitext(pattern)
-    if "*" in pattern and extension[1:].isalpha():
-        pattern = f"{start}." + "".join(f"[{c.lower()}{c.upper()}]" for c in extension[1:])
-    return fs.glob(pattern)
+def _check_one_split(pattern: str, files: list[RecordFile]) -> None:
+    """Raises if a glob has caught shards of several splits, and no one split has them all."""
+    for folder in {file.folder for file in files}:
+        names = {os.path.basename(file.path) for file in files if file.folder == folder}
+        splits = sidecars.read_splits(folder) or rlds.find_splits(folder)
+        caught = {name: names & set(map(os.path.basename, paths)) for name, paths in splits.items()}
+        if caught and set().union(*caught.values()) not in caught.values():
+            raise DataError(
+                f"{pattern} mixes the splits {[name for name in caught if caught[name]]}. Name one "
+                f"as {folder}:SPLIT, or several in a list."
+            )
 
 
 def _find_shards(pattern: str) -> list[RecordFile]:
@@ -142,11 +143,7 @@ def _named_file(path: str) -> RecordFile:
     return RecordFile(path, compression or "", fs.size(path), os.path.dirname(path) or ".")
 
 
-def _listed(names: list[str]) -> str:
-    return some(names).replace("'", "")
-
-
-def _near_path(pattern: str) -> str:
+def _suggest_path(pattern: str) -> str:
     folder, name = os.path.split(pattern)
     if not fs.is_dir(folder or "."):
         return "" if re.search(r"[*?[]", folder) else f" There is no folder {folder}."
@@ -154,7 +151,7 @@ def _near_path(pattern: str) -> str:
     return did_you_mean(name, [n for n in names if n.lower() == name.lower()] or names)
 
 
-def _advice(pattern: str, paths: list[str]) -> str:
+def _advise(pattern: str, paths: list[str]) -> str:
     if fs.exists(os.path.join(pattern, "meta", "info.json")):
         return " Convert a LeRobot data set first, with `t2r import lerobot`."
     for kind, suffixes in (("hdf5", (".hdf5", ".h5")), ("rosbag", (".bag", ".mcap", ".db3"))):

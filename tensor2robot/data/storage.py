@@ -1,12 +1,13 @@
 """How a spec's tensor lies in a record: in which kind of list, and as how many entries."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tensor2robot.errors import SpecError
+from tensor2robot.errors import DataError, SpecError
 from tensor2robot.specs import array_spec
 from tensor2robot.specs.array_spec import ArraySpec
 
@@ -19,6 +20,7 @@ FLOATS, INTEGERS, STRINGS = np.dtype(np.float32), np.dtype(np.int64), np.dtype(o
 # TensorFlow Datasets stores a float32 image as a PNG whose four channels are each value's bytes.
 FLOAT_PNG = "float_png"
 _GROUPS = ("features/", "labels/")
+_MAX_NAMES = 6
 
 
 def format_of(spec: ArraySpec) -> str:
@@ -26,31 +28,21 @@ def format_of(spec: ArraySpec) -> str:
     return (spec.data_format or "").lower()
 
 
-def is_image(spec: ArraySpec) -> bool:
-    """Whether the tensor is stored as JPEG or PNG pictures."""
-    return spec.is_image
-
-
 def is_raw(spec: ArraySpec) -> bool:
     """Whether the tensor is one string that holds its little-endian bytes, compressed or not."""
     return format_of(spec) in ("raw", "zlib", FLOAT_PNG)
-
-
-def is_floating(spec: ArraySpec) -> bool:
-    """Whether the dtype is a float, which to NumPy bfloat16 is not."""
-    return spec.is_floating
 
 
 def list_dtype(spec: ArraySpec) -> np.dtype:
     """The dtype of the record's list: `FLOATS`, `INTEGERS` or `STRINGS`."""
     if spec.data_format or spec.dtype == STRINGS:
         return STRINGS
-    return FLOATS if is_floating(spec) else INTEGERS
+    return FLOATS if spec.is_floating else INTEGERS
 
 
 def list_shape(spec: ArraySpec) -> tuple[int | None, ...]:
     """The shape of the list's entries in one record or step. An image is one entry."""
-    return spec.shape[:-3] if is_image(spec) else () if is_raw(spec) else spec.shape
+    return spec.shape[:-3] if spec.is_image else () if is_raw(spec) else spec.shape
 
 
 def known_size(shape: Sequence[int | None]) -> int:
@@ -73,22 +65,48 @@ def describe(spec: ArraySpec) -> str:
     return array_spec.describe(spec.dtype, spec.shape)
 
 
-def _leaves(structure: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    structure = structure._asdict() if hasattr(structure, "_asdict") else structure
-    structure = dict(enumerate(structure)) if isinstance(structure, list | tuple) else structure
-    if isinstance(structure, Mapping) and not isinstance(
-        structure.get("shape"), list | tuple | int
-    ):
-        for key, child in structure.items():
-            yield from _leaves(child, f"{path}/{key}" if path else str(key))
-    elif structure is not None:
-        yield path, structure
+def format_count(number: int, noun: str) -> str:
+    """Returns the likes of "1 step" and "1,000 steps"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def some(names: Collection[Any], show: Callable[[Any], str] = repr) -> str:
+    """Returns, for a message, the likes of `'a', 'b' and 7 more`."""
+    first = ", ".join(map(show, itertools.islice(names, _MAX_NAMES)))
+    return first if len(names) <= _MAX_NAMES else f"{first} and {len(names) - _MAX_NAMES:,} more"
+
+
+def _flatten(node: Any, is_branch: Callable[[Any], bool], path: str) -> Iterator[tuple[str, Any]]:
+    node = node._asdict() if hasattr(node, "_asdict") else node
+    if is_branch(node):
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _flatten(child, is_branch, f"{path}/{key}" if path else str(key))
+    elif node is not None:
+        yield path, node
+
+
+def flatten_values(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the leaves of nested dicts and named tuples by path. A list is a leaf."""
+    if not isinstance(values, Mapping | None) and not hasattr(values, "_asdict"):
+        raise DataError(f"Expected a dict of values by key, found {type(values).__name__}")
+    flat = {}
+    for path, value in _flatten(values, lambda node: isinstance(node, Mapping), ""):
+        if prefix + path in flat:
+            raise DataError(f"Two values have the path {path!r}. Rename one.")
+        flat[prefix + path] = value
+    return flat
+
+
+def _holds_specs(node: Any) -> bool:
+    if isinstance(node, Mapping):  # One with a shape is a spec's fields.
+        return not isinstance(node.get("shape"), list | tuple | int)
+    return isinstance(node, list | tuple)
 
 
 def array_specs(spec_structure: Any, prefix: str = "") -> Specs:
     """Flattens a structure of specs of any class, or of dicts of their fields."""
     specs = {}
-    for key, leaf in _leaves(spec_structure):
+    for key, leaf in _flatten(spec_structure, _holds_specs, ""):
         try:
             specs[prefix + key] = ArraySpec.of(leaf)
         except SpecError as error:
@@ -128,8 +146,8 @@ def counted_lengths(specs: Specs) -> dict[str, str]:
 
 
 def _why_not_storable(spec: ArraySpec) -> str | None:
-    if is_image(spec):
-        if spec.dtype not in (np.uint8, np.uint16) and not is_floating(spec):
+    if spec.is_image:
+        if spec.dtype not in (np.uint8, np.uint16) and not spec.is_floating:
             return f"expected an image of uint8, uint16 or floats, found {describe(spec)}"
         if len(spec.shape) < 3 or spec.shape[-1] not in (1, 3):
             return f"expected a shape that ends in [height, width, 1 or 3], found {describe(spec)}"
@@ -138,7 +156,7 @@ def _why_not_storable(spec: ArraySpec) -> str | None:
             "expected a data_format of 'jpeg', 'png', 'raw', 'zlib' or None, found "
             f"{spec.data_format!r}"
         )
-    is_number = is_floating(spec) or spec.dtype.kind in "iub"
+    is_number = spec.is_floating or spec.dtype.kind in "iub"
     if not is_number and (spec.dtype != STRINGS or is_raw(spec)):
         return f"records cannot hold {describe(spec)} in this format"
     if None in list_shape(spec)[1:] or (is_raw(spec) and None in spec.shape):
@@ -169,3 +187,27 @@ def split_groups(joined: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
 def user_key(key: str) -> str:
     """A joined key as the user wrote it."""
     return key.split("/", 1)[1] if key.startswith(_GROUPS) else key
+
+
+def pad_and_stack(
+    arrays: Sequence[np.ndarray], shape: Sequence[int | None], dtype: np.dtype, padding: Any = None
+) -> np.ndarray:
+    """Stacks arrays, each clipped or padded to `shape`. An unknown size becomes the largest."""
+    sizes = [
+        max((array.shape[axis] for array in arrays), default=0) if size is None else size
+        for axis, size in enumerate(shape)
+    ]
+    stacked = make_padding((len(arrays), *sizes), dtype, padding)
+    for row, array in enumerate(arrays):
+        corner = tuple(slice(min(pair)) for pair in zip(array.shape, sizes, strict=True))
+        stacked[row, ...][corner] = array[corner]
+    return stacked
+
+
+def make_padding(shape: Sequence[int], dtype: np.dtype, value: Any = None) -> np.ndarray:
+    """Returns an array that is full of `value`, or else of zeros or empty strings."""
+    if dtype != STRINGS:
+        return np.full(shape, value or 0, dtype)
+    padding = np.empty(shape, dtype)
+    padding.fill(value.encode() if isinstance(value, str) else value or b"")
+    return padding

@@ -13,7 +13,7 @@ from tensor2robot.specs.array_spec import ArraySpec
 
 
 @dataclasses.dataclass
-class KeySurvey:
+class KeySummary:
     """What some records hold under one key."""
 
     is_sequence: bool
@@ -27,7 +27,8 @@ class KeySurvey:
         for index, feature in enumerate(features):
             dtype, values = entries_of(feature)
             self.counts.add(len(values))
-            self.dtypes |= {dtype} if dtype is not None else set()
+            if dtype is not None:
+                self.dtypes.add(dtype)
             if dtype == STRINGS and not index and values and values[0] and not self.images & {None}:
                 self.images.add(peek_image(values[0]))
 
@@ -49,9 +50,9 @@ class KeySurvey:
         )
 
 
-def survey(surveys: dict[str, KeySurvey], message: Any) -> None:
-    """Adds one record to the surveys of its keys."""
+def summarize_keys(summaries: dict[str, KeySummary], message: Any) -> None:
+    """Adds one record to the summaries of its keys."""
     for key, is_sequence, features in features_of(message):
-        if key not in surveys:
-            surveys[key] = KeySurvey(is_sequence)
-        surveys[key].add(features)
+        if key not in summaries:
+            summaries[key] = KeySummary(is_sequence)
+        summaries[key].add(features)

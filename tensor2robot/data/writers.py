@@ -11,11 +11,13 @@ from typing import Any
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
 from tensor2robot._internal.optional import configurable
-from tensor2robot.data.encoding import check_quality, flatten_values, to_arrays, to_record
+from tensor2robot.data.encoding import check_quality, to_arrays, to_record
 from tensor2robot.data.framing import WINDOW_BITS, framed
 from tensor2robot.data.limits import DataLimits
-from tensor2robot.data.storage import join_specs
+from tensor2robot.data.storage import flatten_values, join_specs
 from tensor2robot.errors import ConfigError, DataError
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -89,10 +91,15 @@ class RecordWriter:
     The file appears, in place of an older one, on `close` or at the end of a `with` block. If the
     block raises, what was written stays beside it under a name that ends in `.partial`.
 
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with RecordWriter(f"{folder}/a.tfrecord", {"grasp": {"shape": [2]}}) as writer:
+    ...         writer.write({"grasp": [0.1, 0.2]})
+
     Args:
       path: Its folders are made if need be.
       feature_spec: A structure of specs.
-      label_spec: Likewise.
+      label_spec: The labels' specs, if there are labels.
       compression: None, "GZIP" or "ZLIB".
       jpeg_quality: For images whose `data_format` is "jpeg".
 
@@ -147,7 +154,7 @@ class RecordWriter:
         self._shard.close()
         if not self._shard.count:
             return fs.remove(self._shard.partial_path)
-        logging.getLogger("tensor2robot").warning(
+        _log.warning(
             f"The {self._shard.count} records written so far are in {self._shard.partial_path}"
         )
 

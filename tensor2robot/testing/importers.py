@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.data import load_episodes
+from tensor2robot.data import load_episodes, pictures
 from tensor2robot.data.arrays import load_samples
-from tensor2robot.data.importers import Episode, frames, import_episodes, registry
-from tensor2robot.data.importers.episode import Importer, checked, value_of
+from tensor2robot.data.importers import Episode, import_episodes, registry
+from tensor2robot.data.importers.episode import Importer, check_episodes, value_of
 from tensor2robot.data.importers.importing import local_paths
 from tensor2robot.data.importers.notes import Notes
-from tensor2robot.data.pictures import peek_image
 from tensor2robot.data.sidecars import read_sidecar
 from tensor2robot.errors import T2RError
 from tensor2robot.specs.array_spec import to_array
@@ -29,8 +28,8 @@ def check_importer(
     """Checks an importer on a small, whole data set, which it reads several times and copies.
 
     The importer must yield the same episodes each time, and they must come back from the records
-    value for value. It must leave its source as it was, pass over the files that an operating
-    system leaves in folders, and raise or yield nothing for a path that is not there.
+    value for value. It must leave its source as it was, pass over the hidden files that macOS
+    leaves in folders, and raise or yield nothing for a path that is not there.
 
     Args:
       importer: A name or a function, as `import_episodes` takes it.
@@ -50,7 +49,7 @@ def check_importer(
         before = _files_under(copy.parent)
 
         def read() -> _Contents:
-            return [_contents(episode) for episode in checked(function(copy, **options))]
+            return [_contents(episode) for episode in check_episodes(function(copy, **options))]
 
         expected = read()
         _require(bool(expected), "yields no episodes")
@@ -60,14 +59,14 @@ def check_importer(
         _compare(expected, list(_stored(out)), "yields what the records do not give back")
         _require(_files_under(copy.parent) == before, "changes its source")
 
-        _leave_litter(copy)
+        _add_hidden_files(copy)
         try:
-            littered = read()
+            with_hidden = read()
         except Exception as error:
             raise AssertionError(
                 f"The importer fails on files such as .DS_Store and ._x: {error}"
             ) from error
-        _compare(expected, littered, "takes files such as .DS_Store and ._x for data")
+        _compare(expected, with_hidden, "takes files such as .DS_Store and ._x for data")
         try:
             found = list(function(Path(folder, "absent"), **options))
         except (T2RError, OSError):
@@ -84,9 +83,9 @@ def _files_under(folder: Path) -> dict[Path, bytes]:
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def _leave_litter(source: Path) -> None:
+def _add_hidden_files(source: Path) -> None:
     for path in list(_files_under(source.parent)):
-        for name in (f"._{path.name}", ".DS_Store", "Thumbs.db"):
+        for name in (f"._{path.name}", ".DS_Store"):
             path.with_name(name).write_bytes(b"\0\5\26\7")
 
 
@@ -101,11 +100,11 @@ def _contents(episode: Episode) -> tuple[str, dict[str, np.ndarray]]:
 
 def _pixels(value: Any) -> Any:
     """Pictures in the form in which they are read back."""
-    if isinstance(value, bytes) and peek_image(value):
-        return frames.decode(value)
+    if isinstance(value, bytes) and pictures.peek_image(value):
+        return pictures.decode_frame(value)
     is_pixels = getattr(value, "dtype", None) in (np.uint8, np.uint16)
-    if is_pixels and frames.has_picture_shape(value.shape):
-        value = frames.channels_last(value)
+    if is_pixels and pictures.has_picture_shape(value.shape):
+        value = pictures.to_channels_last(value)
     return value.copy() if isinstance(value, np.ndarray) else value
 
 

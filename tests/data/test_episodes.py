@@ -89,6 +89,20 @@ def test_a_refused_step_loses_nothing(tmp_path):
         data.EpisodeWriter(tmp_path, {"n": Spec(2, tf.int64)})
 
 
+def test_an_error_keeps_the_open_episode_where_readers_skip_it(tmp_path, caplog):
+    record(tmp_path, [1])
+    with pytest.raises(RuntimeError), data.EpisodeWriter(tmp_path) as writer:
+        writer.start_episode("task")
+        writer.add_steps({"n": [2, 3]})
+        raise RuntimeError("The camera failed")
+    (aside,) = tmp_path.glob("unfinished-*")
+    assert str(aside) in caplog.text and numbers(aside) == [[2, 3]]
+    assert numbers(tmp_path) == numbers(tmp_path / "*") == [[1]]
+    (file,) = aside.glob("*.tfrecord")
+    file.rename(tmp_path / file.name)
+    assert sorted(numbers(tmp_path)) == [[1], [2, 3]]
+
+
 def test_a_newer_sidecar_is_refused(tmp_path):
     sidecar = record(tmp_path, [1]) / "t2r_dataset.json"
     sidecar.write_text(json.dumps(json.loads(sidecar.read_text()) | {"format_version": 2}))
@@ -215,13 +229,14 @@ def rlds(tmp_path_factory):
     return root
 
 
-def test_rlds_has_splits_shards_and_episodes_of_any_length(rlds, caplog):
+def test_rlds_has_splits_shards_and_episodes_of_any_length(rlds):
     episodes = list(data.read_episodes(rlds).as_numpy_iterator())
     assert [episode["n"].tolist() for episode in episodes] == [[1, 2], [3, 4, 5], [6]]
     assert episodes[0]["arm/q"].tolist() == [[1, 1.5], [2, 2.5]]
     assert (episodes[1]["id"].tolist(), episodes[1]["task"].decode()) == ([3, 3, 3], "Drück 3")
-    assert numbers(f"{rlds}:test") == [[7, 8]]
-    assert "has 1 of its 2 shards" in caplog.text
+    with pytest.raises(DataError, match="has 1 of its 2 shards"):
+        numbers(f"{rlds}:test")
+    assert numbers(f"{rlds}/1.10.0/my-set-test*") == [[7, 8]]
     with pytest.raises(DataError, match="no split 'val'"):
         data.read_episodes(f"{rlds}:val")
 

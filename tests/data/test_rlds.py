@@ -123,15 +123,17 @@ def test_one_split_never_stands_in_for_another(tmp_path, caplog):
     (tmp_path / "dataset_info.json").unlink()
     assert numbers(tmp_path) == [1] and "reading 'val', its only one" in caplog.text
     make(tmp_path, {TRAIN: [2]})
-    assert numbers(tmp_path / "*.tfrecord*") == [2, 1] and "mixes the splits" in caplog.text
+    with pytest.raises(DataError, match="mixes the splits"):
+        numbers(tmp_path / "*.tfrecord*")
+    assert numbers([f"{tmp_path}:train", f"{tmp_path}:val"]) == [2, 1]
 
 
 @pytest.mark.parametrize(
     ("shards", "read", "words"),
     [
-        ({"00000": [1, 2]}, [1, 2], "has 1 of its 2 shards"),
-        ({"00000-of-00002": [1, 2], "00001-of-00002": []}, [1, 2], "found nothing in"),
-        ({"00000-of-00002": [1], "00001-of-00002": [3]}, [1, 3], "expected the 2 records"),
+        ({"00000": [1, 2]}, None, "has 1 of its 2 shards"),
+        ({"00000-of-00002": [1, 2], "00001-of-00002": []}, None, "expected the 1 records"),
+        ({"00000-of-00002": [1], "00001-of-00002": [3]}, None, "expected the 2 records"),
         (
             {"00000-of-00002": [1, 2], "00001-of-00002": [3], "00000-of-00001": [9]},
             [1, 2, 3],
@@ -142,5 +144,8 @@ def test_one_split_never_stands_in_for_another(tmp_path, caplog):
 def test_missing_empty_short_and_stale_shards_are_noticed(tmp_path, caplog, shards, read, words):
     shards = {f"arm-train.tfrecord-{name}": episodes for name, episodes in shards.items()}
     make(tmp_path, shards, splits=[{"name": "train", "shardLengths": ["2", "1"]}])
-    assert numbers(tmp_path) == read
-    assert words in caplog.text
+    if read:
+        assert numbers(tmp_path) == read and words in caplog.text
+    else:
+        with pytest.raises(DataError, match=words):
+            numbers(tmp_path)

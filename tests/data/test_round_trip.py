@@ -98,9 +98,14 @@ def test_floats_that_float32_would_move_are_kept_whole(tmp_path, times):
     assert episode.steps["q"].dtype == np.float32
 
 
-def test_rounding_in_a_later_episode_is_reported_once(tmp_path, caplog):
-    record(tmp_path, [{"t": 0.0}], [{"t": 1767225600.25}] * 3)
-    assert caplog.text.count("'t' is stored as float32") == 1
+def test_a_value_that_float32_would_move_is_refused_unless_that_was_declared(tmp_path, caplog):
+    with pytest.raises(DataError, match="'t' is stored as float32, which would move a value by"):
+        record(tmp_path / "a", [{"t": 0.0}], [{"t": 1767225600.25}])
+    writer = data.RecordWriter(tmp_path / "b", {"t": ArraySpec((), "float64")})
+    with writer, pytest.raises(DataError, match="data_format='raw'"):
+        writer.write({"t": 1767225600.25})
+    record(tmp_path / "c", [{"t": 1767225600.25}] * 3, step_spec={"t": ArraySpec((), "float32")})
+    assert caplog.text.count("'t' is declared as float32") == 1
 
 
 @pytest.mark.parametrize("step", [{"x": np.ones(100)}, {"x": np.eye(16, dtype=np.uint8)}])

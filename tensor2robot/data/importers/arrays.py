@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot.data.importers.episode import Episode, as_text, is_action
+from tensor2robot.data.importers.episode import Episode, as_text
 from tensor2robot.data.importers.notes import note
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.pictures import JPEG_MAGIC, PNG_MAGIC
@@ -57,10 +57,10 @@ class Rows(Sequence[Any]):
         if isinstance(index, slice):
             return Rows(self._read, self._per_read, self._rows[index])
         block, row = divmod(self._rows[index], self._per_read)
-        return _unpadded(self._read(block)[row])
+        return _strip_padding(self._read(block)[row])
 
 
-def _unpadded(row: Any) -> Any:
+def _strip_padding(row: Any) -> Any:
     """Frames of unequal length are stored with zeros after them. No JPEG or PNG ends in one."""
     is_bytes = getattr(row, "dtype", None) == np.uint8 and row.ndim == 1
     if isinstance(row, np.void) or (
@@ -74,7 +74,7 @@ def is_instruction(key: str) -> bool:
     return bool(_INSTRUCTION.fullmatch(key))
 
 
-def instruction(values: Mapping[str, Any]) -> str:
+def find_instruction(values: Mapping[str, Any]) -> str:
     """The first text under a key that names an instruction, or "" if there is none."""
     for key in sorted(filter(is_instruction, values)):
         value = values[key]
@@ -84,16 +84,16 @@ def instruction(values: Mapping[str, Any]) -> str:
     return ""
 
 
-def usual_length(streams: Mapping[str, Rows]) -> int:
+def count_steps(streams: Mapping[str, Rows]) -> int:
     """The number of steps: that of the actions, or else of most streams."""
-    lengths = [len(rows) for key, rows in streams.items() if is_action(key)]
+    lengths = [len(rows) for key, rows in streams.items() if key in ("action", "actions")]
     counts = collections.Counter(lengths or sorted(map(len, streams.values()), reverse=True))
     return counts.most_common(1)[0][0] if counts else 0
 
 
-def of_one_length(streams: Mapping[str, Rows], name: str | None) -> dict[str, Rows]:
+def cut_to_one_length(streams: Mapping[str, Rows], name: str | None) -> dict[str, Rows]:
     """The streams that have a row for each step, or one more for the state after the last."""
-    length, kept = usual_length(streams), {}
+    length, kept = count_steps(streams), {}
     for key, rows in streams.items():
         if len(rows) == length + 1:
             note(f"left out the last row of {key}, which is one more than there are steps", name)
@@ -115,8 +115,8 @@ def split_at(
     bounds = [0, *map(int, ends)]
     if bounds != sorted(bounds):
         raise DataError(f"{name}episode_ends: expected numbers that ascend, found {ends}")
-    streams = of_one_length(streams, None)
-    length = usual_length(streams)
+    streams = cut_to_one_length(streams, None)
+    length = count_steps(streams)
     if length > bounds[-1]:
         note(f"left out the {length - bounds[-1]:,} rows after {name}episode_ends")
     for number, (start, end) in enumerate(itertools.pairwise(bounds)):

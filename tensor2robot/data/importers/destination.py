@@ -7,15 +7,15 @@ from typing import Any
 
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
+from tensor2robot.data.framing import is_ignored
 from tensor2robot.data.sidecars import write_sidecar
 from tensor2robot.data.storage import Specs
-from tensor2robot.data.strays import is_litter
 from tensor2robot.data.writers import Shard
 from tensor2robot.errors import DataError
 
 _SHARD_BYTES = 2**27
 _STAGING = ".partial-"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class Destination:
@@ -46,7 +46,7 @@ class Destination:
     def _check_empty(self) -> None:
         names = [name for name in fs.list_dir(self.folder) if not name.startswith(_STAGING)]
         is_file = fs.exists(self.folder) and not fs.is_dir(self.folder)
-        if is_file or not (self._is_moving or all(map(is_litter, names))):
+        if is_file or not (self._is_moving or all(map(is_ignored, names))):
             raise DataError(
                 f"{self.folder}: expected a new or empty folder, found files. An import never "
                 "overwrites: name another folder, or remove this one."
@@ -64,6 +64,12 @@ class Destination:
             self._splits.append(sorted(splits))
         self._shard.write(record)
         self._unsaved_bytes += len(record)
+
+    def restart(self) -> None:
+        """Forgets every record so far."""
+        self._close_shard()
+        fs.remove(self._staging)
+        self._splits = []
 
     def _close_shard(self) -> None:
         if self._shard is not None:

@@ -1,6 +1,7 @@
 """What an importer yields."""
 
 import dataclasses
+import fnmatch
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tensor2robot.data.encoding import flatten_values
+from tensor2robot.data.storage import flatten_values
 from tensor2robot.errors import DataError
+from tensor2robot.specs.description import Description
 
 Stream = Iterable[Any]
 TASK_TEXT = "task_text"
@@ -32,10 +34,13 @@ class Episode:
       name: Which episode this is, in messages. By default, its number.
       fps: Steps a second, if that is known.
       splits: The splits that it belongs to, such as "train".
-      columns: For streams of vectors, the name of each number. They must agree between episodes.
+      columns: For streams of vectors, the name of each number. Episodes may order them differently.
       context: Values that hold for the whole episode. With no steps, they make one plain record.
       rates: For streams that were resampled to `fps`, how many values a second were recorded.
       specs: For keys that are to be stored just so, the spec of one value.
+      parts: For streams of vectors, what their columns mean: `Part`s, or dicts of their fields.
+      is_depth: For streams of pictures, whether they hold measurements, such as depth or class
+        numbers, where the source says. Those are never blurred or made JPEG.
     """
 
     steps: Mapping[str, Any]
@@ -47,20 +52,22 @@ class Episode:
     context: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
     specs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    parts: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    is_depth: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> "Episode":
-        """Returns a copy with some fields changed.
-
-        Args:
-          **changes: The new values, by field.
-        """
+        """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def describe(self) -> Description:
+        """Returns its rate, its columns' names and its parts."""
+        return Description(self.fps or None, self.columns, self.parts)
 
 
 Importer = Callable[..., Iterable[Episode]]
 
 
-def checked(episodes: Iterable[Episode]) -> Iterator[Episode]:
+def check_episodes(episodes: Iterable[Episode]) -> Iterator[Episode]:
     """Yields what an importer does, each with a name and flat keys."""
     if not isinstance(episodes, Iterable):
         raise DataError(f"Expected the importer to yield episodes, found it returns {episodes!r}")
@@ -96,7 +103,7 @@ def value_of(step: Any) -> Any:
     return value
 
 
-def own(step: Any) -> Any:
+def copy_step(step: Any) -> Any:
     """Copies an array, since a generator may fill one buffer again and again."""
     return step.copy() if isinstance(step, np.ndarray) else step
 
@@ -108,9 +115,21 @@ def peek(stream: Stream) -> tuple[list[Any], Stream]:
     return head, itertools.chain(head, steps) if steps is stream else stream
 
 
+def fail_when_read(error: DataError) -> Iterator[Any]:
+    """A stream that cannot be read. The writer decides what that means for its episode."""
+    raise error
+    yield
+
+
 def is_action(key: str) -> bool:
-    """Whether a key is the usual name of what a policy learns to give."""
-    return bool(re.fullmatch("actions?", key))
+    """Whether a key is the usual name of what a policy learns to give, or of a part of that."""
+    return bool(re.fullmatch(r"actions?(_dict)?([/.].*)?", key))
+
+
+def matches(key: str, pattern: str) -> bool:
+    """Whether a pattern is the key, a group above it, or a glob of it. A first "/" is ignored."""
+    key, pattern = key.strip("/"), pattern.strip("/")
+    return f"{key}/".startswith(f"{pattern}/") or fnmatch.fnmatchcase(key, pattern)
 
 
 def as_text(value: Any) -> str:

@@ -11,16 +11,18 @@ from typing import Any
 import tensor2robot
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
+from tensor2robot.data.descriptions import to_description
 from tensor2robot.data.encoding import check_quality
+from tensor2robot.data.framing import is_ignored
 from tensor2robot.data.importers import registry
 from tensor2robot.data.importers.destination import Destination
-from tensor2robot.data.importers.episode import Importer, checked
-from tensor2robot.data.importers.files import Sources, as_paths, is_in_litter
-from tensor2robot.data.importers.frames import height_and_width
+from tensor2robot.data.importers.episode import Importer, check_episodes
+from tensor2robot.data.importers.files import Sources, as_paths
 from tensor2robot.data.importers.selection import Selection
-from tensor2robot.data.importers.stream_encoder import Settings
+from tensor2robot.data.importers.streams import Settings, parse_size
 from tensor2robot.data.importers.writer import Writer
 from tensor2robot.errors import ConfigError, check_choice
+from tensor2robot.specs.description import Description
 
 
 def import_episodes(
@@ -40,11 +42,22 @@ def import_episodes(
     image_format: str = "jpeg",
     jpeg_quality: int = 95,
     exact_floats: bool = False,
+    pad: bool = False,
+    turn: int = 0,
+    description: Description | Mapping[str, Any] | None = None,
 ) -> int:
     """Stores the episodes that an importer yields, and returns how many.
 
     It logs what it stored, changed and left out. The records appear when all are written. After an
     interruption, the same call goes on where it stopped.
+
+    >>> import tempfile
+    >>> from tensor2robot.data.importers.episode import Episode
+    >>> def read_episodes(path):
+    ...     yield Episode({"joints": [[0.0], [0.1]], "action": [[0.1], [0.2]]}, "reach", fps=30)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     import_episodes(read_episodes, "logs", folder)
+    1
 
     Args:
       importer: "hdf5", "zarr", "rosbag", "lerobot", "images", an installed importer's name,
@@ -63,6 +76,9 @@ def import_episodes(
       image_format: "jpeg", or "png" to lose nothing, for colour frames that are not encoded yet.
       jpeg_quality: From 1 to 100.
       exact_floats: Stores floats as they come: none is narrowed to float32 or made a pixel.
+      pad: Resizing keeps proportions and adds black bars, as openpi's `resize_with_pad` does.
+      turn: Turns every picture anticlockwise by 90, 180 or 270 degrees, before resizing.
+      description: What the streams mean, by their new names, over what the source says.
 
     Raises:
       ConfigError: If an argument is not usable, or names a stream or split that is not there.
@@ -77,13 +93,16 @@ def import_episodes(
     keys, exclude = ([names] if isinstance(names, str) else names for names in (keys, exclude))
     selection = Selection(keys, exclude, rename or {}, task, task_key, split, actions)
     check_choice("image_format", image_format, ("jpeg", "png"))
-    settings = Settings(
-        height_and_width(size), image_format, check_quality(jpeg_quality), exact_floats
-    )
-    choices = (sorted(options.items()), selection, settings)
+    check_choice("turn", turn, (0, 90, 180, 270))
+    if pad and size is None:
+        raise ConfigError("pad: expected a size to pad the pictures to, found none. Give --size.")
+    quality, given = check_quality(jpeg_quality), to_description(description)
+    settings = Settings(parse_size(size), image_format, quality, exact_floats, pad, turn)
+    choices = (sorted(options.items()), selection, settings, given)
     destination = Destination(out_dir, _fingerprint(function, sources, out_dir, choices))
-    writer = Writer(destination, settings, ", ".join(map(str, as_paths(sources))))
-    return writer.write(selection.apply(checked(function(sources, **options))))
+    name = ", ".join(map(str, as_paths(sources)))
+    writer = Writer(destination, settings, given, name, can_resample=importer == "rosbag")
+    return writer.write(selection.apply(check_episodes(function(sources, **options))))
 
 
 def local_paths(source: PathLike | Sequence[PathLike]) -> Sources:
@@ -104,11 +123,9 @@ def _fingerprint(function: Importer, sources: Sources, out_dir: PathLike, choice
     for source in as_paths(sources):
         paths.append(os.path.realpath(source))
         for folder, children, names in os.walk(paths[-1]):
-            kept = [c for c in children if not is_in_litter(c) and os.path.join(folder, c) != out]
+            kept = [c for c in children if not is_ignored(c) and os.path.join(folder, c) != out]
             children[:] = sorted(kept)
-            paths += [
-                os.path.join(folder, name) for name in sorted(names) if not is_in_litter(name)
-            ]
+            paths += [os.path.join(folder, name) for name in sorted(names) if not is_ignored(name)]
     for path in paths:
         status = os.stat(path) if os.path.isfile(path) else None
         digest.update(ascii((path, status and (status.st_size, status.st_mtime_ns))).encode())
@@ -121,20 +138,7 @@ def import_lerobot(
     size: int | Sequence[int] | None = None,
     jpeg_quality: int = 95,
 ) -> int:
-    """Writes one SequenceExample for each episode, under LeRobot's keys, and returns how many.
-
-    Of a partial copy it imports what is there, and logs what is not. An episode whose video is
-    absent or damaged is written without that camera.
-
-    Args:
-      source: The folder that holds `meta/` and `data/`, in version 2.0, 2.1 or 3.0.
-      out_dir: A new or empty folder.
-      size: One side, or (height, width), to resize 8-bit cameras to with Lanczos.
-      jpeg_quality: For video frames, and for images that are resized.
-
-    Raises:
-      DataError: If `out_dir` holds files, or no episode can be read.
-    """
+    """Short for `import_episodes("lerobot", ...)`, on a folder that holds `meta/` and `data/`."""
     return import_episodes("lerobot", source, out_dir, size=size, jpeg_quality=jpeg_quality)
 
 
@@ -157,9 +161,6 @@ def import_images(
         keeps the bytes of each JPEG and PNG, which must then be of one size.
       mode: "L" for grey or "RGB". None: grey if every image is.
       skip_bad_images: Leaves out images that do not decode, and logs how many.
-
-    Raises:
-      DataError: If `out_dir` holds files, or an image is damaged or of another size.
     """
     options = {"size": size, "mode": mode, "skip_bad_images": skip_bad_images}
     return import_episodes("images", source, out_dir, options=options)

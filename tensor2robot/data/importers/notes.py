@@ -4,7 +4,9 @@ import contextvars
 import logging
 from collections.abc import Collection
 
-_MAX_NAMES = 6
+from tensor2robot.data.storage import some
+
+_log = logging.getLogger(__name__)
 _OPEN: contextvars.ContextVar["Notes | None"] = contextvars.ContextVar("notes", default=None)
 
 
@@ -15,12 +17,11 @@ def note(text: str, episode: str | int | None = None) -> None:
       text: Such as "no wrist camera (the video is missing)". Equal texts are printed once.
       episode: The name or number of the episode that it is about, if it is about one.
     """
+    episodes = [] if episode is None else [str(episode)]
     if (notes := _OPEN.get()) is None:
-        logging.getLogger("tensor2robot").warning(
-            _line(text, [str(episode)] * (episode is not None))
-        )
+        _log.warning(_format_note(text, episodes))
     else:
-        notes.add(text, *([] if episode is None else [str(episode)]))
+        notes.add(text, *episodes)
 
 
 class Notes:
@@ -33,7 +34,7 @@ class Notes:
         self.episodes.setdefault(text, {}).update(dict.fromkeys(episodes))
 
     def lines(self) -> list[str]:
-        return [_line(text, names) for text, names in self.episodes.items()]
+        return [_format_note(text, names) for text, names in self.episodes.items()]
 
     def __enter__(self) -> "Notes":
         self._token = _OPEN.set(self)
@@ -43,19 +44,13 @@ class Notes:
         _OPEN.reset(self._token)
 
 
-def some(names: Collection[str]) -> str:
-    """Returns the likes of "a, b and 7 more"."""
-    more = f" and {len(names) - _MAX_NAMES:,} more" * (len(names) > _MAX_NAMES)
-    return ", ".join(list(names)[:_MAX_NAMES]) + more
-
-
-def _line(text: str, episodes: Collection[str]) -> str:
+def _format_note(text: str, episodes: Collection[str]) -> str:
     """Returns the likes of "no data: episodes 0, 3-99"."""
     if not episodes:
         return text
-    noun = f"episode{'s' * (len(episodes) > 1)}"
+    noun = "episodes" if len(episodes) > 1 else "episode"
     if not all(name.isdecimal() for name in episodes):
-        return f"{text}: {noun} {some(episodes)}"
+        return f"{text}: {noun} {some(episodes, str)}"
     runs: list[list[int]] = []
     for number in sorted(map(int, episodes)):
         if runs and number == runs[-1][1] + 1:

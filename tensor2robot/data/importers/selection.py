@@ -1,33 +1,26 @@
 """Choosing and renaming an importer's streams and episodes."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensor2robot.data.importers.actions import with_actions
-from tensor2robot.data.importers.episode import Episode, as_text, peek
-from tensor2robot.data.importers.notes import some
+from tensor2robot.data.importers.actions import infer_parts, with_actions
+from tensor2robot.data.importers.episode import Episode, as_text, matches, peek
+from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, did_you_mean
-
-
-def matches(key: str, pattern: str) -> bool:
-    """Whether a pattern is the key, a group above it, or a glob of it. A first "/" is ignored."""
-    key, pattern = key.strip("/"), pattern.strip("/")
-    return f"{key}/".startswith(f"{pattern}/") or fnmatch.fnmatchcase(key, pattern)
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """The arguments of `import_episodes` that have these names."""
 
-    keys: Sequence[str]
-    exclude: Sequence[str]
-    rename: Mapping[str, str]
-    task: str | None
-    task_key: str | None
-    split: str | None
-    actions: Mapping[str, Any] | None
+    keys: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    task: str | None = None
+    task_key: str | None = None
+    split: str | None = None
+    actions: Mapping[str, Any] | None = None
 
     def apply(self, episodes: Iterable[Episode]) -> Iterator[Episode]:
         """Yields the chosen episodes. A name that matched nothing is an error at the end."""
@@ -37,18 +30,19 @@ class Selection:
             splits.update(episode.splits)
             keys |= dict.fromkeys([*episode.steps, *episode.context])
             if self.split is None or self.split in episode.splits:
-                yield self._one(episode)
+                yield self._select(episode)
         if self.split is not None and self.split not in splits:
             raise ConfigError(f"split: expected one of {sorted(splits)}, found {self.split!r}")
-        keys |= {"action": None} if self.actions else {}
-        for pattern in [*self.keys, *self.exclude, *self.rename] if keys else []:
-            if not any(matches(key, pattern) for key in keys):
+        if self.actions:
+            keys["action"] = None
+        for pattern in [*self.keys, *self.exclude, *self.rename]:
+            if keys and not any(matches(key, pattern) for key in keys):
                 raise ConfigError(
-                    f"No stream matches {pattern!r}; there are {some(keys)}."
+                    f"No stream matches {pattern!r}; there are {some(keys, str)}."
                     + did_you_mean(pattern, keys)
                 )
 
-    def _one(self, episode: Episode) -> Episode:
+    def _select(self, episode: Episode) -> Episode:
         if self.task_key:
             episode = with_task(episode, self.task_key.strip("/"))
         if self.actions:
@@ -60,9 +54,11 @@ class Selection:
             raise ConfigError(f"rename: expected a name that is not taken, found {twice[0]!r}")
         fields = {
             field: {names[k]: value for k, value in getattr(episode, field).items() if k in names}
-            for field in ("steps", "context", "columns", "rates", "specs")
+            for field in ("steps", "context", "columns", "rates", "specs", "is_depth")
         }
-        return episode.replace(**fields, task=episode.task if self.task is None else self.task)
+        fields["parts"] = dict(episode.describe().select(names).parts)
+        task = episode.task if self.task is None else self.task
+        return infer_parts(episode.replace(**fields, task=task))
 
     def _is_kept(self, key: str) -> bool:
         is_made = bool(self.actions) and key == "action"

@@ -37,9 +37,9 @@ def test_robomimic_comes_in_numeric_order_with_its_masks_as_splits(tmp_path, cap
 def test_instructions_come_from_attributes(lift, tmp_path):
     with h5py.File(lift, "a") as file:  # As LIBERO and RoboCasa give them.
         file["data"].attrs["problem_info"] = json.dumps({"language_instruction": '"open it"'})
-        file["data/demo_1"].attrs["ep_meta"] = json.dumps({"lang": "close it", "layout_id": 3})
+        file["data/demo_1"].attrs["ep_meta"] = json.dumps({"lang": 'type "ok"', "layout_id": 3})
     tasks = [episode.task for episode in imported("hdf5", lift, tmp_path / "out")]
-    assert tasks == ["open it", "close it", "open it"]
+    assert tasks == ["open it", 'type "ok"', "open it"]
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])
@@ -73,11 +73,10 @@ def test_missing_empty_and_copied_files_are_named(tmp_path, capsys):
         0,
         1,
         3,
-        1,
     ]
     said = capsys.readouterr().err
     assert "a copy of episode_0.hdf5" in said and "skips episode_2.hdf5" in said
-    assert "left out episode_5.hdf5" in said and "same steps as episode episode_1.hdf5" in said
+    assert "left out episode_5.hdf5" in said and "a copy of episode_1.hdf5" in said
 
 
 def test_nothing_outside_the_file_is_read_and_nothing_is_unpickled(lift, tmp_path, capsys):
@@ -126,3 +125,25 @@ def test_groups_with_actions_are_episodes_whatever_their_names(tmp_path):
         file["data/monday/actions"], file["data/tuesday/actions"] = [1, 2], [3]
     episodes = imported("hdf5", tmp_path / "a.h5", tmp_path / "out")
     assert [episode.steps["actions"].tolist() for episode in episodes] == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize("is_late", [True, False])
+def test_libero_observations_go_with_the_action_that_followed_them(tmp_path, is_late):
+    joints = np.arange(6.0)[:, None] * [1, 2]  # Before action n, they are [n, 2 n].
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file.create_group("data").attrs["bddl_file_name"] = "open.bddl"
+        file["data/demo_0/actions"] = np.arange(5.0)
+        file["data/demo_0/states"] = np.hstack([np.zeros((5, 1)), joints[:-1]])
+        file["data/demo_0/obs/joint_states"] = joints[1:] if is_late else joints[:-1]
+    (episode,) = imported("hdf5", tmp_path / "a.hdf5", tmp_path / "out")
+    expected = list(range(is_late, 5))
+    assert episode.steps["actions"].tolist() == episode.steps["states"][:, 1].tolist() == expected
+    assert episode.steps["obs/joint_states"][:, 0].tolist() == expected
+
+
+def test_only_alohas_own_mark_swaps_colours(tmp_path):
+    source = write_aloha(tmp_path / "source", [0])
+    with h5py.File(source / "episode_0.hdf5", "a") as file:
+        del file["compress_len"], file.attrs["compress"]
+    frames = imported("hdf5", source, tmp_path / "out")[0].steps["observations/images/cam_high"]
+    np.testing.assert_allclose(frames[0], RED[..., ::-1], atol=4)

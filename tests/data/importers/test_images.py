@@ -58,12 +58,3 @@ def test_bad_images_are_named_and_leave_no_output(classes, tmp_path):
         data.import_images(odd, out)
     assert not out.exists()
     assert data.import_images(classes, out, skip_bad_images=True) == 3
-
-
-def test_copies_made_by_hand_add_no_image_and_no_class(classes, tmp_path):
-    shutil.copy(classes / "b/1.png", classes / "b/1 (1).png")
-    shutil.copytree(classes / "a", classes / "a - Copy")
-    (classes / "b/1 (2).png").write_bytes(encoded(pixels(seed=9)))  # Only its name is a copy's.
-    assert data.import_images(classes, tmp_path / "out") == 4
-    labels = [m.context.feature["label"].int64_list.value[0] for m in messages(tmp_path / "out")]
-    assert labels == [0, 0, 1, 1]

@@ -1,5 +1,6 @@
 import importlib.metadata
 import itertools
+import json
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ from tensor2robot import data
 from tensor2robot.bin import t2r
 from tensor2robot.data.importers import Episode, destination, import_episodes, read_video
 from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.specs.description import Camera, Part
 from tests.data.importers.sources import RED, imported, messages, pixels, write_video
 
 PLUGIN = '''
@@ -139,7 +141,8 @@ def test_an_episode_whose_actions_cannot_be_stored_is_left_out_whole(store, capl
         ([Episode({"x": [1, 2], "y": [1]})], "as many steps in every stream"),
         ([Episode({"x": "text"})], "a value for each step"),
         ([Episode({"camera": [RED]}), Episode({"camera": [RED[:9]]})], "give --size"),
-        ([Episode({"image": [RED / 255]}), Episode({"image": [RED / 1]})], "--exact_floats"),
+        ([Episode({"t": [0.0]}), Episode({"t": [1.7e9 + 0.25]})], "--exact_floats"),
+        ([Episode({"x": [1]}, fps=30), Episode({"x": [2]}, fps=10)], "30 steps a second"),
         ([], "found none"),
     ],
 )
@@ -147,6 +150,70 @@ def test_a_mistake_is_named_and_leaves_nothing(store, tmp_path, episodes, words)
     with pytest.raises(DataError, match=words):
         store(*episodes)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("whites", [(1, 255), (255, 1)])
+def test_pictures_of_another_range_are_left_out(store, tmp_path, caplog, whites):
+    store(*(Episode({"image": [RED / 255 * white], "x": [0]}) for white in whites))
+    assert ["image" in m.feature_lists.feature_list for m in messages(tmp_path / "out")] == [1, 0]
+    assert "--exact_floats keeps such values): episode 1" in caplog.text
+
+
+def test_no_episode_is_stored_with_an_action_that_nobody_gave(store, caplog):
+    actions = [{}, {"action": [1.0]}, {"action": [np.nan]}, {}, {"action": [2.0]}]
+    episodes = store(*(Episode({"x": [0], **action}) for action in actions))
+    assert [episode.steps["action"].item() for episode in episodes] == [1, 2]
+    assert "NaN or infinite values): episode 2" in caplog.text
+    assert "it has no action, as the others do): episodes 0, 3" in caplog.text
+
+
+def test_depth_keeps_its_holes_and_turns_with_its_camera(store, tmp_path, caplog):
+    depth = np.linspace(0, 1, 12 * 16, dtype=np.float32).reshape(1, 12, 16, 1)
+    depth[0, 0, 0] = np.nan
+    steps = {"wrist_image": depth, "depth_camera/color": pixels()[None]}
+    (episode,) = store(Episode(steps), turn=90, image_format="png")
+    for key, frames in steps.items():
+        np.testing.assert_array_equal(episode.steps[key], np.rot90(frames, 1, (1, 2)), strict=True)
+    assert "wrist_image has NaN" in caplog.text
+    assert data.read_description(tmp_path / "out").cameras == {
+        "wrist_image": Camera((12, 16), 90, "nearest"),
+        "depth_camera/color": Camera((12, 16), 90, "stretch"),
+    }
+
+
+def test_pictures_can_be_what_openpis_clients_send(store):
+    tools, frame = pytest.importorskip("openpi_client.image_tools"), pixels(48, 64)
+    options = {"size": 20, "pad": True, "turn": 180, "image_format": "png"}
+    (episode,) = store(Episode({"camera": [frame]}), **options)
+    sent = tools.resize_with_pad(frame[::-1, ::-1], 20, 20)
+    np.testing.assert_array_equal(episode.steps["camera"][0], sent)
+
+
+def test_episodes_are_stored_in_one_order_with_what_they_mean(store, tmp_path, caplog):
+    def episode(names):
+        state = np.linspace(0, 1, 20)[:, None] + [{"pan": 1, "elbow": 2}[name] for name in names]
+        steps = {"q": state, "actions": state + 0.05}
+        return Episode(steps, fps=30, columns=dict.fromkeys(steps, names))
+
+    caplog.set_level("INFO", "tensor2robot")
+    given = {"parts": {"joints": [{"size": 2, "kind": "angle"}]}}
+    episodes = episode(["pan", "elbow"]), episode(["elbow", "pan"])
+    stored = store(*episodes, rename={"q": "joints"}, description=given)
+    assert [e.steps["joints"][0].tolist() for e in stored] == [[1, 2]] * 2
+    assert data.read_description(tmp_path / "out").parts == {
+        "joints": (Part(2, "angle"),),
+        "actions": (Part(2, control="target", observation="joints"),),
+    }
+    assert "actions[0:2]: vector as a target of joints[0:2]" in caplog.text
+
+
+def test_a_description_can_come_from_a_file(lab, tmp_path, capsys):
+    (tmp_path / "robot.json").write_text(json.dumps({"fps": 50}))
+    imported("lab_logs:read", lab, "fast", "--description", "robot.json")
+    assert t2r.run(["inspect", "fast"]) == 0 and "50 steps a second" in capsys.readouterr().out
+    (tmp_path / "robot.json").write_text(json.dumps({"fps": 5}))
+    imported("lab_logs:read", lab, "slow", "--description", "robot.json")
+    assert t2r.run(["inspect", "fast", "slow"]) == 1
 
 
 def test_an_endless_episode_is_refused_at_the_limit(store):

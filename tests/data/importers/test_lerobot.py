@@ -9,6 +9,7 @@ from PIL import Image
 from tensor2robot import data
 from tensor2robot.bin import t2r
 from tensor2robot.errors import DataError
+from tensor2robot.specs.description import Part
 from tests.data.importers.sources import (
     encoded,
     imported,
@@ -161,7 +162,7 @@ def test_depth_images_keep_their_values(v3, tmp_path, value, kind):
     assert depth.shape == (3, 12, 16, 1) and depth.dtype == value.dtype and np.all(depth == value)
 
 
-def test_copies_and_litter_change_nothing(v3, tmp_path):
+def test_copies_and_hidden_files_change_nothing(v3, tmp_path):
     data.import_lerobot(v3, tmp_path / "clean")
     for path in (v3 / EPISODES, v3 / "data/00.parquet", v3 / "videos/top/00.mp4"):
         shutil.copy(path, path.with_stem(f"{path.stem} copy"))
@@ -195,3 +196,26 @@ def test_splits_keep_their_episodes(v3, tmp_path):
     )
     data.import_lerobot(v3, out := tmp_path / "out")
     assert [episode.task for episode in data.load_episodes(f"{out}:val")] == ["close"]
+
+
+def test_a_clip_may_end_at_the_time_of_its_last_frame(v3, tmp_path):
+    ends = [{"videos/top/to_timestamp": end} for end in (0.2, 0.7)]
+    change_rows(v3 / EPISODES, lambda rows: [rows[n] | ends[n] for n in range(2)])
+    first, second = imported("lerobot", v3, tmp_path / "out")
+    assert levels(first) + levels(second) == list(range(8))
+
+
+@pytest.mark.parametrize("names", [{"motors": ["b.pos", "a.pos"]}, [["b.pos", "a.pos"]]])
+def test_names_targets_and_language_are_kept(v3, tmp_path, names):
+    said = [{"role": "assistant", "content": "grasp the cup"}]
+    cells = {"observation.state": [0.0, 1.0], "action": [1.0, 0.0], "language_persistent": said}
+    change_rows(v3 / "data/00.parquet", lambda rows: [row | cells for row in rows])
+    change_feature(v3, "observation.state", dtype="float32", shape=[2], names=["a.pos", "b.pos"])
+    change_feature(v3, "action", dtype="float32", shape=[2], names=names)
+    change_feature(v3, "language_persistent", dtype="language", shape=[1])
+    episode = imported("lerobot", v3, tmp_path / "out", "--rename", "observation.state=q")[0]
+    assert json.loads(episode.steps["language_persistent"][0]) == said
+    description = data.read_description(tmp_path / "out")
+    assert description.columns["action"] == ("b.pos", "a.pos")
+    targets = tuple(Part(1, control="target", observation="q", start=n) for n in (1, 0))
+    assert description.parts["action"] == targets

@@ -1,10 +1,13 @@
 import json
 import struct
+import zlib
 
 import numpy as np
 import pytest
 
+from tensor2robot import data
 from tensor2robot.bin import t2r
+from tensor2robot.specs.description import Part
 from tests.data.importers.sources import RED, Bag, encoded, imported, pixels, write_bag
 
 PNG = ("--image_format", "png")
@@ -62,7 +65,7 @@ def test_bags_of_other_joints_are_not_mixed(tmp_path, capsys):
     assert (
         t2r.run(["import", "rosbag", str(tmp_path / "bags"), "--out", str(tmp_path / "out")]) == 1
     )
-    assert "expected the numbers ['left']" in capsys.readouterr().err
+    assert "to have the columns ['left'], found ['right']" in capsys.readouterr().err
 
 
 def test_every_image_encoding_gives_its_true_values(tmp_path):
@@ -145,7 +148,10 @@ def test_gaps_late_topics_and_unknown_encodings_are_reported(tmp_path, capsys):
     bag.add("/done", 3.5, "std_msgs/Bool", data=True)
     bag.add_image("/odd", 0, RED, "nv99")
     source = bag.write(tmp_path / "a")
-    (episode,) = imported("rosbag", source, tmp_path / "out", "--fps", 10)
+    pieces = imported("rosbag", source, tmp_path / "cut", "--fps", 10)
+    elbows = [piece.steps["joint_states/position"][:, 0].tolist() for piece in pieces]
+    assert elbows == [[*range(10), 9], list(range(20, 40))]
+    (episode,) = imported("rosbag", source, tmp_path / "out", "--fps", 10, "--max_gap", 2)
     assert episode.steps["joint_states/position"][8:22, 0].tolist() == [8, *[9] * 11, 20, 21]
     said = capsys.readouterr().err
     assert "a gap in /joint_states of 1.10 s, at 0.90 s" in said
@@ -157,7 +163,7 @@ def test_gaps_late_topics_and_unknown_encodings_are_reported(tmp_path, capsys):
 def test_split_bags_are_one_episode_and_separate_recordings_are_not(tmp_path, capsys):
     for name, start in {"run_0": 0, "run_1": 1, "run_2": 30}.items():
         write_bag(tmp_path / "bags" / name, start=start)
-    (tmp_path / "bags/run_3.bag").write_bytes((tmp_path / "bags/run_2.bag").read_bytes()[:5000])
+    (tmp_path / "bags/run_3.bag").write_bytes((tmp_path / "bags/run_2.bag").read_bytes()[:4200])
     episodes = imported("rosbag", tmp_path / "bags", tmp_path / "out")
     assert [len(episode.steps["camera"]) for episode in episodes] == [10, 5]
     assert "left out whole (expected a whole bag" in capsys.readouterr().err
@@ -176,3 +182,79 @@ def test_a_folder_is_read_by_its_files_and_not_by_its_metadata(tmp_path, capsys)
     assert "15 messages, where metadata.yaml says 16" in said and "does not list" in said
     metadata.write_text("")
     assert len(imported("rosbag", source, tmp_path / "killed")[0].steps["camera"]) == 5
+
+
+def test_each_point_of_a_trajectory_is_the_command_in_its_turn(tmp_path):
+    bag, none = Bag(), np.zeros(0)
+
+    def point(value, seconds):
+        wait = bag.make("builtin_interfaces/Duration", sec=0, nanosec=round(seconds * 1e9))
+        rest = {"velocities": none, "accelerations": none, "effort": none, "time_from_start": wait}
+        return bag.make("trajectory_msgs/JointTrajectoryPoint", positions=np.full(1, value), **rest)
+
+    plans = {0: [(1.0, 0.1)], 0.2: [(2.0, 0.1), (3.0, 0.3), (9.0, 0.9)], 0.4: [(4.0, 0.1)]}
+    for time, plan in plans.items():
+        points = [point(*pair) for pair in plan]
+        bag.add("/plan", time, "trajectory_msgs/JointTrajectory", joint_names=["b"], points=points)
+    for step in range(7):
+        bag.add_joints(step / 10, a=0, b=step)
+    (episode,) = imported("rosbag", bag.write(tmp_path / "a"), tmp_path / "out", "--fps", 10)
+    assert episode.steps["plan/positions"][:, 0].tolist() == [1, 1, 2, 3, 4, 4, 4]
+    target = Part(1, control="target", observation="joint_states/position", start=1)
+    assert data.read_description(tmp_path / "out").parts["plan/positions"] == (target,)
+
+
+def test_an_open_colour_order_is_kept_unless_the_user_says(tmp_path, capsys):
+    bag = Bag()
+    bag.add_image("/camera", 0, RED, "8UC3")
+    source = bag.write(tmp_path / "a")
+    for name, flags, expected in (("b", [], RED), ("c", ["--swap_red_blue"], RED[..., ::-1])):
+        (episode,) = imported("rosbag", source, tmp_path / name, *PNG, *flags)
+        np.testing.assert_array_equal(episode.steps["camera"][0], expected)
+    assert "camera is 8UC3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("storage", ["bag", "mcap"])
+def test_a_killed_recorders_bag_is_read_as_far_as_it_is_whole(tmp_path, storage, capsys):
+    bag = Bag(storage)
+    for step in range(400):
+        bag.add_joints(step / 10, elbow=step)
+    source = bag.write(tmp_path / "a")
+    file = source if source.is_file() else next(source.glob("*.mcap"))
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 3 // 4])
+    (episode,) = imported("rosbag", source, tmp_path / "out")
+    elbows = episode.steps["joint_states/position"][:, 0].tolist()
+    assert 200 < len(elbows) < 400 and elbows == list(range(len(elbows)))
+    assert "read as far as it is whole" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("compression", ["", "lz4"])
+def test_mcap_may_hold_messages_of_ros_1(tmp_path, compression):
+    def sized(content, width=4):
+        return len(content).to_bytes(width, "little") + content
+
+    def record(code, *parts):
+        return bytes([code]) + sized(b"".join(parts), 8)
+
+    inner = record(3, b"\1\0", *map(sized, (b"std_msgs/Float64", b"ros1msg", b"float64 data")))
+    inner += record(4, b"\1\0\1\0", *map(sized, (b"/value", b"ros1", b"")))
+    for n in range(1, 6):
+        inner += record(5, struct.pack("<HIQQd", 1, n, n * 10**8, n * 10**8, n))
+    packed = pytest.importorskip("lz4.frame").compress(inner) if compression else inner
+    sizes = struct.pack("<QQQI", 0, 0, len(inner), zlib.crc32(inner))
+    chunk = record(6, sizes, sized(compression.encode()), sized(packed, 8))
+    magic, header = b"\x89MCAP0\r\n", record(1, sized(b"ros1"), sized(b""))
+    (tmp_path / "a.mcap").write_bytes(magic + header + chunk + record(2, bytes(20)) + magic)
+    (episode,) = imported("rosbag", tmp_path / "a.mcap", tmp_path / "out")
+    assert episode.steps["value"].tolist() == [1, 2, 3, 4, 5]
+
+
+def test_bags_of_other_rates_are_refused_with_the_flag_that_resamples(tmp_path, capsys):
+    for rate in (10, 30):
+        bag = Bag()
+        for step in range(rate):
+            bag.add_joints(step / rate, elbow=step)
+        bag.write(tmp_path / "bags" / f"at {rate} Hz")
+    command = ["import", "rosbag", str(tmp_path / "bags"), "--out", str(tmp_path / "out")]
+    assert t2r.run(command) == 1 and "Give --fps" in capsys.readouterr().err
+    assert t2r.run([*command, "--fps", "10"]) == 0

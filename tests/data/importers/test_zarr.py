@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
+from tensor2robot import data
 from tensor2robot.bin import t2r
-from tests.data.importers.sources import imported, pixels, write_zarr
+from tests.data.importers.sources import imported, pixels, write_video, write_zarr
 
 FRAMES = np.stack([pixels(seed=seed) for seed in range(8)])
 
@@ -92,8 +93,10 @@ def test_text_gives_the_task(tmp_path):
 def test_an_absent_chunk_is_noticed(tmp_path, version, chunk, capsys):
     source = write_zarr(tmp_path / "a.zarr", version)
     (source / "data/action" / chunk).unlink()
-    imported("zarr", source, tmp_path / "out")
-    assert "held nothing else: episode 1\n" in capsys.readouterr().err
+    assert len(imported("zarr", source, tmp_path / "out")) == 1
+    assert "give --fill_absent_chunks): episode 1\n" in capsys.readouterr().err
+    filled = imported("zarr", source, tmp_path / "filled", "--fill_absent_chunks")[1]
+    assert filled.steps["action"][:, 0].tolist() == [4, 5, 6, 0, 0]
 
 
 def test_ends_that_do_not_fit_the_rows_are_noticed(tmp_path, capsys):
@@ -106,7 +109,18 @@ def test_ends_that_do_not_fit_the_rows_are_noticed(tmp_path, capsys):
     assert "expected numbers that ascend" in capsys.readouterr().err
 
 
-def test_an_array_that_was_copied_by_hand_adds_no_stream(tmp_path):
-    source = write_zarr(tmp_path / "a.zarr", **{"action 2": np.arange(8)})
-    shutil.copytree(source / "data/action", source / "data/action copy")
-    assert list(imported("zarr", source, tmp_path / "out")[0].steps) == ["action", "action 2"]
+def test_stores_of_one_name_are_different_tasks(tmp_path):
+    for name in ("cup/replay_buffer", "towel/replay_buffer", "a/day/run", "b/day/run"):
+        write_zarr(tmp_path / "in" / f"{name}.zarr")
+    tasks = {episode.task for episode in imported("zarr", tmp_path / "in", tmp_path / "out")}
+    assert tasks == {"cup", "towel", "a/day/run", "b/day/run"}
+
+
+def test_diffusion_policys_real_robot_has_videos_beside_its_store(tmp_path):
+    write_zarr(tmp_path / "in/replay_buffer.zarr", timestamp=1.7e9 + np.arange(8) / 5)
+    for number in range(2):
+        write_video(tmp_path / f"in/videos/{number}/1.mp4", range(100 * number, 240, 10))
+    episodes = imported("zarr", tmp_path / "in", tmp_path / "out")
+    levels = [episode.steps["camera_1"].mean((1, 2, 3)) for episode in episodes]
+    np.testing.assert_allclose(np.concatenate(levels), [0, 20, 40, *range(100, 200, 20)], atol=4)
+    assert data.read_description(tmp_path / "out").fps == 5

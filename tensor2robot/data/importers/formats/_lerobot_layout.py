@@ -48,7 +48,8 @@ def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
     lines = read_text(path, DataError).split("\n") if path.exists() else []
     for number, line in enumerate(lines, 1):
         try:
-            yield from [json.loads(line)] if line.strip() else []
+            if line.strip():
+                yield json.loads(line)
         except json.JSONDecodeError as error:
             raise DataError(f"{path}, line {number}: not valid JSON ({error.msg})") from error
 
@@ -82,8 +83,9 @@ class Layout:
             self.tasks = self._v2_tasks() if is_v2 else self._v3_tasks()
             named = {e.number: e for e in (self._v2_episodes() if is_v2 else self._v3_episodes())}
             self.episodes = [named[number] for number in sorted(named)]
-            for camera in [] if is_v2 else self.cameras:
-                self._mend_clips(camera)
+            if not is_v2:
+                for camera in self.cameras:
+                    self._separate_clips(camera)
             self.unlisted = [n for n in range(int(info.get("total_episodes", 0))) if n not in named]
         except DataError:
             raise
@@ -94,7 +96,7 @@ class Layout:
     def _path(self, kind: str, **fields: Any) -> Path:
         return self._root / str(self._info[f"{kind}_path"]).format(**fields)
 
-    def present(self, kind: str, video_key: str = "") -> list[Path]:
+    def find_files(self, kind: str, video_key: str = "") -> list[Path]:
         """The files of data or video that are there, and named as the metadata names them."""
         template = str(self._info[f"{kind}_path"]).replace("{video_key}", video_key)
         pieces = re.split(r"(?:\{[^}]*\})+", template)
@@ -103,11 +105,11 @@ class Layout:
         named = [path for path in paths if name.fullmatch(path.relative_to(self._root).as_posix())]
         return sorted(named, key=files.natural_order)
 
-    def _mend_clips(self, camera: str) -> None:
+    def _separate_clips(self, camera: str) -> None:
         """Makes sure that no second of video belongs to two episodes."""
         clips = [episode.videos[camera] for episode in self.episodes]
         # LeRobot's converter to version 3 gave each file's first episode the file before it.
-        paths = self.present("video", camera)
+        paths = self.find_files("video", camera)
         after, begun, moved = dict(itertools.pairwise(paths)), set(), []
         for clip in clips:
             if not clip.start and clip.path in begun:
@@ -115,7 +117,8 @@ class Layout:
                     moved = clips
                     break
                 clip = clip._replace(path=after[clip.path])
-            begun |= set() if clip.start else {clip.path}
+            if not clip.start:
+                begun.add(clip.path)
             moved.append(clip)
         starts = collections.defaultdict(list)
         for clip in sorted(moved):
@@ -128,7 +131,8 @@ class Layout:
                 )
             place = bisect.bisect_left(starts[clip.path], clip.start) + 1
             following = starts[clip.path][place : place + 1]
-            episode.videos[camera] = clip._replace(end=min([clip.end, *following]))
+            end = clip.end + 1 / self.fps  # Some writers give the time of its last frame.
+            episode.videos[camera] = clip._replace(end=min([end, *following]))
 
     def _v2_tasks(self) -> dict[int, str]:
         rows = _read_lines(self._root / "meta" / "tasks.jsonl")
@@ -152,7 +156,7 @@ class Layout:
             chunk = number // int(self._info.get("chunks_size") or 1000)
             place = {"episode_chunk": chunk, "episode_index": number}
             videos = {k: Clip(self._path("video", video_key=k, **place)) for k in self.cameras}
-            yield _episode(number, rows.get(number, {}), self._path("data", **place), videos)
+            yield _make_entry(number, rows.get(number, {}), self._path("data", **place), videos)
 
     def _v3_episodes(self) -> Iterator[Entry]:
         def path(kind: str, row: dict[str, Any], prefix: str, **fields: Any) -> Path:
@@ -161,7 +165,9 @@ class Layout:
 
         folder = self._root / "meta" / "episodes"
         for file in files.walk(folder):
-            if file.suffix != ".parquet" or any(map(files.original_of, (file, file.parent))):
+            if not re.fullmatch(
+                r"([\w-]*\d/)*[\w-]*\d\.parquet", file.relative_to(folder).as_posix()
+            ):
                 continue
             table = read_table(file)
             columns = [name for name in table.column_names if not name.startswith("stats/")]
@@ -174,7 +180,7 @@ class Layout:
                     )
                     for key in self.cameras
                 }
-                yield _episode(row["episode_index"], row, path("data", row, "data"), videos)
+                yield _make_entry(row["episode_index"], row, path("data", row, "data"), videos)
 
 
 def _splits(spans: dict[str, Any]) -> dict[str, range]:
@@ -186,7 +192,7 @@ def _feature(fields: dict[str, Any]) -> dict[str, Any]:
     return {**fields, "dtype": str(fields["dtype"]), "shape": [int(n) for n in fields["shape"]]}
 
 
-def _episode(number: int, row: dict[str, Any], table: Path, videos: Any) -> Entry:
+def _make_entry(number: int, row: dict[str, Any], table: Path, videos: Any) -> Entry:
     tasks = row.get("tasks") or [""]
     length = int(row["length"]) if row.get("length") is not None else None
     return Entry(number, length, tasks if isinstance(tasks, str) else str(tasks[0]), table, videos)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensor2robot.data.importers import frames
-from tensor2robot.data.pictures import PNG_MAGIC, peek_image
+from tensor2robot.data.pictures import PNG_MAGIC, decode_frame, peek_image
 from tensor2robot.errors import DataError
 
+TRAJECTORY, TWIST = "trajectory_msgs/msg/JointTrajectory", "geometry_msgs/msg/Twist"
 _VECTORS = {
     f"geometry_msgs/msg/{name}" for name in ("Pose", "Twist", "Wrench", "Transform", "Accel")
 }
@@ -29,7 +29,7 @@ _OPENCV_TYPES = {
 _YUV_ORDERS = {"yuv422": "uyvy", "uyvy": "uyvy", "yuv422_yuy2": "yuyv", "yuyv": "yuyv"}
 
 
-class Part(NamedTuple):
+class Field(NamedTuple):
     """One stream's share of a message.
 
     Attributes:
@@ -38,48 +38,66 @@ class Part(NamedTuple):
         bag; or the `DataError` that says why there is none.
       columns: The name of each number of a vector.
       is_by_name: Whether the columns may come in any order, and in several messages.
+      kind: A picture's encoding, or the type of the message that a vector is from.
+      delay: How many nanoseconds after its message it takes effect.
     """
 
     key: str
     value: Any
     columns: Sequence[str] = ()
     is_by_name: bool = False
+    kind: str = ""
+    delay: int = 0
 
     def by_joint(self) -> Iterable[tuple[str, Any]]:
         """Each joint's name and value, or "" and the whole value."""
         return zip(self.columns, self.value, strict=True) if self.is_by_name else [("", self.value)]
 
 
-def parts_of(message: Any, definitions: Mapping[str, Any], key: str = "") -> Iterator[Part]:
+def read_fields(message: Any, definitions: Mapping[str, Any], key: str = "") -> Iterator[Field]:
     """Yields all that a message holds. `definitions` has each type's constants and fields."""
     kind = message.__msgtype__
     if kind in _LARGE:
-        yield Part(key, functools.partial(_LARGE[kind], message))
+        yield Field(
+            key, functools.partial(_LARGE[kind], message), kind=getattr(message, "encoding", "")
+        )
     elif kind == "sensor_msgs/msg/JointState":
-        yield from _by_joint(key, message.name, message, ("position", "velocity", "effort"))
-    elif kind == "trajectory_msgs/msg/JointTrajectory" and len(message.points) == 1:
-        fields = ("positions", "velocities", "accelerations", "effort")
-        yield from _by_joint(key, message.joint_names, message.points[0], fields)
+        yield from _read_joints(key, message.name, message, ("position", "velocity", "effort"))
+    elif kind == TRAJECTORY:
+        yield from _read_trajectory(key, message)
     elif kind == "tf2_msgs/msg/TFMessage":
         for stamped in message.transforms:
             frame = stamped.child_frame_id.strip("/")
-            yield from parts_of(stamped.transform, definitions, f"{key}/{frame}")
+            yield from read_fields(stamped.transform, definitions, f"{key}/{frame}")
     else:
-        yield from _by_field(message, definitions, key)
+        yield from _read_members(message, definitions, key)
 
 
-def _by_joint(key: str, names: Sequence[str], holder: Any, fields: Sequence[str]) -> Iterator[Part]:
+def _read_trajectory(key: str, message: Any) -> Iterator[Field]:
+    """Each point is the command from the time at which the one before it was to be reached."""
+    if not message.points:
+        yield Field(f"{key}/positions", DataError("an empty trajectory cancels its command"))
+    delay, names = 0, ("positions", "velocities", "accelerations", "effort")
+    for point in message.points:
+        for field in _read_joints(key, message.joint_names, point, names):
+            yield field._replace(kind=TRAJECTORY, delay=delay)
+        delay = max(delay, point.time_from_start.sec * 10**9 + point.time_from_start.nanosec)
+
+
+def _read_joints(
+    key: str, names: Sequence[str], holder: Any, fields: Sequence[str]
+) -> Iterator[Field]:
     for field in fields:
         values = getattr(holder, field)
         if len(values) and (not names or len(values) == len(names) == len(set(names))):
-            yield Part(f"{key}/{field}", values, names, is_by_name=bool(names))
+            yield Field(f"{key}/{field}", values, names, is_by_name=bool(names))
         elif len(values):
-            yield Part(f"{key}/{field}", DataError("its values do not match its joints' names"))
+            yield Field(f"{key}/{field}", DataError("its values do not match its joints' names"))
         else:
-            yield Part(f"{key}/{field}", None)
+            yield Field(f"{key}/{field}", None)
 
 
-def _by_field(message: Any, definitions: Mapping[str, Any], key: str) -> Iterator[Part]:
+def _read_members(message: Any, definitions: Mapping[str, Any], key: str) -> Iterator[Field]:
     types = {
         name: detail[0]
         for name, (_, detail) in definitions[message.__msgtype__][1]
@@ -88,44 +106,50 @@ def _by_field(message: Any, definitions: Mapping[str, Any], key: str) -> Iterato
     values = {name: getattr(message, name) for name in types}
     if len(values) > 1 and all(isinstance(value, float) for value in values.values()):
         dtype = np.result_type(*(_FLOATS.get(kind, float) for kind in types.values()))
-        yield Part(key, np.array(list(values.values()), dtype), list(values))
+        yield Field(key, np.array(list(values.values()), dtype), list(values))
     elif message.__msgtype__ in _VECTORS:
-        halves = [next(parts_of(value, definitions, name)) for name, value in values.items()]
+        halves = [next(read_fields(value, definitions, name)) for name, value in values.items()]
         columns = [f"{half.key}.{column}" for half in halves for column in half.columns]
-        yield Part(key, np.concatenate([half.value for half in halves]), columns)
+        yield Field(
+            key, np.concatenate([half.value for half in halves]), columns, kind=message.__msgtype__
+        )
     else:
         # Controllers' states list their joints beside arrays that have a number for each.
         joints = values.get("joint_names") or values.get("name")
         for name, value in values.items():
-            for part in _field(
+            for field in _read_member(
                 value, types[name], definitions, key if len(values) == 1 else f"{key}/{name}"
             ):
-                is_numbers = isinstance(part.value, np.ndarray) and not part.columns
-                if isinstance(joints, list) and is_numbers and part.value.shape == (len(joints),):
-                    yield part._replace(columns=joints, is_by_name=True)
+                is_numbers = isinstance(field.value, np.ndarray) and not field.columns
+                if isinstance(joints, list) and is_numbers and field.value.shape == (len(joints),):
+                    yield field._replace(columns=joints, is_by_name=True)
                 elif value is not joints or not isinstance(joints, list):
-                    yield part
+                    yield field
 
 
-def _field(value: Any, kind: Any, definitions: Mapping[str, Any], key: str) -> Iterator[Part]:
+def _read_member(
+    value: Any, kind: Any, definitions: Mapping[str, Any], key: str
+) -> Iterator[Field]:
     if hasattr(value, "__msgtype__"):
-        yield from parts_of(value, definitions, key)
+        yield from read_fields(value, definitions, key)
     elif isinstance(value, str):
         is_long = len(value) > _MAX_TEXT
-        yield Part(key, DataError(f"a text of over {_MAX_TEXT:,} characters") if is_long else value)
+        yield Field(
+            key, DataError(f"a text of over {_MAX_TEXT:,} characters") if is_long else value
+        )
     elif not isinstance(value, list | np.ndarray):
-        yield Part(key, np.array(value, _FLOATS.get(kind)))
+        yield Field(key, np.array(value, _FLOATS.get(kind)))
     elif not len(value):
-        yield Part(key, None)
+        yield Field(key, None)
     elif isinstance(value, np.ndarray):
-        yield Part(key, value.copy if value.size > _MAX_HELD else value.copy())
+        yield Field(key, value.copy if value.size > _MAX_HELD else value.copy())
     elif isinstance(value[0], str):
-        yield Part(key, np.array(value, object))
+        yield Field(key, np.array(value, object))
     else:
-        items = [list(parts_of(item, definitions)) for item in value]
+        items = [list(read_fields(item, definitions)) for item in value]
         vectors = [item[0].value for item in items if len(item) == 1 and item[0].columns]
         is_table = len(vectors) == len(items) and len({vector.shape for vector in vectors}) == 1
-        yield Part(key, np.stack(vectors) if is_table else DataError("it is a list of messages"))
+        yield Field(key, np.stack(vectors) if is_table else DataError("it is a list of messages"))
 
 
 def _image(message: Any) -> np.ndarray:
@@ -134,7 +158,7 @@ def _image(message: Any) -> np.ndarray:
     colours = encoding.rstrip("0123456789")
     if depth in _OPENCV_TYPES and (count or "1").isdecimal():
         code, channels = _OPENCV_TYPES[depth], int(count or 1)
-        colours = "bgr" if (code, channels) == ("u1", 3) else ""  # As cv_bridge passes them on.
+        colours = ""
     elif encoding in _YUV_ORDERS:
         code, channels = "u1", 2
     elif colours in ("rgb", "bgr", "rgba", "bgra", "mono") or colours.startswith("bayer_"):
@@ -182,12 +206,12 @@ def _compressed_image(message: Any) -> bytes | np.ndarray:
         header, data = (b"", data) if data.startswith(PNG_MAGIC) else (data[:12], data[12:])
         if words.startswith("32fc1") and header and data.startswith(PNG_MAGIC):
             _, scale, offset = struct.unpack("<iff", header)
-            inverse = frames.decode(data).astype(np.float32)
+            inverse = decode_frame(data).astype(np.float32)
             with np.errstate(divide="ignore"):
                 return np.where(inverse > 0, scale / (inverse - offset), np.float32("nan"))
     if peek_image(data) is None:
         raise DataError(f"expected JPEG or PNG, found images of the format {message.format!r}")
-    return frames.swap_red_and_blue(data) if "compressed rgb" in words else data
+    return decode_frame(data)[..., ::-1] if "compressed rgb" in words else data
 
 
 def _points(message: Any) -> np.ndarray:

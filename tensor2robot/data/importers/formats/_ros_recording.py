@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tensor2robot.data.importers import files
-from tensor2robot.data.importers.formats._ros_messages import Part, parts_of
+from tensor2robot.data.importers.formats._ros_messages import Field, read_fields
+from tensor2robot.data.importers.formats._ros_scanning import ScannedBag
 from tensor2robot.data.importers.notes import note
 from tensor2robot.errors import DataError, import_extra
 
@@ -21,15 +22,17 @@ def _rosbags(module: str) -> Any:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    reader_class = _rosbags("rosbag1" if path.suffix.lower() == ".bag" else "rosbag2").Reader
-    try:
-        with reader_class(path) as reader:
-            yield reader
-    except DataError:
-        raise
-    except Exception as error:  # The readers, SQLite and each decompressor have their own.
-        raise DataError(f"expected a whole bag, found an error: {error}") from error
+def _open(path: Path) -> Iterator[Any]:
+    """Opens a bag by its index. One that has none, or is ROS 1's in MCAP, is read in order."""
+    reader_class = _rosbags("rosbag1" if is_ros1_file(path) else "rosbag2").Reader
+    with contextlib.ExitStack() as stack:
+        try:
+            reader = stack.enter_context(reader_class(path))
+        except Exception as error:  # The readers, SQLite and each decompressor have their own.
+            reader = ScannedBag(path)
+            if not reader.connections:
+                raise DataError(f"expected a whole bag, found an error: {error}") from error
+        yield reader
 
 
 def group_splits(bags: Mapping[Path, str], join_splits: bool) -> list[list[Path]]:
@@ -41,7 +44,7 @@ def group_splits(bags: Mapping[Path, str], join_splits: bool) -> list[list[Path]
         place = match and (path.parent, match[1], int(match[2]))
         follows = False
         if place and (place == expected or not place[2]):
-            with contextlib.suppress(DataError), _opened(path) as reader:
+            with contextlib.suppress(DataError), _open(path) as reader:
                 follows = place == expected and abs(reader.start_time - end) < _MAX_SPLIT_GAP
                 end = reader.end_time
         if follows:
@@ -81,7 +84,9 @@ def _connections(reader: Any, path: Path, name: str) -> list[Any]:
     Given those of metadata.yaml, `rosbags` passes over each topic whose quality of service is
     written otherwise there.
     """
-    if not path.is_dir():
+    if isinstance(reader, ScannedBag) and reader.is_cut:
+        note("it has no end, as when a recorder is killed; read as far as it is whole", name)
+    if isinstance(reader, ScannedBag) or not path.is_dir():
         return list(reader.connections)
     storages = reader.storage.storages
     connections = [connection for storage in storages for connection in storage.connections]
@@ -92,6 +97,10 @@ def _connections(reader: Any, path: Path, name: str) -> list[Any]:
     return connections
 
 
+def is_ros1_file(path: Path) -> bool:
+    return path.name.lower().removesuffix(".active").endswith(".bag")
+
+
 def is_ros2_file(path: Path) -> bool:
     return path.name.lower().removesuffix(".zstd").endswith((".db3", ".mcap"))
 
@@ -100,40 +109,44 @@ class Recording:
     """The bags of one recording, in order."""
 
     def __init__(self, paths: Sequence[Path], name: str, stack: contextlib.ExitStack) -> None:
-        readers = {path: stack.enter_context(_opened(path)) for path in paths}
+        readers = {path: stack.enter_context(_open(path)) for path in paths}
         self._bags = [(bag, _connections(bag, path, name)) for path, bag in readers.items()]
-        self._is_ros1 = paths[0].suffix.lower() == ".bag"
+        self._is_ros1 = is_ros1_file(paths[0]) or getattr(readers[paths[0]], "is_ros1", False)
         self._stores: dict[int, Any] = {}
         self.types = {c.topic: c.msgtype for _, connections in self._bags for c in connections}
 
-    def messages(self, topics: Collection[str]) -> Iterator[tuple[str, int, list[Part]]]:
-        """Yields each message's topic, the nanosecond at which it was received, and its parts."""
+    def messages(self, topics: Collection[str]) -> Iterator[tuple[str, int, list[Field]]]:
+        """Yields each message's topic, the nanosecond at which it was received, and its fields."""
         for reader, known in self._bags:
             connections = [c for c in known if c.topic in topics]
+            if not connections:
+                continue
             try:
-                for connection, time, data in reader.messages(connections) if connections else ():
-                    yield connection.topic, time, self._parts(connection, data)
+                for connection, time, data in reader.messages(connections):
+                    yield connection.topic, time, self._read_fields(connection, data)
             except Exception as error:
                 raise DataError(f"expected a whole bag, found an error: {error}") from error
 
-    def _parts(self, connection: Any, data: bytes) -> list[Part]:
+    def _read_fields(self, connection: Any, data: bytes) -> list[Field]:
         kind = connection.msgtype
         if id(connection) not in self._stores:
             self._stores[id(connection)] = self._store(connection, data)
         if (store := self._stores[id(connection)]) is None:
-            return [Part("", DataError(f"the bag has no usable definition of {kind}"))]
+            return [Field("", DataError(f"the bag has no usable definition of {kind}"))]
         try:
-            return list(parts_of(self._decode(store, data, kind), store.fielddefs))
+            return list(read_fields(self._decode(store, data, kind), store.fielddefs))
         except Exception:
-            return [Part("", DataError(f"a message is not a whole {kind}"))]
+            return [Field("", DataError(f"a message is not a whole {kind}"))]
 
     def _store(self, connection: Any, data: bytes) -> Any:
         """The types that read a topic: the bag's own, or else the standard ones."""
         kind, definition = connection.msgtype, connection.msgdef
         text = getattr(definition, "data", definition)
         is_idl = "\nIDL: " in text or text.lstrip().startswith(("module ", "//", "#include"))
-        own = functools.partial(_types, kind, text, is_idl)
-        for make in [own] * bool(text) + [_standard_types] * (not self._is_ros1):
+        makers: list[Any] = [functools.partial(_types, kind, text, is_idl)] if text else []
+        if not self._is_ros1:
+            makers.append(_standard_types)
+        for make in makers:
             with contextlib.suppress(Exception):
                 self._decode(make(), data, kind)
                 return make()

@@ -10,37 +10,50 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot.data.importers import arrays, files, frames
+from tensor2robot.data.importers import arrays, files
+from tensor2robot.data.importers.actions import follows
 from tensor2robot.data.importers.arrays import Rows
 from tensor2robot.data.importers.episode import Episode, as_text, is_action
 from tensor2robot.data.importers.notes import note
-from tensor2robot.data.pictures import JPEG_MAGIC, PNG_MAGIC
+from tensor2robot.data.importers.streams import holds_measurements
+from tensor2robot.data.pictures import decode_frame, peek_image
 from tensor2robot.errors import DataError, import_extra
+from tensor2robot.specs.description import Part
 
 _EPISODE = re.compile(r"(demo|traj|trajectory|episode|ep|rollout|trial|)[_-]?\d+", re.IGNORECASE)
-_ALOHA_CAMERAS = "observations/images/"
+_ALOHA_JOINTS = "observations/qpos"
 
 
 def recognizes(path: Path) -> bool:
     return any(map(_is_hdf5, files.walk(path)))
 
 
-def read_episodes(source: files.Sources, swap_red_blue: bool | None = None) -> Iterator[Episode]:
+def read_episodes(
+    source: files.Sources,
+    swap_red_blue: bool | None = None,
+    observed_after_action: bool | None = None,
+) -> Iterator[Episode]:
     """HDF5 from robomimic, robosuite, LIBERO or ALOHA.
 
     Args:
       source: Files, or folders of them.
       swap_red_blue: Whether compressed frames hold blue where red belongs. By default only ALOHA's
         do, since it gives RGB to OpenCV's encoder.
+      observed_after_action: Whether each row of obs/ is what followed that row's action, and so
+        belongs with the next. By default only LIBERO's is.
     """
     h5py = import_extra("h5py", "hdf5", "Reading HDF5")
     found = files.find(source, _is_hdf5, "HDF5 files (.hdf5 or .h5)")
     files.note_holes(found.values())
-    for path, name in found.items():
+    for path, task in files.name_tasks(found).items():
+        name = found[path]
         try:
             with h5py.File(path, "r") as file:
-                for episode in _File(h5py, file, path, name if len(found) > 1 else "").episodes():
-                    yield _with_true_colours(episode, swap_red_blue)
+                is_aloha = "compress_len" in file or bool(np.any(file.attrs.get("compress")))
+                reader = _File(h5py, file, path, name if len(found) > 1 else "", task)
+                for episode in reader.episodes(observed_after_action):
+                    is_swapped = is_aloha if swap_red_blue is None else swap_red_blue
+                    yield _swap_red_and_blue(episode) if is_swapped else episode
         except (OSError, RuntimeError, KeyError) as error:  # h5py's three for damage.
             note(f"left out {name}, from where it is not whole HDF5 ({error})")
 
@@ -50,10 +63,11 @@ def _is_hdf5(path: Path) -> bool:
 
 
 class _File:
-    def __init__(self, h5py: Any, file: Any, path: Path, name: str) -> None:
+    def __init__(self, h5py: Any, file: Any, path: Path, name: str, task: str) -> None:
         self._h5py, self._file, self._path, self._name = h5py, file, path, name
+        self._task = task
 
-    def episodes(self) -> Iterator[Episode]:
+    def episodes(self, observed_after_action: bool | None) -> Iterator[Episode]:
         top = self._members(self._file)
         home = top["data"] if isinstance(top.get("data"), self._h5py.Group) else self._file
         facts, prefix = _attributes(self._file) | _attributes(home), self._name and f"{self._name}:"
@@ -69,10 +83,13 @@ class _File:
         splits = self._splits(top.get("mask"), groups, prefix)
         for name in sorted(groups, key=files.natural_order):
             streams, context = self._contents(groups[name])
-            episode = Episode(arrays.of_one_length(streams, prefix + name), name=prefix + name)
+            episode = Episode(arrays.cut_to_one_length(streams, prefix + name), name=prefix + name)
             own = _attributes(groups[name]) | streams | context
             episode = episode.replace(context=context, splits=splits.get(name, ()))
-            yield _described(episode, own, facts, self._path.stem)
+            is_late = observed_after_action
+            if is_late or (is_late is None and _is_observed_late(episode.steps, facts)):
+                episode = _pair_with_next_action(episode)
+            yield _describe(episode, own, facts, self._task)
 
     def _episode_groups(self, members: Mapping[str, Any], home: Any) -> dict[str, Any]:
         """Those named like demo_3, and under data/ any that has actions."""
@@ -89,14 +106,14 @@ class _File:
         ends = _episode_ends(streams)
         if ends is None:
             name = self._name or self._path.name
-            parts = [Episode(arrays.of_one_length(streams, name), name=name)]
+            parts = [Episode(arrays.cut_to_one_length(streams, name), name=name)]
         else:
             streams = {key.removeprefix("data/"): rows for key, rows in streams.items()}
             parts = [episode for _, episode in arrays.split_at(streams, ends, prefix)]
-        task = self._path.absolute().parent.name if ends is None else self._path.stem
+        task = self._path.absolute().parent.name if ends is None else self._task
         for episode in parts:
             own = {**streams, **episode.steps, **context}
-            yield _described(episode.replace(context=context), own, facts, task)
+            yield _describe(episode.replace(context=context), own, facts, task)
 
     def _members(self, group: Any) -> dict[str, Any]:
         """A group's own members. Links and outside storage could reach any file on the machine."""
@@ -173,7 +190,7 @@ def _attributes(group: Any) -> dict[str, Any]:
     return facts
 
 
-def _described(
+def _describe(
     episode: Episode, own: Mapping[str, Any], facts: Mapping[str, Any], task: str
 ) -> Episode:
     """Adds the task and the rate, from the episode's own values or else the file's."""
@@ -182,31 +199,80 @@ def _described(
         return next((v for k, v in sorted(facts.items()) if k.rpartition(".")[2] in names), None)
 
     if as_text(facts.get("macros_image_convention")) == "opengl":
-        note("the frames are upside down, as the simulator gives them to a policy too")
+        note(
+            "the frames are upside down, as the simulator gives them. openpi's LIBERO client turns "
+            "them by 180 degrees: to serve it, import with --turn 180"
+        )
     task = (
-        arrays.instruction(own)
-        or arrays.instruction(facts)
+        arrays.find_instruction(own)
+        or arrays.find_instruction(facts)
         or as_text(fact("env", "env_name") or task)
     )
     fps = fact("control_freq", "fps", "frame_rate")
     context = {key: value for key, value in episode.context.items() if key != "task"}
     is_rate = isinstance(fps, int | float | np.number) and fps > 0
-    return episode.replace(
-        task=task.strip('"'), fps=float(fps) if is_rate else None, context=context
+    if quoted := re.fullmatch(r'"([^"]*)"', task):  # As LIBERO stores its instructions.
+        task = quoted[1]
+    rate = float(fps) if is_rate else None
+    return episode.replace(task=task, fps=rate, context=context, parts=_find_targets(episode))
+
+
+def _read_vectors(steps: Mapping[str, Any], *keys: str) -> list[np.ndarray]:
+    """Returns these streams as [steps, floats], or none if one is absent or something else."""
+    with contextlib.suppress(DataError, KeyError, ValueError):  # The writer reports damage.
+        vectors = [np.array(steps[key]) for key in keys]
+        if all(vector.ndim == 2 and vector.dtype.kind == "f" for vector in vectors):
+            return vectors
+    return []
+
+
+def _find_targets(episode: Episode) -> dict[str, list[Part]]:
+    """ALOHA's actions are targets for its joints. Others who use its layout may store changes."""
+    vectors = _read_vectors(episode.steps, _ALOHA_JOINTS, "action")
+    if not vectors or not follows(*vectors):
+        return {}
+    return {"action": [Part(vectors[1].shape[1], control="target", observation=_ALOHA_JOINTS)]}
+
+
+def _is_observed_late(steps: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
+    """Whether each row's observation follows its action, as in LIBERO's files.
+
+    Their `states` (the time, and then the joints) precede the action, so the values tell. Copies
+    that were rendered again, with the observation first, keep LIBERO's keys.
+    """
+    if vectors := _read_vectors(steps, "states", "obs/joint_states"):
+        states, joints = vectors
+        states = states[:, 1 : 1 + joints.shape[1]]
+        if states.shape == joints.shape and len(joints) > 1:
+            late, early = (np.abs(joints[:-1] - s).mean() for s in (states[1:], states[:-1]))
+            if min(late, early) < 0.5 * max(late, early):
+                return bool(late < early)
+    return "bddl_file_name" in facts or "problem_info.problem_name" in facts
+
+
+def _pair_with_next_action(episode: Episode) -> Episode:
+    note(
+        "paired each observation with the next row's action, and left out the first action "
+        "(--no-observed_after_action keeps the rows)"
     )
-
-
-def _with_true_colours(episode: Episode, swap_red_blue: bool | None) -> Episode:
-    steps = dict(episode.steps)
-    for key, rows in episode.steps.items():
-        is_swapped = key.startswith(_ALOHA_CAMERAS) if swap_red_blue is None else swap_red_blue
-        if is_swapped and not frames.is_measured(key) and _is_compressed(rows):
-            note(f"swapped red and blue in {key} (--no-swap_red_blue keeps the bytes)")
-            steps[key] = (functools.partial(frames.swap_red_and_blue, bytes(data)) for data in rows)
+    steps = {
+        key: rows[:-1] if key.startswith("obs/") or key == "robot_states" else rows[1:]
+        for key, rows in episode.steps.items()
+    }
     return episode.replace(steps=steps)
 
 
-def _is_compressed(rows: Rows) -> bool:
-    with contextlib.suppress(DataError, IndexError):  # The writer meets these too, and says so.
-        return isinstance(rows[0], bytes) and rows[0].startswith((JPEG_MAGIC, PNG_MAGIC))
-    return False
+def _swap_red_and_blue(episode: Episode) -> Episode:
+    """Decodes the compressed colour frames, which OpenCV encoded from RGB and took for BGR."""
+    steps = dict(episode.steps)
+    for key, rows in episode.steps.items():
+        with contextlib.suppress(DataError, IndexError):  # The writer meets these too, and says so.
+            info = peek_image(rows[0]) if isinstance(rows[0], bytes) else None
+            if info and info.shape[2] == 3 and not holds_measurements(key, np.empty(info.shape)):
+                note(f"swapped red and blue in {key} (--no-swap_red_blue keeps the bytes)")
+                steps[key] = (functools.partial(_decode_swapped, bytes(data)) for data in rows)
+    return episode.replace(steps=steps)
+
+
+def _decode_swapped(data: bytes) -> np.ndarray:
+    return decode_frame(data)[..., ::-1]

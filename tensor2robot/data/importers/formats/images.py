@@ -15,12 +15,14 @@ from PIL import Image
 
 from tensor2robot.data.importers import files
 from tensor2robot.data.importers.episode import Episode
-from tensor2robot.data.importers.frames import height_and_width
-from tensor2robot.data.importers.notes import note, some
+from tensor2robot.data.importers.notes import note
+from tensor2robot.data.importers.streams import parse_size
 from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.pictures import ImageInfo, encode_image, peek_image
+from tensor2robot.data.storage import some
 from tensor2robot.errors import DataError, check_choice
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.description import Camera
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 _ARCHIVE_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
@@ -47,7 +49,7 @@ def read_episodes(
       skip_bad_images: Leaves out damaged files.
     """
     check_choice("mode", mode, (None, "L", "RGB"))
-    paths, sides = files.as_paths(source), height_and_width(size)
+    paths, sides = files.as_paths(source), parse_size(size)
     labels, total = _list_classes(paths)
     kinds: dict[ImageInfo, str] = {}
     skipped = []
@@ -107,7 +109,7 @@ def _members(path: Path) -> Iterator[_Member]:
 
 
 def _is_sample(name: str) -> bool:
-    return "/" in name and name.lower().endswith(_SUFFIXES) and not files.is_in_litter(name)
+    return "/" in name and name.lower().endswith(_SUFFIXES) and not files.is_hidden(name)
 
 
 def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
@@ -119,7 +121,7 @@ def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
             if _is_sample(member.name):
                 classes.add(posixpath.dirname(member.name))
                 total += 1
-            elif not files.is_in_litter(member.name):
+            elif not files.is_hidden(member.name):
                 others.append(member.name)
         if total == before:
             raise DataError(
@@ -127,7 +129,7 @@ def _list_classes(paths: list[Path]) -> tuple[dict[str, int], int]:
                 f"{', '.join(others[:3]) or 'no files'}"
             )
         if others:
-            note(f"left out files that are not images in a class's folder: {some(others)}")
+            note(f"left out files that are not images in a class's folder: {some(others, str)}")
     return {name: label for label, name in enumerate(sorted(classes))}, total
 
 
@@ -151,10 +153,10 @@ def _convert(
     if image.mode.startswith(("I", "F")) or (info and info.dtype == np.uint16):
         raise ValueError("expected 8 bits a channel, found more; only a PNG kept at its size can")
     converted = image.convert(mode or ("L" if image.mode in ("1", "L", "LA") else "RGB"))
-    if sides:
-        converted = converted.resize(sides[::-1], Image.Resampling.LANCZOS)
-    shape = (converted.height, converted.width, len(converted.getbands()))
-    return encode_image(np.asarray(converted), "png"), ImageInfo("png", shape, np.dtype(np.uint8))
+    pixels = np.atleast_3d(np.asarray(converted))
+    pixels = Camera((image.height, image.width)).prepare(pixels, sides or pixels.shape[:2])
+    height, width, channels = pixels.shape
+    return encode_image(pixels, "png"), ImageInfo("png", (height, width, channels), pixels.dtype)
 
 
 def _check_alike(info: ImageInfo, where: str, kinds: dict[ImageInfo, str]) -> None:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tensor2robot.data.encoding import infer_spec
-from tensor2robot.data.importers.episode import TASK_TEXT, Episode, Stream, value_of
+from tensor2robot.data.importers.actions import name_targets
+from tensor2robot.data.importers.episode import TASK_TEXT, Episode, Stream, fail_when_read, value_of
 from tensor2robot.data.importers.formats._lerobot_layout import Clip, Entry, Layout, read_table
-from tensor2robot.data.importers.notes import note, some
+from tensor2robot.data.importers.notes import note
 from tensor2robot.data.importers.video import read_video
 from tensor2robot.data.pictures import peek_image, size_mismatch
+from tensor2robot.data.storage import some
 from tensor2robot.errors import DataError, import_extra
 from tensor2robot.specs.array_spec import ArraySpec
 
 _TOP_DEPTH_CODE = 4095
+_STATE = "observation.state"
 
 
 def recognizes(path: Path) -> bool:
@@ -44,7 +47,7 @@ def read_episodes(source: Path) -> Iterator[Episode]:
             note(f"no data ({error})" if entry.table.exists() else "no data", entry.number)
             continue
         num_frames += len(rows)
-        yield _episode(source, layout, entry, rows, tables.has_changing_tasks)
+        yield _read_episode(source, layout, entry, rows, tables.has_changing_tasks)
     if layout.total_frames not in (None, num_frames):
         note(f"a partial copy: {num_frames:,} frames, where info.json says {layout.total_frames}")
 
@@ -57,25 +60,25 @@ class _Tables:
         self._read = functools.lru_cache(1)(read_table)
         self._places = collections.defaultdict[int, dict[Path, np.ndarray]](dict)
         self.has_changing_tasks = False
-        paths = layout.present("data")
+        paths = layout.find_files("data")
         for path in paths:
             try:
                 table = read_table(path, ["episode_index", "task_index"])
             except DataError:  # It is reported for the episodes that need it.
                 continue
-            numbers, tasks = (_integers(table, key) for key in ("episode_index", "task_index"))
+            numbers, tasks = (_read_integers(table, key) for key in ("episode_index", "task_index"))
             order = np.argsort(numbers, kind="stable")
             found, starts = np.unique(numbers[order], return_index=True)
             for number, rows in zip(found.tolist(), np.split(order, starts[1:]), strict=False):
                 self._places[number][path] = rows
                 self.has_changing_tasks |= len(set(tasks[rows])) > 1
         if self._is_shared:
-            strays = set(self._places) - {-1, *(entry.number for entry in layout.episodes)}
-            for number in sorted(strays):
+            unlisted = set(self._places) - {-1, *(entry.number for entry in layout.episodes)}
+            for number in sorted(unlisted):
                 note("left out whole (it has rows, but the metadata does not name it)", number)
-        elif strays_by_name := set(paths) - {entry.table for entry in layout.episodes}:
-            names = sorted(path.name for path in strays_by_name)
-            note(f"left out files that the metadata does not name: {some(names)}")
+        elif others := set(paths) - {entry.table for entry in layout.episodes}:
+            names = sorted(path.name for path in others)
+            note(f"left out files that the metadata does not name: {some(names, str)}")
 
     def rows(self, entry: Entry) -> Any:
         places = self._places.get(entry.number, {})
@@ -93,7 +96,7 @@ class _Tables:
                     raise DataError(f"no such rows in {entry.table}")
                 note("its rows carry the number of another episode", entry.number)
         if "frame_index" in rows.column_names:
-            frames, first = np.unique(_integers(rows, "frame_index"), return_index=True)
+            frames, first = np.unique(_read_integers(rows, "frame_index"), return_index=True)
             if len(frames) < len(rows):
                 raise DataError("it has several rows for one frame")
             if len(frames) and frames[-1] - frames[0] >= len(frames):
@@ -108,7 +111,7 @@ def _arrow() -> Any:
     return import_extra("pyarrow", "lerobot", "Importing a LeRobot data set")
 
 
-def _integers(table: Any, key: str) -> np.ndarray:
+def _read_integers(table: Any, key: str) -> np.ndarray:
     """A column of whole numbers, which some writers put in lists of one. -1 where there is none."""
     values = table[key].to_pylist() if key in table.column_names else [None] * len(table)
     return np.array([-1 if value is None else value for value in values], int).reshape(len(table))
@@ -120,33 +123,36 @@ def _take(table: Any, rows: np.ndarray) -> Any:
     return table.slice(rows[0], len(rows)) if is_run else table.take(rows)
 
 
-def _episode(root: Path, layout: Layout, entry: Entry, rows: Any, has_text: bool) -> Episode:
+def _read_episode(root: Path, layout: Layout, entry: Entry, rows: Any, has_text: bool) -> Episode:
     steps: dict[str, Stream] = {}
     specs: dict[str, ArraySpec] = {}
     columns = {}
     for key, feature in layout.features.items():
         try:
             if feature["dtype"] == "video":
-                steps[key] = _video(key, entry.videos[key], rows, layout.fps, feature)
+                steps[key] = _read_clip(key, entry.videos[key], rows, layout.fps, feature)
             elif key not in rows.column_names or key == "task":
                 raise DataError("it has no column of its own")
             elif feature["dtype"] == "image":
-                cells = [functools.partial(_picture, root, cell) for cell in rows[key].to_pylist()]
-                steps[key] = cells
-                specs |= {key: _depth_spec(key, cells[0]())} if _is_depth(feature) and cells else {}
+                cells = rows[key].to_pylist()
+                steps[key] = [functools.partial(_read_picture, root, cell) for cell in cells]
             elif feature["dtype"] == "string":
                 steps[key] = [str(text or "") for text in rows[key].to_pylist()]
+            elif feature["dtype"] == "language":
+                cells = rows[key].to_pylist()  # Each is a list of messages.
+                steps[key] = [json.dumps(c or [], ensure_ascii=False, default=str) for c in cells]
             else:
-                steps[key] = array = _numbers(rows[key], feature)
+                steps[key] = array = _read_numbers(rows[key], feature)
                 data_format = "raw" if array.dtype == np.float64 else None
                 specs[key] = ArraySpec(array.shape[1:], array.dtype, data_format=data_format)
-                names = feature.get("names")
-                if isinstance(names, list) and array.shape[1:] == (len(names),) != (1,):
-                    columns[key] = [str(name) for name in names]
+                names = _flatten_names(feature.get("names"))
+                if len(names) > 1 and array.shape[1:] == (len(names),):
+                    columns[key] = names
         except DataError as error:
-            steps[key] = _failing(error)
+            steps[key] = fail_when_read(error)
     texts = [
-        layout.tasks.get(index) or entry.task for index in _integers(rows, "task_index").tolist()
+        layout.tasks.get(index) or entry.task
+        for index in _read_integers(rows, "task_index").tolist()
     ]
     if has_text:
         steps[TASK_TEXT] = texts
@@ -157,13 +163,24 @@ def _episode(root: Path, layout: Layout, entry: Entry, rows: Any, has_text: bool
             )
     task = texts[0] if texts else entry.task
     splits = [name for name, numbers in layout.splits.items() if entry.number in numbers]
-    return Episode(steps, task, str(entry.number), layout.fps, splits, columns, specs=specs)
+    episode = Episode(steps, task, str(entry.number), layout.fps, splits, columns, specs=specs)
+    # LeRobot's own robots name their joints so, and take the positions to go to.
+    joints = [name for name in columns.get(_STATE, ()) if name.endswith(".pos")]
+    if set(joints) & set(columns.get("action", ())):
+        observed = [name if name in joints else "" for name in columns[_STATE]]
+        parts = {"action": name_targets(columns["action"], _STATE, observed)}
+        episode = episode.replace(parts=parts)
+    return episode.replace(is_depth={k: True for k, f in layout.features.items() if _is_depth(f)})
 
 
-def _failing(error: DataError) -> Iterator[Any]:
-    """A stream that cannot be read. The writer decides what that means for its episode."""
-    raise error
-    yield
+def _flatten_names(names: Any) -> list[str]:
+    """Reads a list of names, also inside lists or `{"motors": [...]}`, or `{name: column}`."""
+    if isinstance(names, dict):
+        is_numbered = all(isinstance(value, int) for value in names.values())
+        names = sorted(names, key=names.__getitem__) if is_numbered else list(names.values())
+    if isinstance(names, list):
+        return [name for inner in names for name in _flatten_names(inner)]
+    return [] if names is None else [str(names)]
 
 
 def _details(feature: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,17 +194,11 @@ def _is_depth(feature: Mapping[str, Any]) -> bool:
     return bool(_details(feature)["is_depth_map"])
 
 
-def _depth_spec(key: str, first: bytes | np.ndarray) -> ArraySpec:
-    """Given a spec, the writer takes nothing for a camera's pixels, however much it looks so."""
-    spec = infer_spec(key, first, "png")
-    return spec if spec.data_format else spec.replace(data_format="zlib")
-
-
-def _video(key: str, clip: Clip, rows: Any, fps: float, feature: Mapping[str, Any]) -> Stream:
+def _read_clip(key: str, clip: Clip, rows: Any, fps: float, feature: Mapping[str, Any]) -> Stream:
     if "timestamp" in rows.column_names:
         times = np.array(rows["timestamp"].to_pylist(), float).reshape(len(rows))
     elif "frame_index" in rows.column_names:
-        times = _integers(rows, "frame_index") / fps
+        times = _read_integers(rows, "frame_index") / fps
     else:
         times = np.arange(len(rows)) / fps
     is_outside = (times < -0.5 / fps) | (clip.start + times > clip.end - 0.5 / fps)
@@ -209,7 +220,7 @@ def _video(key: str, clip: Clip, rows: Any, fps: float, feature: Mapping[str, An
     return (depths.take(codes, mode="clip") for codes in frames)
 
 
-def _picture(root: Path, cell: Any) -> bytes | np.ndarray:
+def _read_picture(root: Path, cell: Any) -> bytes | np.ndarray:
     """JPEG and PNG keep their bytes. Other formats, such as depth's TIFF, give their values."""
     cell = cell if isinstance(cell, dict) else {"bytes": cell}
     data = cell.get("bytes")
@@ -230,7 +241,7 @@ def _picture(root: Path, cell: Any) -> bytes | np.ndarray:
         raise DataError("expected a whole JPEG, PNG or TIFF in each row of its column") from error
 
 
-def _numbers(column: Any, feature: dict[str, Any]) -> np.ndarray:
+def _read_numbers(column: Any, feature: dict[str, Any]) -> np.ndarray:
     values = column.combine_chunks()
     values = values.storage if isinstance(values, _arrow().ExtensionArray) else values
     shape: list[int] = []  # The rows decide. The metadata may only arrange their values.

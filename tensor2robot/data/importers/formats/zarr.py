@@ -15,12 +15,13 @@ import numpy as np
 
 from tensor2robot.data.importers import arrays, files
 from tensor2robot.data.importers.arrays import Rows
-from tensor2robot.data.importers.episode import Episode
+from tensor2robot.data.importers.episode import Episode, fail_when_read
 from tensor2robot.data.importers.notes import note
-from tensor2robot.data.strays import original_name
+from tensor2robot.data.importers.video import read_video
 from tensor2robot.errors import DataError, import_extra
 
 _ENDS = "meta/episode_ends"
+_ABSENT = "a chunk is absent; if it held only the fill value, give --fill_absent_chunks"
 _METADATA = (".zarray", "zarr.json")
 _CHUNK = re.compile(r"(.*?)/(?:c[/.])?(\d+)(?:[/.]\d+)*")
 
@@ -29,17 +30,40 @@ def recognizes(path: Path) -> bool:
     return any(map(_is_store, files.walk(path, _is_store)))
 
 
-def read_episodes(source: files.Sources) -> Iterator[Episode]:
+def read_episodes(source: files.Sources, fill_absent_chunks: bool = False) -> Iterator[Episode]:
     """Zarr 2 or 3 with data/ and meta/episode_ends, as from Diffusion Policy or UMI.
 
     Args:
       source: Stores, each a folder or a zip, or folders of them.
+      fill_absent_chunks: Reads an absent chunk as its array's fill value. That is right if the
+        store is whole, since Zarr 3 writes no chunk that holds nothing else.
     """
     zarr = import_extra("zarr", "zarr", "Reading Zarr")
-    found = files.find(source, _is_store, f"a Zarr store with {_ENDS}, as a folder or a whole zip")
-    for path, name in found.items():
+    what = f"a Zarr store with {_ENDS}, as a folder or a whole zip"
+    found = files.find(source, _is_store, what, companions=(".mp4",))
+    for path, task in files.name_tasks(found).items():
+        prefix = f"{found[path]}:" if len(found) > 1 else ""
         with contextlib.ExitStack() as stack:
-            yield from _Store(zarr, path, stack).episodes(f"{name}:" if len(found) > 1 else "")
+            for episode in _Store(zarr, path, stack).episodes(prefix, task, fill_absent_chunks):
+                videos = path.parent / "videos"
+                if path.name == "replay_buffer.zarr" and videos.is_dir():
+                    episode = _add_videos(episode, videos / episode.name.removeprefix(prefix))
+                yield episode
+
+
+def _add_videos(episode: Episode, folder: Path) -> Episode:
+    """Adds the cameras of Diffusion Policy's real robot, whose videos begin at the first step."""
+    try:
+        stamps = np.array(episode.steps["timestamp"], float).ravel()
+    except (DataError, KeyError):
+        note("no cameras (the videos need a timestamp for each step)", episode.name)
+        return episode
+    times = (stamps - stamps[:1]).tolist()
+    paths = [path for path in files.walk(folder) if path.suffix.lower() == ".mp4"]
+    cameras = {f"camera_{path.stem}": read_video(path, times=times) for path in paths}
+    wait = np.median(np.diff(times)) if len(times) > 1 else 0
+    fps = float(f"{1 / wait:.3g}") if wait > 0 else None
+    return episode.replace(steps={**cameras, **episode.steps}, fps=fps)
 
 
 def _is_store(path: Path) -> bool:
@@ -63,17 +87,18 @@ class _Store:
             self._read = archive.read
             self._store = zarr.storage.ZipStore(str(path), mode="r")
             stack.callback(self._store.close)
-        self._names = names
         self._documents = collections.defaultdict[str, list[str]](list)
         self._chunk_counts = collections.Counter[tuple[str, int]]()
         for name in sorted(names):
             folder, base = posixpath.split(name)
-            if base in _METADATA and not files.is_in_litter(folder or "top"):
+            if base in _METADATA and not files.is_hidden(folder or "top"):
                 self._documents[folder].append(name)
-            elif match := _CHUNK.fullmatch(name):
-                self._chunk_counts[match[1], int(match[2])] += 1
+        for match in filter(None, map(_CHUNK.fullmatch, names)):
+            # Version 3 keeps an array's chunks under c/, but an array may be named c too.
+            array = f"{match[1]}/c" if f"{match[1]}/c" in self._documents else match[1]
+            self._chunk_counts[array, int(match[2])] += 1
 
-    def episodes(self, prefix: str) -> Iterator[Episode]:
+    def episodes(self, prefix: str, task: str, fills: bool) -> Iterator[Episode]:
         # A zip that was made of the store's folder has that folder at its top.
         roots = [name.removesuffix(_ENDS) for name in self._documents if name.endswith(_ENDS)]
         if len(roots) != 1:
@@ -83,9 +108,6 @@ class _Store:
             note(f"no {name.removeprefix(root)} (it has chunks, but no .zarray or zarr.json)")
         opened = {}
         for name in sorted(self._documents, key=files.natural_order):
-            if self._is_copy(name):
-                note(f"left out {name.removeprefix(root)} (a copy of the array beside it)")
-                continue
             try:
                 if (array := self._open(name)) is not None:
                     opened[name.removeprefix(root)] = array
@@ -93,6 +115,8 @@ class _Store:
                 if name == root + _ENDS:
                     raise DataError(f"{self._path}, {_ENDS}: {error}") from error
                 note(f"no {name.removeprefix(root).removeprefix('data/')} ({error})")
+        if self._lacks_chunks(root + _ENDS, opened[_ENDS], range(opened[_ENDS].shape[0])):
+            raise DataError(f"{self._path}, {_ENDS}: expected every chunk, found one absent")
         ends = np.array(Rows.of(opened.pop(_ENDS)))
         data = {k.removeprefix("data/"): v for k, v in opened.items() if k.startswith("data/")}
         meta = {}
@@ -102,28 +126,24 @@ class _Store:
             else:
                 note(f"no {key} (it is not under data/, and has no row for each episode)")
         streams = {key: Rows.of(array) for key, array in data.items()}
-        task = re.sub(r"(\.zarr)?(\.zip)?$", "", self._path.absolute().name, flags=re.IGNORECASE)
+        attributes = self._read_attributes(root)
         for rows, episode in arrays.split_at(streams, ends, prefix):
-            for key in episode.steps:
-                if self._lacks_chunks(f"{root}data/{key}", data[key], rows):
-                    note(
-                        f"{key} reads as {data[key].fill_value} where chunks are absent, which is "
-                        "right only if they held nothing else",
-                        episode.name,
-                    )
-            context = {
-                key: values[int(episode.name.removeprefix(prefix))] for key, values in meta.items()
-            }
-            own_task = arrays.instruction({**episode.steps, **context})
-            yield episode.replace(task=own_task or task, context=context)
+            steps, number = dict(episode.steps), int(episode.name.removeprefix(prefix))
+            context = {key: values[number] for key, values in meta.items()}
+            own_task = arrays.find_instruction({**attributes, **steps, **context})
+            for key in steps:
+                if not fills and self._lacks_chunks(f"{root}data/{key}", data[key], rows):
+                    steps[key] = fail_when_read(DataError(_ABSENT))
+            yield episode.replace(steps=steps, task=own_task or task, context=context)
 
-    def _is_copy(self, name: str) -> bool:
-        """Whether an array has the name and the bytes of a copy that was made by hand."""
-        original = "/".join(map(original_name, name.split("/")))
-        if original == name or original not in self._documents:
-            return False
-        twins = {n: original + n[len(name) :] for n in self._names if n.startswith(f"{name}/")}
-        return all(b in self._names and self._read(a) == self._read(b) for a, b in twins.items())
+    def _read_attributes(self, root: str) -> dict[str, Any]:
+        """The top group's attributes that are text."""
+        for name in (".zattrs", "zarr.json"):
+            with contextlib.suppress(OSError, KeyError, ValueError, AttributeError):
+                document = json.loads(self._read(root + name))
+                attributes = document.get("attributes", document)
+                return {key: text for key, text in attributes.items() if isinstance(text, str)}
+        return {}
 
     def _open(self, name: str) -> Any:
         """Returns an array, or None for a group. Its codecs are checked before Zarr makes any."""
