@@ -9,12 +9,13 @@ MAIN := .venv/.ready
 ESTIMATOR := .venv-estimator/.ready
 METAWORLD := .venv-metaworld/.ready
 ROBOT := .venv-robot/.ready
+LOWEST := .venv-lowest/.ready
 PEERS := .venv-bench/.ready
 
 export T2R_DEFAULT_PYTHON := $(CURDIR)/.venv/bin/python
 export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
 
-.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld test-install lint docs bench
+.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld test-install test-lowest lint docs bench
 
 setup: $(MAIN)
 
@@ -41,11 +42,15 @@ test-metaworld: $(METAWORLD)
 test-install: $(MAIN)
 	.venv/bin/pytest -q -m install tests/test_installing.py
 
+# A short test of each extra, on the oldest versions that pyproject.toml allows.
+test-lowest: $(LOWEST)
+	.venv-lowest/bin/python -m pytest -q tests/test_extras.py tests/data/importers -m "not slow"
+
 # pdoc follows `__all__`, which lists no packages, so each page is named.
 # It also stubs out subprocesses, which MuJoCo's search for a GL library needs.
 PAGES := $(wildcard tensor2robot/*/__init__.py tensor2robot/research/*/__init__.py)
 PAGES := $(subst /,.,$(PAGES:/__init__.py=)) tensor2robot.data.importers
-PAGES := $(filter-out %.bin %.sweeps %.utils,$(PAGES)) tensor2robot.errors tensor2robot.randomness
+PAGES := $(filter-out %._internal %.bin %.sweeps %.utils,$(PAGES)) tensor2robot.errors tensor2robot.randomness
 
 docs: $(MAIN)
 	MUJOCO_GL=disable .venv/bin/pdoc --docformat google --output-directory build/docs tensor2robot $(PAGES)
@@ -78,6 +83,14 @@ $(ESTIMATOR): pyproject.toml
 $(METAWORLD): pyproject.toml
 	$(PYTHON) -m venv --clear .venv-metaworld
 	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,test]"
+	touch $@
+
+# Old versions have wheels for Python 3.10 and 3.11 only. pip cannot choose the lowest, and uv can.
+$(LOWEST): pyproject.toml
+	$(ESTIMATOR_PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install -q uv pytest hypothesis
+	.venv-lowest/bin/uv pip install -q --python .venv-lowest/bin/python --resolution lowest-direct \
+		-e ".[lite,lerobot,language,hdf5,zarr,rosbag,video,serve,onnx,pretrained]"
 	touch $@
 
 $(ROBOT): requirements-robot.txt

@@ -13,13 +13,6 @@ def make_meta_example(condition_examples: Sequence[Any], inference_examples: Seq
 
     Keys gain the prefix `condition_ep<i>/` or `inference_ep<i>/`, counted from 0.
     `FixedLenMetaExamplePreprocessor` reads the result.
-
-    Args:
-      condition_examples: The records to adapt on.
-      inference_examples: The records to be judged on.
-
-    Raises:
-      DataError: If they are not all of one kind.
     """
     kinds = {type(example) for example in (*condition_examples, *inference_examples)}
     if kinds not in ({tf.train.Example}, {tf.train.SequenceExample}):

@@ -15,10 +15,6 @@ def create_maml_feature_spec(feature_spec: Any, label_spec: Any) -> TensorSpecSt
 
     Each gains a sample axis of unknown size. A sequence spec becomes a plain one whose time axis
     follows the sample axis, beside an optional `<k>_length`.
-
-    Args:
-      feature_spec: The base model's feature specs.
-      label_spec: The base model's label specs.
     """
     return join_features(
         _with_sample_axis(feature_spec, "condition_features"),
@@ -28,11 +24,7 @@ def create_maml_feature_spec(feature_spec: Any, label_spec: Any) -> TensorSpecSt
 
 
 def create_maml_label_spec(label_spec: Any) -> TensorSpecStruct:
-    """Returns a meta model's label specs: those of the inference samples.
-
-    Args:
-      label_spec: The base model's label specs.
-    """
+    """Returns a meta model's label specs: those of the inference samples."""
     return _with_sample_axis(label_spec, "meta_labels")
 
 

@@ -25,12 +25,7 @@ def _map_tensors(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> 
 
 
 def merge_first_n_dims(structure: Any, n: int) -> Any:
-    """Returns the nest with the first `n` axes merged, in each tensor that has as many.
-
-    Args:
-      structure: A nest of tensors. Other leaves pass.
-      n: The number of axes to merge.
-    """
+    """Returns the nest with the first `n` axes merged, in each tensor that has as many."""
 
     def merge(tensor: tf.Tensor) -> tf.Tensor:
         shape = shape_of(tensor)
@@ -40,12 +35,7 @@ def merge_first_n_dims(structure: Any, n: int) -> Any:
 
 
 def expand_batch_dims(structure: Any, batch_sizes: Sequence[Any] | tf.Tensor) -> Any:
-    """Returns the nest with axis 0 of each tensor split into `batch_sizes`. Scalars pass.
-
-    Args:
-      structure: A nest of tensors.
-      batch_sizes: The sizes of the new axes.
-    """
+    """Returns the nest with axis 0 of each tensor split into `batch_sizes`. Scalars pass."""
     sizes = tf.unstack(batch_sizes) if tf.is_tensor(batch_sizes) else list(batch_sizes)
 
     def expand(tensor: tf.Tensor) -> tf.Tensor:
@@ -56,26 +46,12 @@ def expand_batch_dims(structure: Any, batch_sizes: Sequence[Any] | tf.Tensor) ->
 
 
 def flatten_batch_examples(tensor_collection: Any) -> Any:
-    """Returns [tasks, samples, ...] as [tasks * samples, ...]. Tensors of rank 1 pass.
-
-    Args:
-      tensor_collection: A nest of tensors.
-    """
+    """Returns [tasks, samples, ...] as [tasks * samples, ...]. Tensors of rank 1 pass."""
     return merge_first_n_dims(tensor_collection, 2)
 
 
 def multi_batch_apply(f: Callable[..., Any], num_batch_dims: int, *args: Any, **kwargs: Any) -> Any:
-    """Returns what `f`, which takes one batch axis, gives for tensors that share several.
-
-    Args:
-      f: The function. Its results get the batch axes back.
-      num_batch_dims: How many leading axes are batch axes.
-      *args: For `f`. What is not a tensor passes as it is.
-      **kwargs: Likewise.
-
-    Raises:
-      SpecError: If no argument has that many axes.
-    """
+    """Returns what `f`, which takes one batch axis, gives for tensors that share several."""
     tensors = (x for x in tf.nest.flatten((args, kwargs)) if _is_array(x))
     first = next((x for x in tensors if len(x.shape) >= num_batch_dims), None)
     if first is None:

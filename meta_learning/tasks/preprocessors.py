@@ -77,15 +77,7 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
     def create_meta_map_fn(
         self, num_condition_samples_per_task: int, num_inference_samples_per_task: int
     ) -> Callable[..., tuple[TensorSpecStruct, TensorSpecStruct]]:
-        """Returns a function for `Dataset.map` that makes one task of a batch, condition first.
-
-        Args:
-          num_condition_samples_per_task: How many of the batch's samples the model adapts on.
-          num_inference_samples_per_task: How many follow them.
-
-        Raises:
-          SpecError: From that function, if a batch has another size.
-        """
+        """Returns a function for `Dataset.map` that makes one task of a batch, condition first."""
         first, second = num_condition_samples_per_task, num_inference_samples_per_task
         _check_counts("create_meta_map_fn", first, second)
 
@@ -146,11 +138,7 @@ class MAMLPreprocessorV2(AbstractPreprocessor):
         return expand_batch_dims((new_features, new_labels), sizes)
 
     def postprocess(self, outputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Applies the base's `postprocess` to each pass's outputs, and to the selected ones.
-
-        Args:
-          outputs: A meta model's predictions, as [tasks, samples, ...].
-        """
+        """Applies the base's `postprocess` to each pass's outputs, and to the selected ones."""
         results = dict(outputs)
         for prefix in dict.fromkeys(filter(None, map(_pass_of, outputs))):
             processed = self._postprocess_pass(under(outputs, prefix))

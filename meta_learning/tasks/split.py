@@ -56,15 +56,7 @@ class TaskSplit:
         return [n for choice in self._choices.values() if isinstance(choice, list) for n in choice]
 
     def divide(self, names: Sequence[str]) -> Subsets:
-        """Returns the sorted task names of "train", "validation" and "test".
-
-        Args:
-          names: All the tasks.
-
-        Raises:
-          ConfigError: If there are too few.
-          DataError: If the split names a task that is not among them.
-        """
+        """Returns the sorted task names of "train", "validation" and "test"."""
         check_names(self._named, names, "TaskSplit")
         # A hash gives the same order on every machine, whatever the order of the files.
         free = sorted(set(names) - set(self._named), key=self._rank)
@@ -89,16 +81,7 @@ class TaskSplit:
         return hashlib.sha256(f"{self._seed}/{name}".encode()).digest()
 
     def divide_for_run(self, names: Sequence[str], model_dir: str, is_chief: bool) -> Subsets:
-        """Returns what `divide` does, but a run keeps its first subsets even if its data grows.
-
-        Args:
-          names: All the tasks.
-          model_dir: The run's folder, which keeps the subsets.
-          is_chief: Whether this process is the one that writes them.
-
-        Raises:
-          ConfigError: If the run began with another split.
-        """
+        """Returns what `divide` does, but a run keeps its first subsets even if its data grows."""
         path = os.path.join(model_dir, _FILE_NAME)
         settings = {**self._choices, "seed": self._seed}
         if not fs.exists(path):
@@ -121,14 +104,7 @@ class TaskSplit:
 
 
 def load_task_split(model_dir: fs.PathLike) -> Subsets:
-    """Returns the task names of a run's "train", "validation" and "test" subsets.
-
-    Args:
-      model_dir: The run's folder.
-
-    Raises:
-      DataError: If the run saved no split.
-    """
+    """Returns the task names of a run's "train", "validation" and "test" subsets."""
     path = os.path.join(model_dir, _FILE_NAME)
     if not fs.exists(path):
         raise DataError(

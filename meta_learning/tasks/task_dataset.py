@@ -67,14 +67,7 @@ class TaskDataset:
         return self._schema.is_episodic
 
     def count(self, name: str) -> int:
-        """Returns the number of a task's records.
-
-        Args:
-          name: The task.
-
-        Raises:
-          DataError: If there is no such task.
-        """
+        """Returns the number of a task's records."""
         return len(self._entries(name))
 
     def read(
@@ -92,7 +85,7 @@ class TaskDataset:
         Args:
           name: The task.
           feature_spec: The specs of one sample.
-          label_spec: Likewise.
+          label_spec: The specs of its labels.
           episode_window: The history and the action chunk of each step.
           description: What the streams must mean, such as a model's. Columns come in its order.
 

@@ -9,7 +9,6 @@ import gin
 import tensorflow as tf
 
 from tensor2robot import randomness
-from tensor2robot.data.datasets import check_batch_size
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import ConfigError, T2RError
 from tensor2robot.specs import Description, EpisodeWindow
@@ -19,16 +18,15 @@ Params = Mapping[str, Any] | None
 _PREPROCESSING = 0x0DA7A  # Keeps these draws apart from the model's, which share the run's seed.
 
 
+def check_batch_size(batch_size: Any) -> int:
+    """Returns `batch_size` if it is one."""
+    if isinstance(batch_size, bool) or not hasattr(batch_size, "__index__") or batch_size < 1:
+        raise ConfigError(f"batch_size: expected a whole number above 0, found {batch_size!r}")
+    return int(batch_size)
+
+
 def get_batch_size(params: Params, batch_size: int) -> int:
-    """Returns the batch size that a trainer put in `params`, or else `batch_size`.
-
-    Args:
-      params: What an input function was called with.
-      batch_size: The default.
-
-    Raises:
-      ConfigError: If it is not a whole number above 0.
-    """
+    """Returns the batch size that a trainer put in `params`, or else `batch_size`."""
     return check_batch_size((params or {}).get("batch_size") or batch_size)
 
 
@@ -74,19 +72,10 @@ class AbstractInputGenerator(abc.ABC):
         `params["start_step"] = n` they start at batch n of that same stream, which is how a run
         resumes. In other modes they are one ordered pass, whose last batch may be short unless
         `params["drop_remainder"]`. `params["batch_size"]` overrides the generator's.
-
-        Args:
-          mode: "train", "eval" or "infer".
-          params: Any of the entries above.
         """
 
     def set_specification_from_model(self, t2r_model: Any, mode: str) -> None:
-        """Takes the in-specs, preprocessing, episode window and description from a model.
-
-        Args:
-          t2r_model: The model that the batches are for.
-          mode: "train", "eval" or "infer".
-        """
+        """Takes the in-specs, preprocessing, episode window and description from a model."""
         preprocessor = t2r_model.preprocessor
         self._feature_spec = preprocessor.get_in_feature_specification(mode)
         self._label_spec = preprocessor.get_in_label_specification(mode)
@@ -95,27 +84,15 @@ class AbstractInputGenerator(abc.ABC):
         self._expected_description = getattr(t2r_model, "description", None) or Description()
 
     def set_feature_specifications(self, feature_spec: Any) -> None:
-        """Sets the features' in-specs, where there is no model.
-
-        Args:
-          feature_spec: A structure of specs.
-        """
+        """Sets the features' in-specs, where there is no model."""
         self._feature_spec = feature_spec
 
     def set_label_specifications(self, label_spec: Any) -> None:
-        """Sets the labels' in-specs, where there is no model.
-
-        Args:
-          label_spec: A structure of specs, or None.
-        """
+        """Sets the labels' in-specs, where there is no model."""
         self._label_spec = label_spec
 
     def set_preprocess_fn(self, preprocess_fn: Callable[..., Any] | None) -> None:
-        """Sets the function from a batch's (features, labels) to what the model takes.
-
-        Args:
-          preprocess_fn: It runs in the input pipeline. None: batches stay as they are read.
-        """
+        """Sets the function from a batch's (features, labels) to what the model takes."""
         self._preprocess_fn = preprocess_fn
 
     def prepare(self, model_dir: str, is_chief: bool = True) -> None:  # noqa: B027
@@ -127,14 +104,7 @@ class AbstractInputGenerator(abc.ABC):
         """
 
     def create_dataset_input_fn(self, mode: str) -> Callable[..., tf.data.Dataset]:
-        """Returns `fn(params=None)`, which gives `create_dataset`, preprocessed and prefetched.
-
-        Args:
-          mode: "train", "eval" or "infer".
-
-        Raises:
-          ConfigError: If no specs have been set.
-        """
+        """Returns `fn(params=None)`, which gives `create_dataset`, preprocessed and prefetched."""
         self._check_specs()
         preprocess_fn = self._preprocess_fn
 
@@ -159,11 +129,7 @@ class AbstractInputGenerator(abc.ABC):
         return self.create_dataset("eval")
 
     def explain_failure(self, error: tf.errors.OpError) -> T2RError | None:
-        """Returns, however slowly, why fetching a batch failed. None: the data is not why.
-
-        Args:
-          error: What the input pipeline raised.
-        """
+        """Returns, however slowly, why fetching a batch failed. None: the data is not why."""
         return None
 
     def _check_specs(self) -> None:
@@ -174,15 +140,7 @@ class AbstractInputGenerator(abc.ABC):
             )
 
     def resolve_params(self, mode: str, params: Params) -> Request:
-        """Returns what `create_dataset` was asked for, with the defaults filled in.
-
-        Args:
-          mode: As `create_dataset` got it.
-          params: Likewise.
-
-        Raises:
-          ConfigError: If the mode is unknown, or no specs have been set.
-        """
+        """Returns what `create_dataset` was asked for, with the defaults filled in."""
         if mode not in ("train", "eval", "infer"):
             raise ConfigError(f"mode: expected 'train', 'eval' or 'infer', found {mode!r}")
         self._check_specs()

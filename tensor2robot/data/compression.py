@@ -39,7 +39,7 @@ def create_compress_fn(feature_spec: Any, label_spec: Any, quality: int = 90) ->
 
     Args:
       feature_spec: Those with a `data_format` of "jpeg" or "png" are the images.
-      label_spec: Likewise, or None.
+      label_spec: The labels' specs, or None.
       quality: For JPEG, from 1 to 100.
     """
 
@@ -62,10 +62,5 @@ def create_compress_fn(feature_spec: Any, label_spec: Any, quality: int = 90) ->
 
 @gin.configurable
 def create_decompress_fn(feature_spec: Any, label_spec: Any) -> Callable[..., Any]:
-    """Returns the inverse of `create_compress_fn`'s function.
-
-    Args:
-      feature_spec: The specs that `create_compress_fn` was given.
-      label_spec: Likewise.
-    """
+    """Returns the inverse of `create_compress_fn`'s function."""
     return _map_images(decode_images, feature_spec, label_spec)

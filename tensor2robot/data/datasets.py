@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensor2robot.data.abstract_input_generator import check_batch_size
 from tensor2robot.data.diagnosis import ExplainedDataset
 from tensor2robot.data.parsing import to_structs
 from tensor2robot.data.reader import create_reader
@@ -11,26 +12,11 @@ from tensor2robot.data.schema import Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import join_specs
 from tensor2robot.data.streams import map_batches, plain
-from tensor2robot.errors import ConfigError
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct, specs_from_json
 
 
-def check_batch_size(batch_size: Any) -> int:
-    """Returns `batch_size` if it is one."""
-    if isinstance(batch_size, bool) or not hasattr(batch_size, "__index__") or batch_size < 1:
-        raise ConfigError(f"batch_size: expected a whole number above 0, found {batch_size!r}")
-    return int(batch_size)
-
-
 def infer_specs(path: Patterns) -> TensorSpecStruct:
-    """Returns specs for every key of a data set: from its sidecar, or from its first records.
-
-    Args:
-      path: As for `read_dataset`.
-
-    Raises:
-      DataError: If there are no records, or two folders declare one key differently.
-    """
+    """Returns specs for every key of a data set: from its sidecar, or from its first records."""
     specs = Schema(find_record_files(path)).specs
     return specs_from_json({key: spec.to_json() for key, spec in specs.items()})
 

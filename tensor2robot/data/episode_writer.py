@@ -104,14 +104,7 @@ class EpisodeWriter:
         return dict(self._stored)
 
     def start_episode(self, task: str = "") -> None:
-        """Opens an episode.
-
-        Args:
-          task: The name of its task.
-
-        Raises:
-          DataError: If an episode is open already.
-        """
+        """Opens an episode of the task that has this name."""
         if self._episode is not None:
             raise DataError("An episode is open already. Call end_episode(keep=...) first.")
         if not isinstance(task, str | bytes):

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from tensor2robot.data.arrays import is_episodic, load_episodes, open_episodes
+from tensor2robot.data.arrays import load_episodes, open_episodes
 from tensor2robot.data.schema import TASK
 from tensor2robot.data.sources import Patterns
 from tensor2robot.data.storage import STRINGS
@@ -12,8 +12,6 @@ from tensor2robot.specs.struct import TensorSpecStruct
 
 if TYPE_CHECKING:
     import tensorflow as tf
-
-__all__ = ["is_episodic", "read_episodes"]
 
 
 def read_episodes(

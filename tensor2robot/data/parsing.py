@@ -43,7 +43,7 @@ def create_parse_tf_example_fn(
 
     Args:
       feature_tspec: Specs. Each is read from the record key `name`, or from its path if unnamed.
-      label_tspec: Likewise.
+      label_tspec: The labels' specs. None gives features alone.
       decode_images: False leaves images as encoded strings.
 
     Raises:
@@ -149,7 +149,7 @@ def _feature(spec: ArraySpec, flat_steps: bool) -> Any:
     return tf.io.FixedLenFeature(shape, dtype)
 
 
-def checked(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+def assert_all(value: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
     """Returns `value`, which fails with `message` unless all of `condition` holds."""
     check = tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
     with tf.control_dependencies([check]):
@@ -165,7 +165,9 @@ def _split_steps(value: tf.RaggedTensor, spec: ArraySpec) -> tuple[tf.Tensor, tf
     if None in shape or 0 in shape or spec.varlen_default_value is not None:
         raise SpecError(f"Spec {spec.name!r}: the steps of RLDS data need a fixed shape")
     counts, size = value.row_lengths(), list_size(spec)
-    lengths = checked(counts // size, tf.equal(counts % size, 0), _expected(spec, "another size"))
+    lengths = assert_all(
+        counts // size, tf.equal(counts % size, 0), _expected(spec, "another size")
+    )
     steps = tf.RaggedTensor.from_row_lengths(
         tf.reshape(value.values, [-1, *shape]), lengths, validate=False
     )
@@ -190,7 +192,7 @@ def _densify(value: Any, spec: ArraySpec) -> tf.Tensor:
         sound = tf.equal(counts, size) | tf.equal(counts, 0)
     outer = [None] * (1 + spec.is_sequence)
     dense = value.to_tensor(fill, shape=[*outer, None if None in shape else size])
-    dense = checked(dense, sound, _expected(spec, "another number of values"))
+    dense = assert_all(dense, sound, _expected(spec, "another number of values"))
     sizes = tf.unstack(tf.shape(dense))
     inner = [sizes[-1] // size if n is None else n for n in shape]
     return tf.reshape(dense, [*sizes[:-1], *inner])
@@ -210,14 +212,16 @@ def cast_exactly(value: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     if spec.is_floating:
         return cast
     fits = tf.equal(tf.cast(cast, value.dtype), value)
-    return checked(cast, fits, _expected(spec, "a value that this dtype cannot hold"))
+    return assert_all(cast, fits, _expected(spec, "a value that this dtype cannot hold"))
 
 
 def _decode_float_pngs(strings: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     flat = tf.reshape(strings, [-1])
     filled = tf.where(tf.not_equal(flat, b""))  # The others are padding.
     pngs, size = tf.gather_nd(flat, filled), spec.shape[:2]
-    pngs = checked(pngs, tf.equal(read_headers(pngs).size, size), _expected(spec, "another size"))
+    pngs = assert_all(
+        pngs, tf.equal(read_headers(pngs).size, size), _expected(spec, "another size")
+    )
     octets = tf.cond(
         tf.size(pngs) > 0,
         lambda: map_side_by_side(lambda png: tf.io.decode_png(png, 4), pngs),
@@ -235,7 +239,7 @@ def _decode_bytes(strings: tf.Tensor, spec: ArraySpec) -> tf.Tensor:
     counts = tf.strings.length(strings)
     is_padded = spec.is_sequence or spec.is_optional
     sound = tf.equal(counts, size) | (tf.equal(counts, 0) & is_padded)
-    strings = checked(strings, sound, _expected(spec, f"other than {size} bytes"))
+    strings = assert_all(strings, sound, _expected(spec, f"other than {size} bytes"))
     return tf.io.decode_raw(strings, tf.uint8, fixed_length=size)
 
 

@@ -212,7 +212,9 @@ class EpisodeReader(RecordReader):
                     sound |= tf.equal(lengths[key][0], 0)
                     shape = tf.concat([length - lengths[key], tf.shape(steps, tf.int64)[1:]], 0)
                     steps = tf.concat([steps, tf.zeros(shape, steps.dtype)], 0)
-                steps = parsing.checked(steps, sound, f"Record key {spec.name} has too few steps")
+                steps = parsing.assert_all(
+                    steps, sound, f"Record key {spec.name} has too few steps"
+                )
             episode[key] = tf.ensure_shape(
                 steps, [None, *parsed[key].shape[1 + spec.is_sequence :]]
             )

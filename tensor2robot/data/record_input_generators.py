@@ -98,7 +98,7 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
     def describe(self) -> Description:
         if self._feature_spec is not None:
             return self._open()[-1].description
-        patterns = [patterns for patterns, _ in self._sources({})]
+        patterns: list[Any] = [patterns for patterns, _ in self._sources({})]
         patterns += (self._dataset_map or {}).values()
         return Schema(find_record_files(patterns)).describe()[0]
 

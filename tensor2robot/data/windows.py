@@ -1,18 +1,11 @@
 """Episodes to samples, in TensorFlow ops: history windows, action chunks and their masks."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.data.storage import Specs, named_specs, split_groups
-from tensor2robot.specs import array_spec
+from tensor2robot.data.storage import Specs, split_groups
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK, EpisodeWindow
-
-
-def step_specs(feature_spec: Any, label_spec: Any, window: EpisodeWindow | None) -> Specs:
-    """`array_spec.step_specs`, for structures of any specs."""
-    return array_spec.step_specs(named_specs(feature_spec), named_specs(label_spec), window)
 
 
 def episode_to_samples(

@@ -123,15 +123,7 @@ class RecordWriter:
         self._shard, self._is_open = Shard(path, compression), True
 
     def write(self, features: Any, labels: Any = None) -> None:
-        """Writes one unbatched sample.
-
-        Args:
-          features: Values as `encode_example` takes them.
-          labels: Likewise.
-
-        Raises:
-          DataError: If a value does not match its spec, or the record would be too large to read.
-        """
+        """Writes one unbatched sample, of values as `encode_example` takes them."""
         if not self._is_open:
             raise DataError(f"Cannot write to {self._shard.path}: the writer is closed")
         values = flatten_values(features, "features/") | flatten_values(labels, "labels/")
@@ -167,27 +159,13 @@ class TFRecordReplayWriter:
         self._shard: Shard | None = None
 
     def open(self, path: PathLike) -> None:
-        """Starts a file.
-
-        Args:
-          path: The file is `<path>.tfrecord`.
-
-        Raises:
-          DataError: If a file is open already, or this one cannot be written.
-        """
+        """Starts the file `<path>.tfrecord`."""
         if self._shard is not None:
             raise DataError(f"{self._shard.path} is still open. Call close() first.")
         self._shard = Shard(f"{os.fspath(path)}.tfrecord")
 
     def write(self, transitions: Iterable[Any]) -> None:
-        """Adds records to the open file.
-
-        Args:
-          transitions: Protos, such as `tf.train.Example`s.
-
-        Raises:
-          DataError: If no file is open.
-        """
+        """Adds protos, such as `tf.train.Example`s, to the open file."""
         shard = self._open_shard()
         for transition in transitions:
             shard.write(transition)

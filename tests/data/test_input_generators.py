@@ -124,7 +124,7 @@ def test_a_python_generator_is_padded_and_checked():
         "q_length": [1, 2],
         "v": [[1, 2], [1, -1]],
     }
-    with pytest.raises(DataError, match=r"(?s)sample 2 .*q: expected float32\[2\] after the time"):
+    with pytest.raises(DataError, match=r"(?s)sample 2 .*q: expected float32\[\?,2\], found"):
         list(generator.fit_batches())
 
 

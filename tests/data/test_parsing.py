@@ -157,7 +157,7 @@ def test_encoding_lists_every_mismatch():
         "  joints: expected float32[3], found float64[2]",
         "  action: missing; expected float32[2]. Did you mean 'actions'?",
         "  count: expected int32[], found float64[] with values that int32 cannot hold",
-        "  image: expected uint8[12,16,3], found float64[12,16,3]",
+        "  image: expected uint8[12,16,3], found float64[12,16,3]. Pass the camera's uint8 pixels.",
     ]
 
 

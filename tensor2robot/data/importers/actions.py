@@ -90,7 +90,7 @@ def with_actions(
         action[:, columns] = _make_action(poses[:, columns], part, is_target, where)
         control = "target" if is_target else "change"
         meaning = {"control": control, "observation": key, "start": columns.start}
-        action_parts.append(dataclasses.replace(part, **meaning))  # type: ignore[arg-type]
+        action_parts.append(dataclasses.replace(part, **meaning))
         if part.kind == "vector":
             unnamed.append(columns.start)
     _check_no_wraps(poses, set(unnamed) - {n % width for n in [*absolute, *linear]}, where)

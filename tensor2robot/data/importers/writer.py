@@ -230,7 +230,8 @@ class Writer:
                 episode, key, head[0], stream, self._settings
             )
         own, length, notes = self._encoders[key], 0, set[str]()
-        for block, following in itertools.pairwise(itertools.chain(own.split(stream), [None])):
+        blocks: Iterable[Any] = itertools.chain(own.split(stream), [None])
+        for block, following in itertools.pairwise(blocks):
             encode = functools.partial(own.encode, block, order, notes)
             job = encoding.Job(encode, encoding.bound_size(own.spec, len(block)))
             # Most streams are one block, for which a thread would cost more than it saves.

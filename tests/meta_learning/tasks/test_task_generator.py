@@ -174,7 +174,8 @@ def test_misuses_are_named(records):
     with pytest.raises(ConfigError, match="each task once, found 't1'"):
         TaskSplit(train=["t1"], test=["t1"])
     with pytest.raises(
-        DataError, match=r"(?s)Task 't0'.*expected float32\[\?,4\], found float32\[5,3"
+        DataError,
+        match=r"(?s)Task 't0'.*expected float32\[4\] after a batch axis, found float32\[5,3",
     ):
         batches(
             TaskInputGenerator(arrays=ARRAYS), 1, scenes.meta_model({"joints": Spec(4, "float32")})
