@@ -1,21 +1,18 @@
-from .condition import Condition
-from .context import TaskContext
+from .distances import precise_matmul, squared_distances
 from .evaluation import FineTuner, FineTuningControl, evaluate_recorded_tasks
-from .inner_loops.base import InnerLoop
-from .inner_loops.gradient_descent import (
+from .inner_loop import Condition, InnerLoop
+from .inner_loops import (
     ANILInnerLoop,
+    LearnedLossInnerLoop,
     MAMLInnerLoopGradientDescent,
     MAMLPlusPlusInnerLoop,
     MetaSGDInnerLoop,
     ReptileInnerLoop,
+    RidgeInnerLoop,
 )
-from .inner_loops.learned_loss import LearnedLossInnerLoop
-from .inner_loops.ridge import RidgeInnerLoop
-from .learner import Learner
-from .learners.kernel import KernelLearner
-from .learners.nearest_neighbor import NearestNeighborLearner
+from .learner import Learner, TaskContext, TaskResult
+from .learners import KernelLearner, NearestNeighborLearner
 from .maml_model import MAMLModel
-from .novelty import squared_distances
 from .policies import (
     FixedLengthSequentialRegressionPolicy,
     MAMLCEMPolicy,
@@ -71,6 +68,7 @@ __all__ = [
     "TaskDataset",
     "TaskInputGenerator",
     "TaskModel",
+    "TaskResult",
     "TaskSplit",
     "create_maml_feature_spec",
     "create_maml_label_spec",
@@ -81,5 +79,6 @@ __all__ = [
     "make_meta_example",
     "merge_first_n_dims",
     "multi_batch_apply",
+    "precise_matmul",
     "squared_distances",
 ]

@@ -1,5 +1,6 @@
-"""A base model and its learner, tied to the variables of one graph."""
+"""A base model and its learner, tied to the variables of one graph, and their meta-gradient."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,27 +9,49 @@ import tensorflow as tf
 from tensor2robot import randomness
 from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning import chunks, novelty
-from tensor2robot.meta_learning.context import STATISTICS, TaskContext
-from tensor2robot.meta_learning.learner import Learner
-from tensor2robot.meta_learning.samples import Samples
-from tensor2robot.meta_learning.survey import Scope, in_scope, survey
-from tensor2robot.meta_learning.targets import Targets
-from tensor2robot.meta_learning.task_map import Tensors, count_of
-from tensor2robot.meta_learning.task_pass import InferenceSide
+from tensor2robot.meta_learning import distances
+from tensor2robot.meta_learning.learner import STATISTICS, Learner, TaskContext
+from tensor2robot.meta_learning.samples import (
+    Samples,
+    add_prefix,
+    choose,
+    choose_chunk_size,
+    flatten,
+)
+from tensor2robot.meta_learning.structure import OUTER_LOSS, ModelStructure, Scope, in_scope
+from tensor2robot.meta_learning.task_map import (
+    TaskFunction,
+    Tensors,
+    count_of,
+    differentiate_together,
+    has_masks,
+    mean_over_tasks,
+)
 from tensor2robot.meta_learning.tasks.meta_specs import under
-from tensor2robot.models import AbstractT2RModel, Batch, Outputs, PureModel, TaskState
+from tensor2robot.models import AbstractT2RModel, Batch, Gradients, Outputs, PureModel, TaskState
 from tensor2robot.models.abstract_model import Params
-from tensor2robot.models.adaptive_model import REPORT_PREFIX, thinned
+from tensor2robot.models.adaptive_model import REPORT_PREFIX
 from tensor2robot.models.forward import Forward, checked_loss
 from tensor2robot.models.losses import recorded_means
+from tensor2robot.models.results import add_losses, dense_gradients
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure, validate_and_flatten
 from tensor2robot.specs.keys import (
+    ADAPTED_OUTPUT,
     CONDITION_FEATURES,
     CONDITION_LABELS,
     CONDITION_MASK,
+    INFERENCE_FEATURES,
+    INFERENCE_MASK,
     NOVELTY,
+    UNADAPTED_OUTPUT,
 )
+
+LABELS = "labels"  # Where a task's flat tensors have the queries' labels.
+# Predictions outside mode "infer", for the loss, the moving averages, summaries and metrics.
+EXTRA_LOSS, LOSS_WEIGHT = "training/extra_loss", "training/loss_weight"
+SUMMARIES, METRICS = "training/summaries", "training/metrics"
+_TRAINING_STATISTICS = "training/statistics"
+_HAS_DEMONSTRATIONS = "is_shown"  # In a task's state, as saved tasks spell it.
 
 
 class PureTaskModel(PureModel):
@@ -44,8 +67,7 @@ class PureTaskModel(PureModel):
     ) -> None:
         super().__init__(model, None)
         self.base, self._learner, self._var_scope = base_model.pure, learner, var_scope
-        self.survey = survey(self.base, learner.uses_labels)
-        self._targets = Targets(self.survey, predicted_labels)
+        self.structure = ModelStructure(self.base, learner.uses_labels, predicted_labels)
         self.learned: dict[str, Any] = {}
 
     def create_variables(self, params: Params = None) -> None:
@@ -54,7 +76,26 @@ class PureTaskModel(PureModel):
             self.learned = self._learner.create_variables(self._context("eval"), features)
             if shared := sorted(self.learned.keys() & self.base.variables.keys()):
                 raise ConfigError(f"The learner and the base model both have {shared}; rename them")
-            self._learner._check(self._context("eval"), features, labels)
+            if not self._learner.adapts_weights:
+                check = tf.function(lambda: self._check_loss(features, labels), autograph=False)
+                check.get_concrete_function()
+
+    def _check_loss(self, features: Batch, labels: Batch) -> None:
+        """Refuses a base model whose loss would teach the learner nothing."""
+        context, learner = self._context("eval"), self._learner
+        context.normalize_like(features)
+        state = learner.adapt(context, features, labels if learner.uses_labels else None)
+        own = flatten(context.apply(features).outputs)
+        answers = flatten(learner.act(context, state, features))
+        outputs = self.structure.nest(own | answers)
+        loss = self.base.loss(features, labels, outputs, "eval", OUTER_LOSS).loss
+        if all(gradient is None for gradient in tf.gradients(loss, list(answers.values()))):
+            raise ConfigError(
+                f"{type(learner).__name__} answers with {list(answers)}, but the loss of "
+                f"{type(self.base.model).__name__} reads none of them, so meta-training would not "
+                "improve them. Give the base model a loss on its predicted actions, such as the "
+                "squared error, or adapt it with MAMLModel."
+            )
 
     @property
     def network(self) -> Any:
@@ -110,56 +151,151 @@ class PureTaskModel(PureModel):
 
     # One task.
 
-    def side(self, task: Tensors, mode: str) -> InferenceSide:
-        return InferenceSide(self.base, self.survey, task, mode)
-
-    def run_task(self, task: Tensors, mode: str) -> Outputs:
-        """Adapts on a task's condition samples, and predicts for its inference samples."""
-        features, labels = under(task, CONDITION_FEATURES), under(task, CONDITION_LABELS)
-        context, batch, samples = self._show(features, labels, task.get(CONDITION_MASK), mode)
-        return self._learner._run_task(context, batch, samples, self.side(task, mode))
-
     def adapt(self, features: Tensors, labels: Tensors, with_novelty: bool) -> TaskState:
-        context, (shown, answers), samples = self._show(features, labels, None, "infer")
-        context.chunk_size = chunks.size_for(self.base.model.get_feature_specification("infer"))
+        learner, context = self._learner, self._context("infer")
+        context.chunk_size = choose_chunk_size(self.base.model.get_feature_specification("infer"))
         with randomness.seed_scope(0):  # The same demonstrations give the same policy.
-            state = self._learner._adapt_task(context, shown, answers)
+            samples = self._take_demonstrations(context, features, labels, None)
+            state = dict(learner.adapt(context, samples.features, samples.labels))
+            if not learner.adapts_weights:
+                state |= add_prefix(context.statistics, STATISTICS)
+                state[_HAS_DEMONSTRATIONS] = tf.cast(samples.has_any, tf.float32)
             context.statistics = under(state, STATISTICS)
-            embeddings = self._learner.embed(context, shown) if with_novelty else None
+            embeddings = learner.embed(context, samples.features) if with_novelty else None
         if embeddings is not None:
-            state |= novelty.fit(embeddings, samples.any)
-        if self._learner.max_samples is not None:
-            used = tf.minimum(count_of(features), self._learner.max_samples)
+            state |= distances.fit_novelty(embeddings, samples.has_any)
+        if learner.max_samples is not None:
+            used = tf.minimum(count_of(features), learner.max_samples)
             state[f"{REPORT_PREFIX}samples_used"] = used
         return state
 
     def act(self, state: TaskState, features: Batch) -> Outputs:
-        context, (features, _) = self._context("infer"), self.base.check(features, None, "infer")
+        learner, context = self._learner, self._context("infer")
+        features, _ = self.base.check(features, None, "infer")
         context.statistics = under(state, STATISTICS)
-        outputs = self._learner._act_task(context, state, features)
+        outputs = learner.act(context, state, features)
+        if not learner.adapts_weights:
+            own = context.apply(features).outputs
+            outputs = self._overlay(outputs, own, state[_HAS_DEMONSTRATIONS] > 0)
         outputs = self.base.export_outputs(features, outputs)
-        if novelty.is_fitted(state) and NOVELTY not in outputs:
-            outputs[NOVELTY] = novelty.score(state, self._learner.embed(context, features))
+        if distances.has_novelty(state) and NOVELTY not in outputs:
+            outputs[NOVELTY] = distances.score_novelty(state, learner.embed(context, features))
         return outputs
 
-    def _show(
-        self, features: Tensors, labels: Tensors, mask: tf.Tensor | None, mode: str
-    ) -> tuple[TaskContext, tuple[Batch, Batch], Samples]:
-        """The demonstrations as a learner gets them: real, few enough, and checked."""
-        samples, limit = Samples(features, mask), self._learner.max_samples
-        shown = thinned(samples.take(labels), limit) if self._learner.uses_labels else None
-        context = self._context(mode)
-        context.is_shown = samples.any
-        return (
-            context,
-            self.base.check(thinned(samples.take(features), limit), shown, mode),
-            samples,
+    def run_task(self, task: Tensors, mode: str) -> Outputs:
+        """Adapts on a task's demonstrations, and returns flat predictions for its queries."""
+        context, queries = self._context(mode), self.take_queries(task, mode)
+        features, labels = under(task, CONDITION_FEATURES), under(task, CONDITION_LABELS)
+        samples = self._take_demonstrations(context, features, labels, task.get(CONDITION_MASK))
+        result = self._learner.run_task(context, samples, queries)
+        if not self._learner.adapts_weights:
+            result.adapted = self._overlay(result.adapted, result.unadapted, samples.has_any)
+
+        found = dict(result.predictions)
+        for key, outputs in {
+            ADAPTED_OUTPUT: result.adapted,
+            UNADAPTED_OUTPUT: result.unadapted,
+        }.items():
+            if mode == "infer":
+                exported = self.base.export_outputs(queries.features, outputs)
+                outputs = flatten(outputs) | flatten(exported)
+            found |= add_prefix(queries.pad(outputs), key)
+        if mode == "infer":
+            return found
+        if result.loss_weight != 1:
+            found[LOSS_WEIGHT] = tf.constant(result.loss_weight, self.structure.dtype)
+        if result.extra_losses:
+            found[EXTRA_LOSS] = add_losses(result.extra_losses[0], result.extra_losses[1:])
+        found |= add_prefix(result.statistics, _TRAINING_STATISTICS)
+        return found | add_prefix(result.summaries, SUMMARIES) | add_prefix(result.metrics, METRICS)
+
+    def take_queries(self, task: Tensors, mode: str) -> Samples:
+        features, labels = under(task, INFERENCE_FEATURES), under(task, LABELS)
+        given = None if mode == "infer" and not labels else labels
+        return Samples(self.structure, mode, features, given, task.get(INFERENCE_MASK))
+
+    def _take_demonstrations(
+        self, context: TaskContext, features: Tensors, labels: Tensors, mask: tf.Tensor | None
+    ) -> Samples:
+        learner = self._learner
+        given = labels if learner.uses_labels else None
+        samples = Samples(
+            self.structure,
+            context.mode,
+            features,
+            given,
+            mask,
+            may_be_empty=True,
+            limit=learner.max_samples,
         )
+        context.has_demonstrations = samples.has_any
+        if not learner.adapts_weights:
+            context.normalize_like(samples.features)
+        return samples
+
+    def _overlay(self, answers: Outputs, own: Outputs, has_demonstrations: Any) -> Outputs:
+        """The base model's own outputs, with the learner's in their place if it has learned."""
+        answers, own = flatten(answers), flatten(own)
+        for key in answers.keys() & own.keys():
+            answers[key] = choose(has_demonstrations, answers[key], own[key])
+        return self.structure.nest(own | answers)
 
     def _context(self, mode: str) -> TaskContext:
         values = {p: tf.convert_to_tensor(compat.tf_variable(v)) for p, v in self.learned.items()}
-        head = self._learner._head(self.survey)
-        return TaskContext(self.base, self.survey, self._targets, head, values, mode)
+        head = self._learner.embedding_layer(self.structure)
+        return TaskContext(self.structure, head, values, mode)
+
+    # A batch of tasks.
+
+    def compute_gradients(self, tasks: Tensors, vectorize: bool, chunk: int | None) -> Gradients:
+        """Returns the mean of the tasks' meta-gradients.
+
+        In a loop, each is taken inside its task's function: differentiating through the loop is far
+        slower, and keeps every task's activations alive at once. Vectorised tasks are
+        differentiated together where they can be, so a shared weight's gradient is one product.
+        """
+        variables = self.model.named_trainable_variables
+        sources = [compat.tf_variable(variable) for variable in variables.values()]
+
+        def run(task: Tensors) -> dict[str, tf.Tensor]:
+            batch = TensorSpecStruct((key, tf.expand_dims(x, 0)) for key, x in task.items())
+            forward = self.apply(batch, under(batch, LABELS), "train")
+            statistics = {k: x[0] for k, x in under(forward.outputs, _TRAINING_STATISTICS).items()}
+            return {"loss": forward.loss, **add_prefix(_shift_variances(statistics, +1), "moments")}
+
+        def differentiate(function: TaskFunction, tensors: Tensors) -> dict[str, tf.Tensor]:
+            with tf.GradientTape() as tape:
+                results = function(tensors)
+            self.warn_of_strays(tape)
+            gradients = zip(variables, dense_gradients(tape, results["loss"], sources), strict=True)
+            return results | add_prefix(dict(gradients), "gradients")
+
+        means = None
+        if vectorize and chunk is None and not has_masks(tasks):
+            means = differentiate_together(differentiate, run, tasks)
+        if means is None:
+            means = mean_over_tasks(functools.partial(differentiate, run), tasks, vectorize, chunk)
+        result = [means[f"gradients/{path}"] for path in variables]
+        with tf.GradientTape() as tape:
+            penalties = self.penalties()
+            loss = add_losses(means["loss"], penalties)
+        if penalties:
+            extra = tape.gradient(loss, sources)
+            result = [
+                g if more is None else g + more for g, more in zip(result, extra, strict=True)
+            ]
+        pooled = _shift_variances(under(means, "moments"), -1)
+        return Gradients(loss, result, self.moving_average_updates(pooled))
+
+
+def _shift_variances(statistics: Tensors, sign: int) -> dict[str, tf.Tensor]:
+    """Variances to second moments, or back. Averaging those counts the spread between tasks too."""
+    shifted = dict(statistics)
+    for key, value in statistics.items():
+        if key.endswith("variance"):
+            mean = statistics[key.removesuffix("variance") + "mean"]
+            shifted[key] = tf.maximum(value + sign * tf.square(mean), 0)
+    return shifted
 
 
 def flat_tensors(structure: Any) -> TensorSpecStruct:

@@ -8,12 +8,19 @@ import gin
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning import outer_step, task_pass
 from tensor2robot.meta_learning.learner import Learner
-from tensor2robot.meta_learning.pure_task_model import PureTaskModel, flat_tensors
-from tensor2robot.meta_learning.survey import Scope, Survey
-from tensor2robot.meta_learning.task_map import Tensors, map_tasks
-from tensor2robot.meta_learning.task_pass import InferenceSide, prefixed
+from tensor2robot.meta_learning.pure_task_model import (
+    EXTRA_LOSS,
+    LABELS,
+    LOSS_WEIGHT,
+    METRICS,
+    SUMMARIES,
+    PureTaskModel,
+    flat_tensors,
+)
+from tensor2robot.meta_learning.samples import Samples, add_prefix
+from tensor2robot.meta_learning.structure import OUTER_LOSS, Scope
+from tensor2robot.meta_learning.task_map import Tensors, convolve_by_products, has_masks, map_tasks
 from tensor2robot.meta_learning.tasks import (
     MAMLPreprocessorV2,
     create_maml_feature_spec,
@@ -25,19 +32,23 @@ from tensor2robot.models import (
     AdaptiveT2RModel,
     Batch,
     Gradients,
+    Mean,
     Outputs,
     TaskState,
     TPUT2RModelWrapper,
     compilation,
 )
 from tensor2robot.models.forward import Forward
-from tensor2robot.models.results import scalars_of
+from tensor2robot.models.results import as_mean, scalars_of
 from tensor2robot.models.types import Params
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
-from tensor2robot.specs.keys import ADAPTED_OUTPUT, CONDITION_MASK, INFERENCE_MASK
+from tensor2robot.specs.keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
+
+# Ops that `tf.vectorized_map` runs one task at a time, or not at all.
+_SERIAL_OPS = ("While", "PyFunc", "Where", "Unique", "String", "CudnnRNN")
 
 
 @gin.configurable
@@ -47,24 +58,29 @@ class TaskModel(AdaptiveT2RModel):
     A batch holds N tasks, each with C condition samples to adapt on and I inference samples to be
     judged on. The outer loss is the mean over tasks of the base model's loss on the latter.
 
+    >>> from tensor2robot import GeneralRegressionModel
+    >>> from tensor2robot.meta_learning import NearestNeighborLearner
+    >>> base = GeneralRegressionModel({"x": {"shape": [1]}}, {"y": {"shape": [1]}}, [])
+    >>> model = TaskModel(base, NearestNeighborLearner())
+    >>> x, y = tf.constant([[0.0], [1.0]]), tf.constant([[5.0], [7.0]])
+    >>> state = model.adapt_fn({"x": x}, {"y": y})
+    >>> float(model.act_fn(state, {"x": tf.constant([[0.9]])})["y"][0, 0])
+    7.0
+
     Args:
       base_model: Any model. It also supplies the preprocessing, warm start and episode window, but
         not the optimizer.
       learner: How to adapt, such as `KernelLearner()`.
       preprocessor_cls: A `MAMLPreprocessorV2` class; called with `base_preprocessor=`.
       var_scope: A path prefix, or a list of them. The outer step trains only variables under it.
-      use_parallel_for: Whether to vectorise over tasks rather than loop. None: in training, if the
-        network is dense, the shapes are fixed and the learner prefers XLA.
+      use_parallel_for: Whether to vectorise over tasks rather than loop. None: in training, on an
+        accelerator, and on a CPU for dense networks with fixed shapes.
       tasks_per_chunk: Bounds memory: training works on at most this many tasks at a time.
       predicted_labels: For each output of the base model that predicts a label, that label. None:
         outputs named like a label, and `inference_output` for the label of its shape.
       with_novelty: Whether an adapted policy also returns `novelty`, if the learner has an
         embedding.
       **kwargs: For `AbstractT2RModel`.
-
-    Raises:
-      ConfigError: If an argument is not of its kind. A learner that cannot work with the base model
-        is refused when the model is built.
     """
 
     adjustable_settings: tuple[str, ...] = (
@@ -113,7 +129,7 @@ class TaskModel(AdaptiveT2RModel):
     def _select_inference_output(self, predictions: TensorSpecStruct) -> TensorSpecStruct:
         """Adds `inference_output`: by default the base model's, or else its first output."""
         outputs = predictions[ADAPTED_OUTPUT]
-        predictions.inference_output = outputs[main_output(self.pure.survey, outputs)]
+        predictions.inference_output = outputs[self.pure.structure.main_output(outputs)]
         return predictions
 
     # Specs and variables.
@@ -200,76 +216,104 @@ class TaskModel(AdaptiveT2RModel):
         config: Any = None,
         params: Params = None,
     ) -> tuple[tf.Tensor, Outputs]:
-        def losses(side: InferenceSide, scored: Forward) -> Outputs:
-            return {"loss": scored.loss, **prefixed(scalars_of(scored.train_outputs), "outputs")}
+        def losses(queries: Samples, scored: Forward) -> Outputs:
+            return {"loss": scored.loss, **add_prefix(scalars_of(scored.train_outputs), "outputs")}
 
         results = self._score(losses, features, labels, inference_outputs, mode)
         means = {key: tf.reduce_mean(value) for key, value in results.items()}
         loss = means["loss"]
-        if task_pass.LOSS_WEIGHT in inference_outputs:
-            loss *= tf.cast(inference_outputs[task_pass.LOSS_WEIGHT][0], loss.dtype)
-        if task_pass.EXTRA_LOSS in inference_outputs:
-            loss += tf.cast(tf.reduce_mean(inference_outputs[task_pass.EXTRA_LOSS]), loss.dtype)
+        if LOSS_WEIGHT in inference_outputs:
+            loss *= tf.cast(inference_outputs[LOSS_WEIGHT][0], loss.dtype)
+        if EXTRA_LOSS in inference_outputs:
+            loss += tf.cast(tf.reduce_mean(inference_outputs[EXTRA_LOSS]), loss.dtype)
         return loss, under(means, "outputs")
 
     def model_eval_fn(
         self, features: Batch, labels: Batch, inference_outputs: Outputs, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        def metrics(side: InferenceSide, scored: Forward) -> Outputs:
-            return outer_step.task_metrics(self.base_model, side.batch, scored)
+        def metrics(queries: Samples, scored: Forward) -> Outputs:
+            found = self.base_model.model_eval_fn(
+                *_arguments(queries, scored, "eval"), {**OUTER_LOSS}
+            )
+            values = {"loss": scored.loss, **(found or {})}  # A map must have some result.
+            return {name: tf.stack(as_mean(value, 1)) for name, value in values.items()}
 
         results = self._score(metrics, features, labels, inference_outputs, "eval")
-        found: dict[str, Any] = outer_step.sum_metrics(results)
-        if task_pass.DIVERGED in inference_outputs:
-            found["diverged"] = inference_outputs[task_pass.DIVERGED]
-        return found
+        del results["loss"]  # It has its own path.
+        means = {name: Mean(*tf.unstack(tf.reduce_sum(x, 0))) for name, x in results.items()}
+        return {**means, **under(inference_outputs, METRICS)}
 
     def _score(
         self, report: Any, features: Batch, labels: Batch, inference_outputs: Outputs, mode: str
     ) -> Outputs:
-        """Stacks `report(side, scored)` for the base model's loss on each task's predictions."""
+        """Stacks `report(queries, scored)` for the base model's loss on each task's predictions."""
         pure = self.pure
 
         def score(task: Tensors) -> Outputs:
-            side = pure.side(task, mode)
-            return report(side, side.score(side.unpadded(under(task, "outputs"))))
+            queries = pure.take_queries(task, mode)
+            return report(queries, queries.score(queries.unpad(under(task, "outputs"))))
 
         outputs = under(inference_outputs, ADAPTED_OUTPUT)
-        return self._map(score, self._tasks(features, labels, mode) | prefixed(outputs, "outputs"))
+        return self._map(
+            score, self._tasks(features, labels, mode) | add_prefix(outputs, "outputs")
+        )
 
     def compute_gradients(self, features: Batch, labels: Batch) -> Gradients:
-        vectorize = self._vectorizes(_has_fixed_samples(features) and not tf.executing_eagerly())
+        vectorize = self._vectorizes(features, is_traced=not tf.executing_eagerly())
         _log.debug("Tasks are %s.", "vectorised" if vectorize else "looped over")
         tasks = self._tasks(features, labels, "train")
-        return outer_step.gradients(self.pure, tasks, vectorize, self._tasks_per_chunk)
+        layers = self.pure.layers.values() if vectorize and compilation.has_accelerator() else ()
+        with convolve_by_products(layers):
+            return self.pure.compute_gradients(tasks, vectorize, self._tasks_per_chunk)
 
     def compute_summaries(self, features: Batch, labels: Batch) -> dict[str, tf.Tensor]:
         forward = self.pure.apply(features, labels, "train", {"use_summaries": True})
         self.add_summaries(
             features, labels, forward.outputs, forward.loss, forward.train_outputs, "train"
         )
-        tasks = self._tasks(features, labels, "train")
-        return outer_step.summaries(self.pure, tasks, forward)
+        # The base model's own summaries are of the first task.
+        tasks, adapted = (
+            self._tasks(features, labels, "train"),
+            under(forward.outputs, ADAPTED_OUTPUT),
+        )
+        queries = self.pure.take_queries({key: x[0] for key, x in tasks.items()}, "train")
+        scored = queries.score(queries.unpad({key: x[0] for key, x in adapted.items()}))
+        params = {**OUTER_LOSS, "use_summaries": True}
+        self.base_model.add_summaries(*_arguments(queries, scored, "train"), params)
+
+        unadapted = under(forward.outputs, UNADAPTED_OUTPUT)
+        return {
+            **(forward.train_outputs or {}),
+            **{name: tf.reduce_mean(x) for name, x in under(forward.outputs, SUMMARIES).items()},
+            **{path: tf.convert_to_tensor(v) for path, v in self.pure.learned.items()},
+            **{f"delta/{k}": adapted[k] - x for k, x in unadapted.items() if x.dtype.is_floating},
+        }
 
     def prefers_xla(self, features: Batch) -> tuple[bool, str]:
         if not _has_fixed_samples(features):
-            return False, "tasks differ in size, so they are looped over"
-        use_xla, reason = self.base_model.prefers_xla(features)
-        if use_xla and not self._learner_suits_xla():
+            use_xla, reason = False, "tasks differ in size"
+        else:
+            use_xla, reason = self.base_model.prefers_xla(features)
+        if use_xla and not (self.learner.prefers_xla or compilation.has_accelerator()):
             use_xla, reason = False, f"{type(self.learner).__name__} is faster without it"
-        return (
-            use_xla,
-            f"{reason}; tasks are {'vectorised' if self._vectorizes() else 'looped over'}",
-        )
+        how = "vectorised" if self._vectorizes(features) else "looped over"
+        return use_xla, f"{reason}; tasks are {how}"
 
-    def _learner_suits_xla(self) -> bool:
-        return self.learner.prefers_xla or compilation.has_accelerator()
-
-    def _vectorizes(self, is_possible: bool = True) -> bool:
-        """Without XLA to fuse its ops, a loop is faster: one task's tensors stay in the cache."""
+    def _vectorizes(self, features: Batch, is_traced: bool = True) -> bool:
         if self._use_parallel_for is not None:
             return self._use_parallel_for
-        return is_possible and self._learner_suits_xla() and self.pure.op_that_avoids_xla() is None
+        if not is_traced:
+            return False
+        base = self.pure.base
+        if compilation.has_accelerator():
+            serial_op = compilation.first_op(
+                lambda: base.apply(*base.example("train"), "train").loss,
+                lambda op: any(name in op for name in _SERIAL_OPS),
+            )
+            return serial_op is None
+        # Without XLA to fuse its ops, a loop is faster: one task's tensors stay in the cache.
+        suits_xla = _has_fixed_samples(features) and self.learner.prefers_xla
+        return suits_xla and base.op_that_avoids_xla() is None
 
     def _map(self, function: Callable[[Tensors], Outputs], tasks: Tensors) -> Outputs:
         return map_tasks(
@@ -279,7 +323,7 @@ class TaskModel(AdaptiveT2RModel):
     def _tasks(self, features: Batch, labels: Batch, mode: str) -> dict[str, tf.Tensor]:
         """A checked batch as one flat dict."""
         features, labels = self.pure.check(features, labels, mode)
-        return dict(features) | prefixed(labels, task_pass.LABELS)
+        return dict(features) | add_prefix(labels, LABELS)
 
 
 def check_instance(where: str, value: Any, kind: type) -> None:
@@ -290,13 +334,12 @@ def check_instance(where: str, value: Any, kind: type) -> None:
         )
 
 
-def main_output(survey: Survey, outputs: Mapping[str, Any]) -> str:
-    """Among a pass's flat outputs, `inference_output`, or else the model's first."""
-    paths = [path for output in survey.output_paths.values() for path in tf.nest.flatten(output)]
-    return next(key for key in ("inference_output", *paths, *outputs) if key in outputs)
-
-
 def _has_fixed_samples(features: Batch) -> bool:
     flat = flatten_spec_structure(features)
-    is_masked = CONDITION_MASK in flat or INFERENCE_MASK in flat
-    return not is_masked and compilation.has_static_numeric_shapes(flat)
+    return not has_masks(flat) and compilation.has_static_numeric_shapes(flat)
+
+
+def _arguments(queries: Samples, scored: Forward, mode: str) -> tuple[Any, ...]:
+    """What a model's `model_eval_fn` and `add_summaries` take before `params`."""
+    results = scored.outputs, scored.loss, scored.train_outputs
+    return queries.features, queries.labels, *results, mode, None

@@ -15,11 +15,7 @@ _Layer = TypeVar("_Layer")
 def configurable_layer(cls: type[_Layer]) -> type[_Layer]:
     """`gin.configurable` for a Keras layer, whose signature Keras 3 must still be able to read.
 
-    Args:
-      cls: The layer's class.
-
-    Returns:
-      The class. Its instances remember their arguments, so that a model can make more like them.
+    Its instances remember their arguments, so that a model can make more like them.
     """
     create: Any = cls.__init__
 

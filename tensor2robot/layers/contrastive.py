@@ -21,17 +21,11 @@ def compute_embedding_contrastive_loss(
 
     Args:
       inf_embedding: [tasks, episodes, size], of unit length. A task's episodes are averaged.
-      con_embedding: Likewise.
+      con_embedding: Of the condition episodes, in the same form.
       positives: [tasks] labels; tasks with the same one count as the same. None: all differ.
       contrastive_loss_mode: For pairs at distance d, where y says that they match: "contrastive" is
         the mean of y d² + (1 − y) max(0, 1 − d)²; "cross_entropy" is the mean log loss of the logit
         2 · dot; "triplet" is `triplet_semihard_loss` with a margin of 1.
-
-    Returns:
-      A scalar.
-
-    Raises:
-      ConfigError: If the mode is unknown.
     """
     mode = check_choice("contrastive_loss_mode", contrastive_loss_mode, _MODES)
     first, second = tf.reduce_mean(inf_embedding, 1), tf.reduce_mean(con_embedding, 1)
@@ -48,18 +42,10 @@ def compute_embedding_contrastive_loss(
 
 
 def triplet_semihard_loss(labels: Any, embeddings: tf.Tensor, margin: float = 1.0) -> tf.Tensor:
-    """The mean over matching pairs (a, p) of max(0, margin + ‖a − p‖² − ‖a − n‖²).
+    """The mean over matching pairs (a, p) of max(0, margin + ‖a − p‖² − ‖a − n‖²), or 0 if none.
 
-    n is the nearest other-labelled row that is further from a than p is, or else the furthest
-    (Schroff et al., 2015).
-
-    Args:
-      labels: [B]. Rows with the same one match.
-      embeddings: [B, size].
-      margin: By how much n should be further than p.
-
-    Returns:
-      A scalar, which is 0 if no two rows match.
+    Rows of the [B, size] `embeddings` match if their `labels` do. n is the nearest other-labelled
+    row that is further from a than p is, or else the furthest (Schroff et al., 2015).
     """
     squares, matches = _squared_distances(embeddings, embeddings), _matches(labels)
     far = tf.stop_gradient(tf.reduce_max(squares)) + 1

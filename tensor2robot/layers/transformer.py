@@ -48,10 +48,6 @@ class TransformerTrunk(keras.layers.Layer):
       dropout_rate: On each block's two residual branches.
       input_dropout: By input, the share of training samples in which it is hidden, so that the
         policy learns to do without it: `{'wrist_camera': 0.2}`.
-      **kwargs: For the Keras layer.
-
-    Raises:
-      ConfigError: If a size or a rate is out of range.
     """
 
     adjustable_settings = ("input_dropout",)
@@ -70,7 +66,8 @@ class TransformerTrunk(keras.layers.Layer):
             raise ConfigError(
                 f"TransformerTrunk.num_heads: expected a divisor of {width}, found {num_heads}"
             )
-        if not isinstance(rates := input_dropout or {}, Mapping):
+        rates = input_dropout or {}
+        if not isinstance(rates, Mapping):
             raise ConfigError(
                 f"TransformerTrunk.input_dropout: expected the likes of {{'wrist_camera': 0.2}}, "
                 f"found {rates!r}"
@@ -103,18 +100,16 @@ class TransformerTrunk(keras.layers.Layer):
         present: Mapping[str, tf.Tensor] | None = None,
         training: bool | None = None,
     ) -> tf.Tensor:
-        """Sums up a batch.
+        """Sums up a batch, as [B, width].
 
         Args:
           tokens: By input, [B, N, size]. Each input has its own N and size.
           present: For some inputs, [B, N]: zero where a token is padding or its camera is missing.
             The values of such a token have no effect.
           training: Whether to apply dropout.
-
-        Returns:
-          [B, width].
         """
-        rates, rows, shown = dict(self._input_dropout if training else ()), [], []
+        rates = dict(self._input_dropout) if training else {}
+        rows, masks = [], []
         for key in sorted(self.inputs):
             x = tokens[key]
             is_there = tf.cast((present or {}).get(key, tf.ones_like(x[..., 0])), x.dtype)
@@ -124,10 +119,10 @@ class TransformerTrunk(keras.layers.Layer):
             is_there = tf.not_equal(is_there, 0)
             # A NaN would survive an attention weight of zero.
             rows.append(self.inputs[key](tf.where(is_there[..., None], x, tf.zeros_like(x))))
-            shown.append(tf.cast(is_there, rows[-1].dtype))
-        one = tf.ones_like(shown[0][:, :1])
+            masks.append(tf.cast(is_there, rows[-1].dtype))
+        one = tf.ones_like(masks[0][:, :1])
         x = tf.concat([one[..., None] * self.readout, *rows], 1)
-        everything = tf.concat([one, *shown], 1)
+        everything = tf.concat([one, *masks], 1)
         for block in self.blocks:
             x = block(x, everything, training=training)
         return self.norm(x[:, 0])

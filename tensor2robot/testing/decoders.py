@@ -29,11 +29,6 @@ def check_decoder(
       create_decoder: Called with `output_size=`. A class with no other required argument will do.
       engine: "default" or "estimator".
       litert: Whether that model must also convert to LiteRT.
-
-    Raises:
-      AssertionError: If the decoder breaks the contract. Errors of later stages are raised as they
-        are.
-      ConfigError: If `create_decoder` is a decoder, and does not make one.
     """
     if isinstance(create_decoder, ActionDecoder):
         raise ConfigError(

@@ -34,9 +34,6 @@ def check_learner(
       create_learner: Returns a new `Learner` or `InnerLoop` each time. Its class will often do.
       engine: "default" or "estimator".
       formats: Those that it must adapt in, and save a task in, with the model's own answers.
-
-    Raises:
-      AssertionError: If the learner breaks one of these rules. Other errors are raised as they are.
     """
 
     def create_model() -> TaskModel:
@@ -61,38 +58,42 @@ def _samples(count: int, seed: int) -> tuple[Arrays, Arrays]:
     return {"x": x}, {"y": y}
 
 
-def _answer(model: TaskModel, shown: tuple[Arrays, Arrays], asked: Arrays) -> Arrays:
-    outputs = model.act_fn(model.adapt_fn(*shown), asked)
+def _answer(model: TaskModel, demos: tuple[Arrays, Arrays], asked: Arrays) -> Arrays:
+    outputs = model.act_fn(model.adapt_fn(*demos), asked)
     return {key: np.asarray(value) for key, value in outputs.items()}
 
 
-def _same(expected: Mapping[str, Any], found: Mapping[str, Any], rule: str) -> None:
+def _assert_same(expected: Mapping[str, Any], found: Mapping[str, Any], rule: str) -> None:
     for key, value in expected.items():
         np.testing.assert_allclose(found[key], value, _TOLERANCE, _TOLERANCE, err_msg=rule)
 
 
 def _check_tasks(model: TaskModel) -> None:
-    shown, (asked, _) = _samples(6, 0), _samples(4, 1)
-    answer = _answer(model, shown, asked)
+    demos, (asked, _) = _samples(6, 0), _samples(4, 1)
+    answer = _answer(model, demos, asked)
     if np.array_equal(answer["y"], _answer(model, _samples(6, 2), asked)["y"]):
         raise AssertionError("Other demonstrations give the very same answer")
-    alone = _answer(model, shown, {"x": asked["x"][:1]})
-    _same({k: v[:1] for k, v in answer.items()}, alone, "An answer depends on the other queries")
+    alone = _answer(model, demos, {"x": asked["x"][:1]})
+    _assert_same(
+        {k: v[:1] for k, v in answer.items()}, alone, "An answer depends on the other queries"
+    )
 
-    def padded(rows: np.ndarray) -> np.ndarray:
+    def pad(rows: np.ndarray) -> np.ndarray:
         return np.concatenate([rows, np.nan * rows[:2]])[None]
 
     task = {
-        f"{keys.CONDITION_FEATURES}/x": padded(shown[0]["x"]),
-        f"{keys.CONDITION_LABELS}/y": padded(shown[1]["y"]),
+        f"{keys.CONDITION_FEATURES}/x": pad(demos[0]["x"]),
+        f"{keys.CONDITION_LABELS}/y": pad(demos[1]["y"]),
         keys.CONDITION_MASK: np.arange(8)[None] < 6,
         f"{keys.INFERENCE_FEATURES}/x": asked["x"][None],
     }
     whole = model.predict_fn(task)[f"{keys.ADAPTED_OUTPUT}/y"][0]
-    _same({"y": whole}, answer, "A padded task gives another answer than adapting and acting")
+    _assert_same(
+        {"y": whole}, answer, "A padded task gives another answer than adapting and acting"
+    )
 
     for rows in ([], [0], [0] * 5):
-        few = {"x": shown[0]["x"][rows]}, {"y": shown[1]["y"][rows]}
+        few = {"x": demos[0]["x"][rows]}, {"y": demos[1]["y"][rows]}
         if not all(np.isfinite(value).all() for value in _answer(model, few, asked).values()):
             raise AssertionError(
                 f"{len(rows)} copies of a sample give an answer that is not finite"
@@ -100,19 +101,21 @@ def _check_tasks(model: TaskModel) -> None:
 
 
 def _check_export(model: TaskModel, path: str, task_path: Path) -> None:
-    shown, (asked, _) = _samples(9, 3), _samples(4, 4)
-    expected = _answer(model, shown, asked)
-    sides = shown if model.adapts_with_labels else shown[:1]
+    demos, (asked, _) = _samples(9, 3), _samples(4, 4)
+    expected = _answer(model, demos, asked)
+    sides = demos if model.adapts_with_labels else demos[:1]
     first, rest = (
         [{key: value[rows] for key, value in side.items()} for side in sides]
         for rows in (slice(4), slice(4, None))
     )
     with load_predictor(path) as predictor:
         task = predictor.adapt(*first).add(*rest)
-    _same(
+    _assert_same(
         expected,
         task.predict(asked),
         f"Teaching {path} in two parts gives another answer than the model",
     )
     with load_predictor(task.save(task_path)) as saved:
-        _same(expected, saved.predict(asked), f"The task saved from {path} gives another answer")
+        _assert_same(
+            expected, saved.predict(asked), f"The task saved from {path} gives another answer"
+        )

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tensor2robot import layers
 from tensor2robot.errors import SpecError
+from tensor2robot.layers.sequences import causal_softmax
 
 pytestmark = pytest.mark.both_engines
 RANDOM = np.random.default_rng(0)
@@ -37,7 +38,7 @@ def test_a_step_depends_on_all_before_it_and_none_after(create):
 def test_the_masked_softmax_is_over_the_past():
     logits = RANDOM.normal(size=(4, 4)).astype(np.float32)
     weights = np.tril(np.exp(logits))
-    found = layers.CausallyMaskedSoftmax(tf.constant(logits))
+    found = causal_softmax(tf.constant(logits))
     np.testing.assert_allclose(found, weights / weights.sum(1, keepdims=True), atol=1e-6)
 
 

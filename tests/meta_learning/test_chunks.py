@@ -1,7 +1,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.meta_learning import chunks
+from tensor2robot.meta_learning import samples
 
 
 def test_a_chunk_keeps_the_shape_of_its_samples():
@@ -11,6 +11,6 @@ def test_a_chunk_keeps_the_shape_of_its_samples():
 
     @tf.function(input_signature=[tf.TensorSpec([None, 2])], autograph=False)
     def averaged(x):
-        return chunks.averaged(mean, {"x": x}, 3)["mean"]
+        return samples.mean_over_chunks(mean, {"x": x}, 3)["mean"]
 
     np.testing.assert_allclose(averaged(np.arange(14, dtype="f4").reshape(7, 2)), [6, 7], 1e-6)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tensor2robot as t2r
 from tensor2robot import meta_learning as meta
 from tensor2robot.errors import ConfigError
 from tests.meta_learning.helpers import (
@@ -59,6 +60,74 @@ def test_anil_equals_maml_on_the_head_and_runs_the_body_once():
     assert sizes.count(4) == 1
 
 
+def test_layers_that_adapting_cannot_change_run_once(float64):
+    class Counted(keras.layers.Dense):
+        def call(self, x):
+            calls.append((self.name, x.shape[0]))
+            return super().call(x)
+
+    class Network(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            names = ("constant", "tied", "dropped", "middle", "after")
+            self.parts = {name: Counted(3, "tanh", name=name) for name in names}
+            self.dropout = keras.layers.Dropout(0.3)
+
+        def build(self, shape):
+            self.parts["middle"].build(shape)
+
+        def call(self, x, training=None):
+            parts, x = self.parts, self.parts["constant"](x)
+            tied = parts["tied"](x @ parts["middle"].kernel)  # Before that layer's own call.
+            dropped = parts["dropped"](self.dropout(x, training=training))
+            return parts["after"](parts["middle"](tied + dropped))
+
+    calls, loop = [], meta.MAMLInnerLoopGradientDescent(0.1, var_scope="parts/middle")
+    model = maml(Network, 0, loop, {"dtype": tf.float64, "action_size": 3}, num_inner_loop_steps=2)
+    data = random_batch(model, tasks=2)
+    found = gradients(model, *data).gradients
+    assert [calls.count((name, 4)) for name in ("constant", "tied", "dropped")] == [2, 6, 6]
+    assert_matches_finite_differences(model, *data, found)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"), [("meta_sgd", {"jit": True}), ("anil", {"traced": True}), ("maml++", {})]
+)
+def test_many_steps_are_one_loop_with_the_unrolled_results(name, how, monkeypatch):
+    def results():
+        settings = {"num_inner_loop_steps": 4, "unroll_inner_steps": False}
+        model = maml(normalized_mlp, loop=LOOPS[name](), **settings)
+        data = random_batch(model, tasks=2)
+        demonstrations = [
+            {key: value[0] for key, value in data[0].condition[side].items()}
+            for side in ("features", "labels")
+        ]
+        found = gradients(model, *data, **how).gradients
+        adapt = tf.function(lambda: model.adapt_fn(*demonstrations), autograph=False)
+        predict = tf.function(lambda: dict(model.predict_fn(data[0])), autograph=False)
+        return {**found, **adapt(), **predict()}, adapt.get_concrete_function().graph
+
+    expected, unrolled = results()
+    monkeypatch.setattr("tensor2robot.meta_learning.maml_model._MOST_UNROLLED", 1)
+    found, looped = results()
+    assert_all_close(found, expected, atol=1e-4)
+    assert len(looped.get_operations()) < len(unrolled.get_operations())
+
+
+@pytest.mark.both_engines
+def test_a_loop_of_many_steps_adapts_in_litert(tmp_path):
+    model = maml(mlp, loop=LOOPS["anil"](), num_test_inner_loop_steps=50, use_parallel_for=True)
+    features, _ = random_batch(model, tasks=2)
+    x, y, queries = (value[0] for value in features.values())
+    predictor = t2r.load_predictor(t2r.export_model(model, None, tmp_path / "anil.tflite"))
+    task = predictor.adapt({"state": x}, {"action": y})
+    assert task.report["best_step"] == 50
+    expected = model.predict_fn(features)["inference_output"][0]
+    np.testing.assert_allclose(
+        task.predict({"state": queries})["inference_output"], expected, atol=1e-4
+    )
+
+
 def test_meta_sgd_has_a_rate_for_each_weight():
     variables = maml(mlp, loop=LOOPS["meta_sgd"]()).named_trainable_variables
     assert tuple(variables["inner_learning_rates/dense_kernel_inner_lr"].shape) == (3, 8)
@@ -102,6 +171,16 @@ def test_ridge_equals_the_closed_form(samples):
     np.testing.assert_allclose(
         model.predict_fn(features)["inference_output"][0], expected, atol=1e-5
     )
+
+
+def test_ridge_adapts_in_litert_as_in_tensorflow(tmp_path):
+    model = maml(normalized_mlp, loop=meta.RidgeInnerLoop(0.3, 1.5), num_inner_loop_steps=2)
+    features, _ = random_batch(model, tasks=1, conditions=30)
+    x, y, queries = (value[0] for value in features.values())
+    predictor = t2r.load_predictor(t2r.export_model(model, None, tmp_path / "ridge.tflite"))
+    found = predictor.adapt({"state": x}, {"action": y}).predict({"state": queries})
+    expected = model.predict_fn(features)["inference_output"][0]
+    np.testing.assert_allclose(found["inference_output"], expected, atol=1e-4)
 
 
 def test_settings_that_cannot_work_are_refused():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tensor2robot.meta_learning import novelty
+from tensor2robot.meta_learning import distances
 
 STARTS = np.array([[0.9, 0.3], [-0.4, 0.8], [-0.7, -0.5], [0.2, -0.6], [0.5, 0.9]])
 ORDINARY = np.random.default_rng(0).uniform(-1, 1, (200, 2))
@@ -19,8 +19,8 @@ def reach(start, steps=10):
 
 
 def score(episodes, states):
-    state = novelty.fit(tf.constant(np.concatenate(episodes), tf.float32), True)
-    return novelty.score(state, tf.constant(states, tf.float32)).numpy()
+    state = distances.fit_novelty(tf.constant(np.concatenate(episodes), tf.float32), True)
+    return distances.score_novelty(state, tf.constant(states, tf.float32)).numpy()
 
 
 DEMOS = [reach(start) for start in STARTS]

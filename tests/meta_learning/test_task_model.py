@@ -9,7 +9,7 @@ import tensor2robot as t2r
 from tensor2robot import meta_learning as meta
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning import chunks
+from tensor2robot.meta_learning import pure_task_model
 from tests.meta_learning.helpers import assert_all_close, gradients, random_batch
 from tests.toys import Reach, mlp, normalized_mlp
 
@@ -139,10 +139,12 @@ def test_pictures_adapt_in_chunks_to_the_same_state(wrap, monkeypatch):
         return keras.Sequential([layers.Conv2D(2, 5, 8), layers.Flatten(), layers.Dense(2)])
 
     model, shown = wrap(Reach(network, (20, 20, 3))), samples(75, (20, 20, 3))
-    monkeypatch.setattr(chunks, "_VALUES", 1)
-    assert chunks.size_for(model.base_model.get_feature_specification("infer")) == 32
+    monkeypatch.setattr("tensor2robot.meta_learning.samples._CHUNK_VALUES", 1)
+    assert (
+        pure_task_model.choose_chunk_size(model.base_model.get_feature_specification("infer")) == 32
+    )
     in_chunks, unadapted = model.adapt_fn(*shown), model.adapt_fn(*samples(0, (20, 20, 3)))
-    monkeypatch.setattr(chunks, "size_for", lambda specs: None)
+    monkeypatch.setattr(pure_task_model, "choose_chunk_size", lambda specs: None)
     asked = samples(3, (20, 20, 3), seed=1)[0]
     expected = model.act_fn(model.adapt_fn(*shown), asked)
     assert_all_close(model.act_fn(in_chunks, asked), expected, atol=1e-4)

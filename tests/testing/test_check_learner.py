@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensor2robot import meta_learning as meta
 from tensor2robot import models, testing
-from tensor2robot.meta_learning.learners.inner_loop import InnerLoopLearner
+from tensor2robot.meta_learning.maml_model import InnerLoopLearner
 from tests.testing.test_built_in_models import concrete_classes
 
 BOTH, SAVED_MODEL = ("savedmodel", "litert"), ("savedmodel",)
@@ -22,7 +22,7 @@ FORMATS = {
     "MAMLPlusPlusInnerLoop": SAVED_MODEL,
     "MetaSGDInnerLoop": SAVED_MODEL,
     "ReptileInnerLoop": SAVED_MODEL,
-    "RidgeInnerLoop": SAVED_MODEL,
+    "RidgeInnerLoop": BOTH,
 }
 QUICK = {"KernelLearner", "MAMLInnerLoopGradientDescent"}
 

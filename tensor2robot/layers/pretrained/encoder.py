@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tensor2robot.errors import ConfigError, SpecError, check_choice
 from tensor2robot.layers.configurable import check_sizes, configurable_layer
+from tensor2robot.layers.pretrained.backbone import load_published, wrap_keras_model
 from tensor2robot.layers.pretrained.feature_cache import FeatureCache, runs_python
-from tensor2robot.layers.pretrained.loading import keras_backbone, published_backbone
-from tensor2robot.layers.spatial_softmax import SpatialSoftmax
+from tensor2robot.layers.vision import SpatialSoftmax
 
 _READOUTS = ("pooled", "maps", "points")
 
@@ -41,12 +41,9 @@ class PretrainedEncoder(keras.layers.Layer):
       std: What they are then divided by. None: the publisher's, or 1.
       num_points: For the readout "points".
       cache_megabytes: The memory in which to keep the frozen stages' features. 0: no cache.
-      **kwargs: For the Keras layer.
-
-    Raises:
-      ConfigError: If the model cannot be found or is of an unknown kind, or a setting does not
-        suit it.
     """
+
+    is_pretrained = True  # Inner loops make no learning rates for its frozen weights.
 
     def __init__(
         self,
@@ -66,9 +63,9 @@ class PretrainedEncoder(keras.layers.Layer):
         check_sizes(name, 0, trainable_stages=trainable_stages, cache_megabytes=cache_megabytes)
         settings = last_stage, trainable_stages, _size(input_size)
         if isinstance(model, keras.Model):
-            backbone = keras_backbone(model, *settings)
+            backbone = wrap_keras_model(model, *settings)
         elif isinstance(model, str | os.PathLike):
-            backbone = published_backbone(os.fspath(model), *settings)
+            backbone = load_published(os.fspath(model), *settings)
         else:
             raise ConfigError(
                 f"{name}.model: expected a name, a folder or a Keras model, found {model!r}"
@@ -97,12 +94,6 @@ class PretrainedEncoder(keras.layers.Layer):
           training: Only the default of `use_cache`.
           use_cache: Whether to look frozen features up, which an export cannot. No gradient then
             reaches the pictures. It is ignored with an accelerator, and under XLA.
-
-        Returns:
-          The features that `readout` chooses.
-
-        Raises:
-          SpecError: If the pictures have channels that the network does not take.
         """
         channels = len(self._mean)
         if len(images.shape) != 4 or (channels > 1 and images.shape[-1] not in (1, channels)):
@@ -117,7 +108,7 @@ class PretrainedEncoder(keras.layers.Layer):
 
         def run(first: int, last: int, x: tf.Tensor) -> tf.Tensor:
             for number in range(first, last):
-                x = stages[number].run(x if number else self._prepared(x))
+                x = stages[number].run(x if number else self._preprocess(x))
             return self._read(x) if first < last == len(stages) else x
 
         wants_cache = training if use_cache is None else use_cache
@@ -128,7 +119,7 @@ class PretrainedEncoder(keras.layers.Layer):
             x = run(0, len(stages), images)
         return self.softmax(self.points(x)) if self._readout == "points" else x
 
-    def _prepared(self, images: tf.Tensor) -> tf.Tensor:
+    def _preprocess(self, images: tf.Tensor) -> tf.Tensor:
         size, mean, std = self._backbone.size, self._mean, self._std
         if size and tuple(images.shape[1:3]) != size:
             images = tf.cast(tf.image.resize(images, size), images.dtype)
@@ -138,7 +129,8 @@ class PretrainedEncoder(keras.layers.Layer):
     def _read(self, x: tf.Tensor) -> tf.Tensor:
         if self._readout == "pooled":
             return self._backbone.pooled(x)
-        if (maps := self._backbone.maps(x)).shape.rank != 4:
+        maps = self._backbone.maps(x)
+        if maps.shape.rank != 4:
             raise ConfigError(
                 f"PretrainedEncoder.readout {self._readout!r} needs maps, but the model gives "
                 f"{maps.shape}. Set last_stage to a layer before its pooling."

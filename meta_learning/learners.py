@@ -1,4 +1,4 @@
-"""Kernel regression on a meta-learned embedding."""
+"""Kernel regression and nearest neighbours, each on a meta-learned embedding."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
-from tensor2robot.meta_learning import Learner, TaskContext, squared_distances
+from tensor2robot.meta_learning import Learner, TaskContext, precise_matmul, squared_distances
 from tensor2robot.models import Batch, Outputs, TaskState
 
 _PROJECTION, _SKIP, _RIDGE = "kernel/projection", "kernel/skip", "kernel/log_ridge"
+_TEMPERATURE = "nearest_neighbor/log_temperature"
 _SMALLEST_RIDGE = 1e-3
 
 
@@ -39,9 +40,6 @@ class KernelLearner(Learner):
       use_prior: If False, f is zero and the base model only embeds.
       max_samples: The most demonstrated samples that it solves with. More are thinned evenly, and
         the predictor says so. Memory grows with its square, and the time to adapt with its cube.
-
-    Raises:
-      ConfigError: If a size is below 1, or `ridge` is not above 0.001.
     """
 
     adjustable_settings = ("max_samples",)
@@ -71,10 +69,11 @@ class KernelLearner(Learner):
 
         # It starts near kernel regression on the plain numbers, if there are any.
         inputs = context.inputs(features).shape[1]
-        return {
-            _PROJECTION: matrix(context.embed(features).shape[1], 0.5 if inputs else 1.0),
-            **({_SKIP: matrix(inputs, 1.0)} if inputs else {}),
-            _RIDGE: context.create_variable(math.log(self._ridge - _SMALLEST_RIDGE)),
+        variables = {_PROJECTION: matrix(context.embed(features).shape[1], 0.5 if inputs else 1.0)}
+        if inputs:
+            variables[_SKIP] = matrix(inputs, 1.0)
+        return variables | {
+            _RIDGE: context.create_variable(math.log(self._ridge - _SMALLEST_RIDGE))
         }
 
     def embed(self, context: TaskContext, features: Batch) -> tf.Tensor:
@@ -99,7 +98,7 @@ class KernelLearner(Learner):
 
     def act(self, context: TaskContext, state: TaskState, features: Batch) -> Outputs:
         similarities = self._kernel(context, self.embed(context, features), state["embeddings"])
-        fitted = similarities @ state["coefficients"] + state["mean"]
+        fitted = precise_matmul(similarities, state["coefficients"]) + state["mean"]
         return context.outputs(self._prior(context, features) + fitted)
 
     def _prior(self, context: TaskContext, features: Batch) -> tf.Tensor | float:
@@ -129,3 +128,38 @@ def _mean_kernel(*squares: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], 
 
     terms = [r * decay for r, decay in zip(distances, decays, strict=True)]
     return tf.add_n(terms + decays) * (1 / len(squares)), gradient
+
+
+@gin.configurable
+class NearestNeighborLearner(Learner):
+    """Answers with the labels of the demonstrated sample whose embedding is nearest.
+
+    A choice has no gradient, so training averages the labels with the weights softmax(−d² / T),
+    and learns the temperature T beside the embedding (Vinyals et al., 2016).
+
+    Args:
+      max_samples: The most demonstrated samples that it keeps. More are thinned evenly.
+    """
+
+    adjustable_settings = ("max_samples",)
+
+    def __init__(self, max_samples: int = 20_000) -> None:
+        if max_samples < 1:
+            raise ConfigError(f"max_samples: expected 1 or more, found {max_samples}")
+        self.max_samples = max_samples
+
+    def create_variables(self, context: TaskContext, features: Batch) -> dict[str, Any]:
+        return {_TEMPERATURE: context.create_variable(0.0)}
+
+    def embed(self, context: TaskContext, features: Batch) -> tf.Tensor:
+        return context.embed(features)
+
+    def adapt(self, context: TaskContext, features: Batch, labels: Batch) -> TaskState:
+        return {"embeddings": context.embed(features), "targets": context.targets(labels)}
+
+    def act(self, context: TaskContext, state: TaskState, features: Batch) -> Outputs:
+        distances = squared_distances(context.embed(features), state["embeddings"])
+        if context.mode == "train":
+            weights = tf.nn.softmax(-distances * tf.exp(-context.variables[_TEMPERATURE]))
+            return context.outputs(weights @ state["targets"])
+        return context.outputs(tf.gather(state["targets"], tf.argmin(distances, 1, tf.int32)))

@@ -1,1 +1,0 @@
-"""The ways to adapt. `tensor2robot.meta_learning` exports them."""

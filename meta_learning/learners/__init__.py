@@ -1,1 +1,0 @@
-"""The ways to turn demonstrations into a policy. `tensor2robot.meta_learning` exports them."""
