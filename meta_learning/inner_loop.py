@@ -17,7 +17,7 @@ from tensor2robot.meta_learning.samples import add_prefix, flatten, mean_over_ch
 from tensor2robot.meta_learning.structure import INNER, ModelStructure
 from tensor2robot.meta_learning.tasks.meta_specs import under
 from tensor2robot.models import Batch, Weights
-from tensor2robot.models.forward import Forward, LayerHook, own_copies
+from tensor2robot.models.forward import Forward, LayerHook, copy_containers
 
 
 class Condition:
@@ -162,7 +162,7 @@ class _LayerCache:
         self._is_inside = True
         recorded.append(call(*args, **kwargs))
         self._is_inside = False
-        return own_copies(recorded[-1])[0]
+        return copy_containers(recorded[-1])[0]
 
     def _call_head(
         self, pending: list[tf.Tensor], call: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -175,7 +175,7 @@ class _LayerCache:
 
 
 def _replay(recorded: collections.deque[Any], call: Any, *args: Any, **kwargs: Any) -> Any:
-    return own_copies(recorded.popleft())[0] if recorded else call(*args, **kwargs)
+    return copy_containers(recorded.popleft())[0] if recorded else call(*args, **kwargs)
 
 
 class InnerLoop(Recorded, abc.ABC):

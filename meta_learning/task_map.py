@@ -168,7 +168,7 @@ def _sum_side_by_side(traced: Any, count: Any, chunk: int | None) -> dict[str, t
 
 
 def _usable_cores() -> int:
-    if has_accelerator() or tf.__internal__.get_enclosing_xla_context() is not None:
+    if has_accelerator() or compat.is_inside_xla():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

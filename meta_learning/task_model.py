@@ -232,9 +232,7 @@ class TaskModel(AdaptiveT2RModel):
         self, features: Batch, labels: Batch, inference_outputs: Outputs, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         def metrics(queries: Samples, scored: Forward) -> Outputs:
-            found = self.base_model.model_eval_fn(
-                *_arguments(queries, scored, "eval"), {**OUTER_LOSS}
-            )
+            found = self.base_model.model_eval_fn(*_arguments(queries, scored, "eval", OUTER_LOSS))
             values = {"loss": scored.loss, **(found or {})}  # A map must have some result.
             return {name: tf.stack(as_mean(value, 1)) for name, value in values.items()}
 
@@ -279,7 +277,7 @@ class TaskModel(AdaptiveT2RModel):
         queries = self.pure.take_queries({key: x[0] for key, x in tasks.items()}, "train")
         scored = queries.score(queries.unpad({key: x[0] for key, x in adapted.items()}))
         params = {**OUTER_LOSS, "use_summaries": True}
-        self.base_model.add_summaries(*_arguments(queries, scored, "train"), params)
+        self.base_model.add_summaries(*_arguments(queries, scored, "train", params))
 
         unadapted = under(forward.outputs, UNADAPTED_OUTPUT)
         return {
@@ -339,7 +337,9 @@ def _has_fixed_samples(features: Batch) -> bool:
     return not has_masks(flat) and compilation.has_static_numeric_shapes(flat)
 
 
-def _arguments(queries: Samples, scored: Forward, mode: str) -> tuple[Any, ...]:
-    """What a model's `model_eval_fn` and `add_summaries` take before `params`."""
+def _arguments(
+    queries: Samples, scored: Forward, mode: str, params: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """What a model's `model_eval_fn` and `add_summaries` take."""
     results = scored.outputs, scored.loss, scored.train_outputs
-    return queries.features, queries.labels, *results, mode, None
+    return queries.features, queries.labels, *results, mode, None, dict(params)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tensor2robot._internal import compat
+
 
 class FeatureCache:
     """Features in memory, under a hash of the pixels and of the weights.
@@ -92,4 +94,4 @@ class FeatureCache:
 def runs_python() -> bool:
     """Whether the step can call back into Python. With an accelerator, XLA compiles it."""
     is_on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-    return is_on_cpu and tf.__internal__.get_enclosing_xla_context() is None
+    return is_on_cpu and not compat.is_inside_xla()
