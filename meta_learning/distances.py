@@ -124,8 +124,9 @@ def _measure_scale(embeddings: tf.Tensor) -> tf.Tensor:
     reach = tf.reduce_max(radii)
 
     # Demonstrations that all keep to one line get a narrower margin, which still allows for drift.
-    cosines = tf.reduce_sum(directions * tf.gather(directions, tf.argmax(radii, 0, tf.int32)), 1)
-    width = tf.reduce_max(radii * has_direction * tf.sqrt(tf.nn.relu(1 - cosines * cosines)))
+    axis = tf.gather(directions, tf.argmax(radii, 0, tf.int32))
+    sideways = directions - tf.reduce_sum(directions * axis, 1, keepdims=True) * axis
+    width = tf.reduce_max(radii * tf.sqrt(tf.reduce_sum(sideways * sideways, 1)))
     return tf.maximum(tf.minimum(1.5 * reach, 0.5 * reach + 3 * width), 0.2 * furthest)
 
 

@@ -40,6 +40,11 @@ def test_a_drift_from_one_demonstration_is_known():
         assert score([demo], [[demo[0, 1], -demo[0, 0]], *FAR]).min() > 1
 
 
+def test_the_scale_of_two_samples_is_half_their_distance_to_within_rounding():
+    for pair in np.random.default_rng(0).normal(size=(20, 2, 4)):
+        np.testing.assert_allclose(score([pair], [2 * pair[1] - pair[0]]), 2, rtol=1e-5)
+
+
 def test_order_repeats_and_rest_change_little():
     random, expected = np.random.default_rng(1), score(DEMOS, FAR)
     shuffled = random.permutation(np.concatenate(DEMOS))
