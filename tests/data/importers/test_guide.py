@@ -1,4 +1,4 @@
-"""The commands and the importer of docs/importing.md run as they stand."""
+"""Recordings become adapted policies by commands alone, and the manual's importer runs."""
 
 import json
 import shlex
@@ -15,7 +15,42 @@ from tensor2robot.bin import t2r
 from tensor2robot.data.importers import import_episodes
 from tests.docs import code_blocks
 
-HDF5, BAGS, FRANKA = code_blocks("importing.md", "sh")
+POLICY = """
+GeneralRegressionModel.feature_spec = {'state': {'shape': [%STATE]}}
+GeneralRegressionModel.label_spec = {'action': {'shape': [%ACTION]}}
+GeneralRegressionModel.preprocessor_cls = @NormalizingPreprocessor
+TaskModel.base_model = @GeneralRegressionModel()
+TaskModel.learner = @KernelLearner()
+
+TaskInputGenerator.file_patterns = %DATA
+TaskInputGenerator.num_condition_samples_per_task = 2
+TaskInputGenerator.num_inference_samples_per_task = 1
+TaskInputGenerator.max_steps_per_episode = 32
+TaskInputGenerator.batch_size = 2
+
+train_eval_model.t2r_model = @TaskModel()
+train_eval_model.input_generator_train = @TaskInputGenerator()
+train_eval_model.max_train_steps = 100
+"""
+HDF5 = r"""t2r inspect lift.hdf5 --plot lift.png
+t2r import hdf5 lift.hdf5 --out data/lift --rename obs/robot0_eef_pos=state actions=action
+t2r import hdf5 can.hdf5 --out data/can --rename obs/robot0_eef_pos=state actions=action
+t2r train --gin_configs policy.gin --model_dir runs/lift \
+    --gin_bindings "DATA = 'data/lift:train'" "STATE = 3" "ACTION = 7"
+t2r export --model_dir runs/lift --out exports/lift
+t2r adapt exports/lift data/can:valid --out can.tflite
+"""
+BAGS = r"""t2r inspect cut_1 --plot cut_1.png
+t2r import rosbag cut_1 --out data/cut_1 --fps 10 \
+    --rename j2n6s300_driver/out/tool_pose=state j2n6s300_driver/in/cartesian_velocity=action
+t2r import rosbag cut_5 --out data/cut_5 --fps 10 \
+    --rename j2n6s300_driver/out/tool_pose=state j2n6s300_driver/in/cartesian_velocity=action
+t2r train --gin_configs policy.gin --model_dir runs/cut \
+    --gin_bindings "DATA = 'data/cut_1'" "STATE = 7" "ACTION = 6"
+t2r export --model_dir runs/cut --out exports/cut
+t2r adapt exports/cut data/cut_5 --out cut_5.tflite
+"""
+_, FRANKA = code_blocks("importing.md", "console")
 (IMPORTER,) = code_blocks("importing.md", "python")
 
 
@@ -23,7 +58,7 @@ HDF5, BAGS, FRANKA = code_blocks("importing.md", "sh")
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    Path("policy.gin").write_text(*code_blocks("importing.md", "gin"))
+    Path("policy.gin").write_text(POLICY)
     Path("franka.py").write_text(IMPORTER)
     yield
     sys.modules.pop("franka", None)
