@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tensor2robot.data.importers import read_video
+from tensor2robot.data import load_episodes
+from tensor2robot.data.importers import import_episodes, read_video
 
 STATES = {"state": np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)}
 
@@ -69,3 +70,11 @@ def test_video_has_the_colours_of_its_own_matrix(tmp_path):
         file.mux([*stream.encode(frame), *stream.encode()])
     (found,) = read_video(tmp_path / "a.mp4")
     np.testing.assert_allclose(found[16, 16], colour, atol=3)
+
+
+def test_a_store_that_this_zarr_wrote_imports(tmp_path):
+    store = pytest.importorskip("zarr").open_group(str(tmp_path / "a.zarr"), mode="w")
+    store["data/action"], store["meta/episode_ends"] = np.arange(1.0, 4), np.array([1, 3])
+    assert import_episodes("zarr", tmp_path / "a.zarr", tmp_path / "out") == 2
+    actions = [episode.steps["action"].tolist() for episode in load_episodes(tmp_path / "out")]
+    assert actions == [[1], [2, 3]]

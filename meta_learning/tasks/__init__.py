@@ -1,25 +1,25 @@
 """Task batches: their specs, their preprocessors, and generators that draw them from data."""
 
-from tensor2robot.meta_learning.tasks.few_shot_generator import FewShotInputGenerator
-from tensor2robot.meta_learning.tasks.function_generator import FunctionTaskInputGenerator
-from tensor2robot.meta_learning.tasks.meta_example import make_meta_example
+from tensor2robot.meta_learning.tasks.generators import FunctionTaskInputGenerator
 from tensor2robot.meta_learning.tasks.meta_specs import (
     create_maml_feature_spec,
     create_maml_label_spec,
-)
-from tensor2robot.meta_learning.tasks.meta_tfdata import (
     expand_batch_dims,
     flatten_batch_examples,
     merge_first_n_dims,
     multi_batch_apply,
 )
+from tensor2robot.meta_learning.tasks.pool_generators import (
+    FewShotInputGenerator,
+    TaskInputGenerator,
+)
 from tensor2robot.meta_learning.tasks.preprocessors import (
     FixedLenMetaExamplePreprocessor,
     MAMLPreprocessorV2,
+    make_meta_example,
 )
 from tensor2robot.meta_learning.tasks.split import TaskSplit, load_task_split
 from tensor2robot.meta_learning.tasks.task_dataset import TaskDataset
-from tensor2robot.meta_learning.tasks.task_generator import TaskInputGenerator
 from tensor2robot.specs.keys import CONDITION_MASK, INFERENCE_MASK
 
 __all__ = [

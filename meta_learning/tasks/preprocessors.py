@@ -1,24 +1,22 @@
 """Preprocessors that run a base model's preprocessor on both sides of a batch of tasks."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
 import tensorflow as tf
 
 from tensor2robot import randomness
-from tensor2robot.errors import ConfigError, SpecError
+from tensor2robot.errors import ConfigError, DataError, SpecError
 from tensor2robot.meta_learning.tasks.meta_specs import (
     create_maml_feature_spec,
     create_maml_label_spec,
-    join_features,
-    under,
-)
-from tensor2robot.meta_learning.tasks.meta_tfdata import (
     expand_batch_dims,
     flatten_batch_examples,
+    join_features,
     shape_of,
+    under,
 )
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
@@ -315,3 +313,30 @@ def _stack(numbered: Mapping[str, tf.Tensor], specs: Any, count: int) -> TensorS
 def _pad_time(batch: tf.Tensor, steps: Any) -> tf.Tensor:
     size, present, *rest = shape_of(batch)
     return tf.concat([batch, tf.zeros([size, steps - present, *rest], batch.dtype)], axis=1)
+
+
+def make_meta_example(condition_examples: Sequence[Any], inference_examples: Sequence[Any]) -> Any:
+    """Returns one task's Examples, or its SequenceExamples, merged into one record of that kind.
+
+    Keys gain the prefix `condition_ep<i>/` or `inference_ep<i>/`, counted from 0.
+    `FixedLenMetaExamplePreprocessor` reads the result.
+    """
+    kinds = {type(example) for example in (*condition_examples, *inference_examples)}
+    if kinds not in ({tf.train.Example}, {tf.train.SequenceExample}):
+        raise DataError(
+            "make_meta_example: expected tf.train.Examples or tf.train.SequenceExamples, all of "
+            f"one kind; found {sorted(kind.__name__ for kind in kinds) or 'no examples'}"
+        )
+    merged = kinds.pop()()
+    for side, examples in (("condition", condition_examples), ("inference", inference_examples)):
+        for index, example in enumerate(examples):
+            for source, target in zip(_maps(example), _maps(merged), strict=True):
+                for key, value in source.items():
+                    target[f"{side}_ep{index}/{key}"].CopyFrom(value)
+    return merged
+
+
+def _maps(example: Any) -> list[Any]:
+    if isinstance(example, tf.train.Example):
+        return [example.features.feature]
+    return [example.context.feature, example.feature_lists.feature_list]

@@ -1,34 +1,194 @@
 """A data set's records, grouped into tasks."""
 
+import contextlib
 import functools
 import logging
+import operator
 import os
 import re
+import tempfile
+import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from tensor2robot._internal import fs
 from tensor2robot.data import rlds
 from tensor2robot.data.duplicates import Duplicates, fold_name
-from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, to_message
+from tensor2robot.data.framing import (
+    FOOTER,
+    HEADER,
+    RecordFile,
+    checksum,
+    open_binary,
+    verified_records,
+)
 from tensor2robot.data.pictures import peek_image
 from tensor2robot.data.reader import RecordReader, StepReader, create_reader
 from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
-from tensor2robot.data.storage import Specs, join_specs, list_size
+from tensor2robot.data.storage import (
+    NOT_AN_EXAMPLE,
+    Specs,
+    entries_of,
+    join_specs,
+    list_size,
+    to_message,
+)
+from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
-from tensor2robot.meta_learning.tasks.pools import Layout, Pool
-from tensor2robot.meta_learning.tasks.record_index import Place, RecordIndex
-from tensor2robot.meta_learning.tasks.record_pool import RecordPool
+from tensor2robot.meta_learning.tasks.pools import Layout, Pool, Samples
 from tensor2robot.meta_learning.tasks.split import check_names
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
 from tensor2robot.specs.description import Description
 from tensor2robot.specs.structure import flat_specs
+
+
+class Place(NamedTuple):
+    """One record. In a compressed file, `offset` is into the index's uncompressed copy."""
+
+    file: RecordFile
+    number: int
+    offset: int
+    size: int
+    checksum: bytes
+
+    def __str__(self) -> str:
+        return f"{self.file.path}, record {self.number}"
+
+
+class RecordIndex:
+    """Scans files once, then reads records by `Place`, from any thread.
+
+    A compressed file cannot be entered part-way, so its records are copied to a temporary file.
+    """
+
+    def __init__(self) -> None:
+        self._copy: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def scan(self, files: Sequence[RecordFile]) -> Iterator[tuple[Place, bytes]]:
+        """Yields every record with its place. Raises at the first that is damaged."""
+        for file in tqdm(files, "Indexing tasks", unit="file", delay=2, disable=None):
+            position = 0
+            for number, record in enumerate(verified_records(file)):
+                offset = self._keep(record) if file.compression else position + HEADER
+                position += HEADER + len(record) + FOOTER
+                yield Place(file, number, offset, len(record), checksum(record)), record
+
+    def _keep(self, record: bytes) -> int:
+        try:
+            if self._copy is None:
+                self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._copy.close)
+            offset = self._copy.seek(0, 2)
+            self._copy.write(record)
+        except OSError as error:
+            raise DataError(
+                f"Cannot unpack compressed records in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a larger disk, or store the records uncompressed."
+            ) from error
+        return offset
+
+    def read(self, places: Sequence[Place]) -> list[bytes]:
+        """Returns the records, in the order asked for."""
+        records = []
+        for place in places:
+            with self._open(place.file) as stream:
+                stream.seek(place.offset)
+                record = stream.read(place.size)
+            if checksum(record) != place.checksum:
+                raise DataError(f"{place}: it has changed since it was indexed. Start again.")
+            records.append(record)
+        return records
+
+    @contextlib.contextmanager
+    def _open(self, file: RecordFile) -> Iterator[IO[bytes]]:
+        if file.compression and self._copy:
+            with self._lock:
+                yield self._copy
+        else:
+            with open_binary(file.path) as stream:
+                yield stream
+
+
+class RecordPool(Pool):
+    """Unit i is the record at `places[i]`."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        index: RecordIndex,
+        places: Sequence[Place],
+        reader: RecordReader,
+    ) -> None:
+        super().__init__(layout)
+        self._index, self._places, self._reader = index, places, reader
+        self._read_failure: DataError | None = None
+
+    def fetch(self, units: tf.Tensor, steps: tf.Tensor | None = None) -> Samples:
+        if steps is None:
+            return dict(self._reader.finish(self._records(units)))
+        # One episode at a time, so that only the drawn steps of the others are in memory.
+        traced = tf.function(self._steps, autograph=False).get_concrete_function(
+            tf.TensorSpec([], tf.int32), tf.TensorSpec(steps.shape[1:], tf.int32)
+        )
+        signature = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+        encoded = tf.map_fn(
+            plain(lambda drawn: traced(*drawn)),
+            (units, steps),
+            fn_output_signature=signature,
+            parallel_iterations=1,
+        )
+        return dict(self._reader.finish(encoded))
+
+    def _steps(self, unit: tf.Tensor, steps: tf.Tensor) -> Samples:
+        """Some samples of an episode, with images still encoded."""
+        assert isinstance(self._reader, StepReader)
+        drawn = self._reader.parse_samples(self._records(unit[None])[0], steps)
+        for key, values in drawn.items():
+            is_real = tf.reshape(steps >= 0, [-1] + [1] * (len(values.shape) - 1))
+            drawn[key] = tf.where(is_real, values, tf.zeros([], values.dtype))
+        return drawn
+
+    def chunks(self, size: int) -> tf.data.Dataset:
+        reader = self._reader
+        if not isinstance(reader, StepReader):
+            return super().chunks(size)
+
+        @plain
+        def pieces(unit: tf.Tensor) -> tf.data.Dataset:
+            # Fetching each piece would parse a long episode again and again.
+            samples = reader.parse_samples(self._records(unit[None])[0])
+            length = tf.shape(next(iter(samples.values())), tf.int64)[0]
+            cut = plain(lambda start: {k: v[start : start + size] for k, v in samples.items()})
+            return tf.data.Dataset.range(0, length, size).map(cut)
+
+        units = tf.data.Dataset.range(len(self._places), output_type=tf.int32)
+        return units.flat_map(pieces).map(plain(lambda s: reader.finish(s)), num_parallel_calls=2)
+
+    def _records(self, units: tf.Tensor) -> tf.Tensor:
+        records = tf.numpy_function(self._read, [units], tf.string, stateful=False)
+        return tf.ensure_shape(records, units.shape)
+
+    def _read(self, units: np.ndarray) -> np.ndarray:
+        places = [self._places[unit] for unit in units]
+        try:
+            records = self._index.read(places)
+        except DataError as error:
+            self._read_failure = error
+            raise
+        suffixes = [self._reader.suffixes.get(place.file.folder, b"") for place in places]
+        return np.array(list(map(operator.add, records, suffixes)), object)
+
+    def find_fault(self) -> DataError | None:
+        return self._read_failure or self._reader.first_fault()
+
 
 _EXTENSION = re.compile(r"(\.(tfrecords?|gz|gzip|z|zz|zlib))+$", re.IGNORECASE)
 

@@ -91,7 +91,7 @@ def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
 
 
 def _inspect_data(args: argparse.Namespace) -> None:
-    from tensor2robot.data import contact_sheet, inspection, previews
+    from tensor2robot.data import inspection, previews
     from tensor2robot.data.storage import format_count
 
     model, generator = _configured(args)
@@ -114,9 +114,9 @@ def _inspect_data(args: argparse.Namespace) -> None:
     _print(args, report, inspect_text.data_lines(report, model))
 
     if args.contact_sheet:
-        count = contact_sheet.RECORDS if report["steps"] is None else contact_sheet.EPISODES
-        numbers = contact_sheet.pick_evenly(report["records"], count)
-        contact_sheet.write_contact_sheet(
+        count = previews.RECORDS if report["steps"] is None else previews.EPISODES
+        numbers = previews.pick_evenly(report["records"], count)
+        previews.write_contact_sheet(
             inspection.pick_episodes(importer, args.path, numbers), args.contact_sheet
         )
         _log.info(f"Drew {args.contact_sheet}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tensor2robot.data.descriptions import format_description
+from tensor2robot.data.sidecars import format_description
 from tensor2robot.data.storage import format_count
 from tensor2robot.specs.description import Description
 

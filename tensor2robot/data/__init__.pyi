@@ -1,21 +1,24 @@
 from .abstract_input_generator import AbstractInputGenerator
-from .arrays import RecordedEpisode, load_episodes, read_description
-from .compression import create_compress_fn, create_decompress_fn
-from .datasets import infer_specs, read_dataset
+from .arrays import RecordedEpisode, load_episodes, read_description, read_episodes
 from .encoding import encode_example
 from .episode_writer import EpisodeWriter
-from .episodes import read_episodes
-from .generator_input_generator import GeneratorInputGenerator
+from .images import create_compress_fn, create_decompress_fn
 from .importers.importing import import_images, import_lerobot
-from .limits import DataLimits
 from .parsing import create_parse_tf_example_fn
+from .python_input_generators import (
+    DefaultConstantInputGenerator,
+    DefaultRandomInputGenerator,
+    GeneratorInputGenerator,
+)
 from .record_input_generators import (
     DefaultRecordInputGenerator,
     FractionalRecordInputGenerator,
     MultiEvalRecordInputGenerator,
     WeightedRecordInputGenerator,
+    infer_specs,
+    read_dataset,
 )
-from .synthetic_input_generators import DefaultConstantInputGenerator, DefaultRandomInputGenerator
+from .storage import DataLimits
 from .writers import RecordWriter, TFRecordReplayWriter
 
 __all__ = [

@@ -7,9 +7,9 @@ from typing import Any
 
 from tensor2robot.data import rlds
 from tensor2robot.data.framing import RecordFile, record_marks
-from tensor2robot.data.messages import features_of
 from tensor2robot.data.schema import TASK, Schema
 from tensor2robot.data.sources import identity
+from tensor2robot.data.storage import features_of
 from tensor2robot.errors import DataError
 
 _MAX_RECORDS, _MAX_UNPACKED_BYTES = 100_000, 2**26

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor2robot.data import pictures
-from tensor2robot.data.limits import DataLimits
-from tensor2robot.data.messages import FeatureList, SequenceExample, fill
 from tensor2robot.data.schema import TASK
 from tensor2robot.data.storage import (
     FLOAT_PNG,
     FLOATS,
     STRINGS,
+    DataLimits,
+    FeatureList,
+    SequenceExample,
     Specs,
     describe,
+    fill,
     flatten_values,
     format_of,
     is_raw,

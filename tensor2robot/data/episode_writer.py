@@ -14,7 +14,7 @@ import numpy as np
 
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.data import descriptions, encoding, pictures, sidecars
+from tensor2robot.data import encoding, pictures, sidecars
 from tensor2robot.data.schema import TASK
 from tensor2robot.data.storage import (
     FLOATS,
@@ -85,7 +85,7 @@ class EpisodeWriter:
         numbers = [re.fullmatch(rf"{PREFIX}(\d+)\.tfrecord", name) for name in names]
         self._next_number = max((int(match[1]) + 1 for match in numbers if match), default=0)
         self.num_episodes = sum(map(bool, numbers))
-        self._description = descriptions.to_description(description)
+        self._description = sidecars.to_description(description)
         self._stored = self._read_specs()
         self._has_given_specs = step_spec is not None
         self._specs = (
@@ -237,11 +237,11 @@ class EpisodeWriter:
             raise DataError(f"{where}: expected the keys {list(specs)}, found also {extras}")
         if not self._num_steps:
             by_name = {str(spec.name): spec for spec in specs.values()}
-            descriptions.check_sizes(self._description, by_name, self.folder)
+            sidecars.check_sizes(self._description, by_name, self.folder)
             self._merged, self._orders = self._merge_descriptions()
         for key, array in arrays.items():
             if order := self._orders.get(str(specs[key].name)):
-                arrays[key] = descriptions.reorder_columns(array, order)
+                arrays[key] = sidecars.reorder_columns(array, order)
         return arrays if is_block else {key: array[None] for key, array in arrays.items()}
 
     def _encode(self, spec: ArraySpec, steps: np.ndarray) -> list[bytes | encoding.Job]:
@@ -258,11 +258,11 @@ class EpisodeWriter:
         is_wide = spec.dtype == FLOATS and np.asarray(value).dtype.itemsize > FLOATS.itemsize
         return encoding.widen(spec) if is_wide and self._exact_floats else spec
 
-    def _merge_descriptions(self) -> tuple[Description, descriptions.Orders]:
+    def _merge_descriptions(self) -> tuple[Description, sidecars.Orders]:
         """The folder's description with this writer's, and how to reorder this writer's columns."""
         where = f"{self.folder} holds other episodes"
         stored = sidecars.read_description(self.folder)
-        merged, orders = descriptions.merge_descriptions({where: self._description}, stored)
+        merged, orders = sidecars.merge_descriptions({where: self._description}, stored)
         return merged, orders[where]
 
     def _store_description(self) -> None:

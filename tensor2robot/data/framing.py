@@ -20,7 +20,7 @@ from typing import IO, Any, NamedTuple
 import google_crc32c
 
 from tensor2robot._internal import fs
-from tensor2robot.data.limits import DataLimits
+from tensor2robot.data.storage import DataLimits
 from tensor2robot.errors import DataError
 
 NOT_A_RECORD_FILE = (

@@ -13,31 +13,39 @@ from tqdm import tqdm
 
 from tensor2robot._internal import fs
 from tensor2robot.data import pictures, rlds, sidecars
-from tensor2robot.data.descriptions import merge_descriptions, reorder_columns
 from tensor2robot.data.duplicates import Duplicates
 from tensor2robot.data.findings import Findings, Values
 from tensor2robot.data.framing import RecordFile, verified_records
 from tensor2robot.data.importers import registry
-from tensor2robot.data.importers.episode import Episode, Stream, check_episodes, peek, value_of
+from tensor2robot.data.importers.episode import (
+    Episode,
+    Notes,
+    Stream,
+    check_episodes,
+    note,
+    peek,
+    value_of,
+)
 from tensor2robot.data.importers.files import as_paths
-from tensor2robot.data.importers.importing import local_paths
-from tensor2robot.data.importers.notes import Notes, note
-from tensor2robot.data.importers.selection import Selection
+from tensor2robot.data.importers.importing import Selection, local_paths
 from tensor2robot.data.importers.streams import Settings, StreamEncoder
-from tensor2robot.data.messages import NOT_AN_EXAMPLE, entries_of, features_of, to_message
-from tensor2robot.data.schema import TASK, Schema, present_specs
+from tensor2robot.data.schema import TASK, KeySummary, Schema, present_specs, summarize_keys
+from tensor2robot.data.sidecars import merge_descriptions, reorder_columns
 from tensor2robot.data.sources import Patterns, find_record_files
 from tensor2robot.data.storage import (
     FLOAT_PNG,
+    NOT_AN_EXAMPLE,
     STRINGS,
     Specs,
+    entries_of,
+    features_of,
     is_raw,
     join_specs,
     known_size,
     list_size,
     named_specs,
+    to_message,
 )
-from tensor2robot.data.surveys import KeySummary, summarize_keys
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.specs.array_spec import ArraySpec, to_array
 from tensor2robot.specs.description import Description

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensor2robot._internal.compat import map_side_by_side
 from tensor2robot.data import images
-from tensor2robot.data.image_headers import read_headers
+from tensor2robot.data.images import read_headers
 from tensor2robot.data.storage import (
     FLOAT_PNG,
     Specs,

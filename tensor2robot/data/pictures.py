@@ -13,8 +13,7 @@ import numpy as np
 import png
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from tensor2robot.data.limits import DataLimits
-from tensor2robot.data.storage import describe, format_of
+from tensor2robot.data.storage import DataLimits, describe, format_of
 from tensor2robot.errors import DataError
 from tensor2robot.specs.array_spec import ArraySpec, fits
 

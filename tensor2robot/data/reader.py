@@ -6,25 +6,27 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.data import diagnosis, parsing, streams, windows
-from tensor2robot.data.descriptions import Orders
+from tensor2robot.data import diagnosis, parsing, streams
 from tensor2robot.data.framing import RecordFile
-from tensor2robot.data.messages import NOT_AN_EXAMPLE, SequenceExample, to_message
 from tensor2robot.data.mismatches import damaged_image, find_mismatches, mismatch_error
 from tensor2robot.data.parsing import Tensors
 from tensor2robot.data.schema import Schema
+from tensor2robot.data.sidecars import Orders
 from tensor2robot.data.storage import (
+    NOT_AN_EXAMPLE,
     STRINGS,
+    SequenceExample,
     Specs,
     known_size,
     list_size,
     split_groups,
+    to_message,
 )
 from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError
 from tensor2robot.specs.array_spec import step_specs
 from tensor2robot.specs.description import Description
-from tensor2robot.specs.window import EpisodeWindow
+from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK, EpisodeWindow
 
 _SHUFFLE_BYTES, _SHUFFLE_SAMPLES = 2**28, 20_000
 _ORDER = "t2r_column_order/"
@@ -262,7 +264,7 @@ class StepReader(EpisodeReader):
     def parse_samples(self, record: tf.Tensor, steps: tf.Tensor | None = None) -> Tensors:
         """Turns one record into the samples of some steps, or of all, with images still encoded."""
         episode = self.parse_episode(record)
-        return windows.episode_to_samples(episode, self._sample_specs, self._window, steps)
+        return episode_to_samples(episode, self._sample_specs, self._window, steps)
 
     def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         records = self.records(seed, epoch)
@@ -304,3 +306,31 @@ def create_reader(
     if by_step:
         return StepReader(schema, specs, window, expected)
     return RecordReader(schema, specs, expected)
+
+
+def episode_to_samples(
+    episode: Mapping[str, tf.Tensor],
+    specs: Specs,
+    window: EpisodeWindow | None,
+    steps: tf.Tensor | None = None,
+) -> dict[str, tf.Tensor]:
+    """Returns the samples of some steps, or of all, under the joined specs' keys.
+
+    `episode` holds [T, ...] tensors by record key. Images may still be encoded.
+    """
+    window, (features, labels) = window or EpisodeWindow(), split_groups(specs)
+    length = tf.shape(next(iter(episode.values())))[0]
+    steps, samples = tf.range(length) if steps is None else steps, {}
+    for group, side, offsets, mask_key in (
+        ("features", features, window.history_offsets, HISTORY_MASK),
+        ("labels", labels, window.chunk_offsets, CHUNK_MASK),
+    ):
+        wanted = steps if offsets is None else steps[:, None] + tf.constant(offsets, tf.int32)
+        clipped = tf.clip_by_value(wanted, 0, length - 1)
+        for key, spec in side.items():
+            if offsets is not None and key == mask_key:
+                values = tf.cast(tf.equal(wanted, clipped), spec.dtype)
+            else:
+                values = tf.gather(episode[str(spec.name)], clipped)
+            samples[f"{group}/{key}"] = values
+    return samples

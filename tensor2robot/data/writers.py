@@ -13,8 +13,7 @@ from tensor2robot._internal.fs import PathLike
 from tensor2robot._internal.optional import configurable
 from tensor2robot.data.encoding import check_quality, to_arrays, to_record
 from tensor2robot.data.framing import WINDOW_BITS, framed
-from tensor2robot.data.limits import DataLimits
-from tensor2robot.data.storage import flatten_values, join_specs
+from tensor2robot.data.storage import DataLimits, flatten_values, join_specs
 from tensor2robot.errors import ConfigError, DataError
 
 _log = logging.getLogger(__name__)

@@ -12,9 +12,8 @@ from tensor2robot._internal.fs import PathLike
 from tensor2robot.data import load_episodes, pictures
 from tensor2robot.data.arrays import load_samples
 from tensor2robot.data.importers import Episode, import_episodes, registry
-from tensor2robot.data.importers.episode import Importer, check_episodes, value_of
+from tensor2robot.data.importers.episode import Importer, Notes, check_episodes, value_of
 from tensor2robot.data.importers.importing import local_paths
-from tensor2robot.data.importers.notes import Notes
 from tensor2robot.data.sidecars import read_sidecar
 from tensor2robot.errors import T2RError
 from tensor2robot.specs.array_spec import to_array

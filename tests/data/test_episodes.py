@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from tensor2robot import data
-from tensor2robot.data.episodes import is_episodic
+from tensor2robot.data.arrays import is_episodic
 from tensor2robot.errors import DataError, SpecError
 from tensor2robot.preprocessors import NoOpPreprocessor
 from tensor2robot.specs import EpisodeWindow

@@ -12,8 +12,8 @@ from tensor2robot.data import (
     read_dataset,
 )
 from tensor2robot.data.framing import verified_records
-from tensor2robot.data.messages import to_message
 from tensor2robot.data.sources import find_record_files
+from tensor2robot.data.storage import to_message
 from tensor2robot.errors import DataError
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.data.records import column, encoded, example, numbered, pixels, write

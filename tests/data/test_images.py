@@ -7,8 +7,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from tensor2robot.data.image_headers import all_usual_jpegs
-from tensor2robot.data.images import decode_images
+from tensor2robot.data.images import all_usual_jpegs, decode_images
 from tensor2robot.data.pictures import encode_image, image_mismatch
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.data.records import encoded, pixels

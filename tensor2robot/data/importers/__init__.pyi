@@ -1,7 +1,6 @@
 from .actions import with_actions
-from .episode import Episode
+from .episode import Episode, note
 from .importing import import_episodes
-from .notes import note
 from .video import read_video
 
 __all__ = ["Episode", "import_episodes", "note", "read_video", "with_actions"]

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.data import encoding, pictures
-from tensor2robot.data.descriptions import reorder_columns
 from tensor2robot.data.importers.episode import Episode, Stream, copy_step, is_action, value_of
+from tensor2robot.data.sidecars import reorder_columns
 from tensor2robot.data.storage import FLOATS, STRINGS
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.specs.array_spec import ArraySpec, to_array

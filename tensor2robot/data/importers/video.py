@@ -8,7 +8,7 @@ import numpy as np
 
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
-from tensor2robot.data.importers.notes import note
+from tensor2robot.data.importers.episode import note
 from tensor2robot.data.pictures import size_mismatch
 from tensor2robot.errors import ConfigError, DataError, import_extra
 

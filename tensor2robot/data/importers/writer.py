@@ -14,11 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tensor2robot.data import descriptions, encoding
+from tensor2robot.data import encoding, sidecars
 from tensor2robot.data.duplicates import Duplicates
 from tensor2robot.data.importers.destination import Destination
-from tensor2robot.data.importers.episode import Episode, Stream, is_action, peek
-from tensor2robot.data.importers.notes import Notes, note
+from tensor2robot.data.importers.episode import Episode, Notes, Stream, is_action, note, peek
 from tensor2robot.data.importers.streams import Settings, StreamEncoder
 from tensor2robot.data.schema import TASK
 from tensor2robot.data.sidecars import SIDECAR
@@ -139,7 +138,7 @@ class Writer:
         self._check_rate(episode)
         earlier = Description.from_json(progress.description)
         own = dataclasses.replace(episode.describe(), fps=None)
-        description, orders = descriptions.merge_descriptions({where: own}, earlier)
+        description, orders = sidecars.merge_descriptions({where: own}, earlier)
         try:
             message, keys = self._encode(episode, orders[where])
         except (ConfigError, encoding.EpisodeTooLargeError) as error:
@@ -184,7 +183,7 @@ class Writer:
             self._destination.restart()
         return True
 
-    def _encode(self, episode: Episode, orders: descriptions.Orders) -> tuple[Any, list[str]]:
+    def _encode(self, episode: Episode, orders: sidecars.Orders) -> tuple[Any, list[str]]:
         """Returns the record and its keys. The record is None if the episode is left out."""
         for key in episode.context:
             if key in episode.steps or (key == TASK and episode.steps):
@@ -276,7 +275,7 @@ class Writer:
         splits = self._destination.finish(self._state(), specs, **details)
 
         _log.info("\n  ".join(["Stored:", *(f"{k}: {describe(s)}" for k, s in specs.items())]))
-        if lines := descriptions.format_description(description):
+        if lines := sidecars.format_description(description):
             _log.info(_format_list("Described as (--description corrects this):", lines))
         if changes:
             _log.info(_format_list("Changed on the way:", changes))
@@ -292,7 +291,7 @@ class Writer:
         found = Description(rates[len(rates) // 2] if rates else None, cameras=cameras)
         found = found.fill(Description.from_json(self._progress.description))
         description = self._given.fill(found.select({key: key for key in specs}))
-        descriptions.check_sizes(description, specs, self._source)
+        sidecars.check_sizes(description, specs, self._source)
         return description
 
     def _list_changes(self) -> list[str]:

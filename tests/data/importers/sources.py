@@ -11,8 +11,8 @@ from PIL import Image
 from tensor2robot import data
 from tensor2robot.bin import t2r
 from tensor2robot.data.framing import verified_records
-from tensor2robot.data.messages import to_message
 from tensor2robot.data.sources import find_record_files
+from tensor2robot.data.storage import to_message
 
 LENGTHS = (3, 5)
 RED = np.full((16, 24, 3), (200, 30, 60), np.uint8)

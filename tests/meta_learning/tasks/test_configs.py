@@ -84,7 +84,9 @@ def test_arrays_and_functions_give_batches():
         return {"x": x}, {"y": rng.uniform(0.1, 5) * np.sin(x + rng.uniform(0, np.pi))}
 
     sizes = {
-        "num_condition_samples_per_task": 10, "num_inference_samples_per_task": 10, "batch_size": 25
+        "num_condition_samples_per_task": 10,
+        "num_inference_samples_per_task": 10,
+        "batch_size": 25,
     }
     endless = FunctionTaskInputGenerator(sinusoid, **sizes)
 

@@ -12,7 +12,7 @@ from tensor2robot.meta_learning.tasks import (
     TaskSplit,
     load_task_split,
 )
-from tensor2robot.meta_learning.tasks.sampling import draw_distinct
+from tensor2robot.meta_learning.tasks.pools import draw_distinct
 from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.randomness import seed_scope
 from tensor2robot.specs import ExtendedTensorSpec as Spec

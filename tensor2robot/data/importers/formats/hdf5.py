@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot.data.importers import arrays, files
+from tensor2robot.data.importers import files
 from tensor2robot.data.importers.actions import follows
-from tensor2robot.data.importers.arrays import Rows
-from tensor2robot.data.importers.episode import Episode, as_text, is_action
-from tensor2robot.data.importers.notes import note
+from tensor2robot.data.importers.episode import Episode, as_text, is_action, note
+from tensor2robot.data.importers.files import Rows
 from tensor2robot.data.importers.streams import holds_measurements
 from tensor2robot.data.pictures import decode_frame, peek_image
 from tensor2robot.errors import DataError, import_extra
@@ -83,7 +82,7 @@ class _File:
         splits = self._splits(top.get("mask"), groups, prefix)
         for name in sorted(groups, key=files.natural_order):
             streams, context = self._contents(groups[name])
-            episode = Episode(arrays.cut_to_one_length(streams, prefix + name), name=prefix + name)
+            episode = Episode(files.cut_to_one_length(streams, prefix + name), name=prefix + name)
             own = _attributes(groups[name]) | streams | context
             episode = episode.replace(context=context, splits=splits.get(name, ()))
             is_late = observed_after_action
@@ -106,10 +105,10 @@ class _File:
         ends = _episode_ends(streams)
         if ends is None:
             name = self._name or self._path.name
-            parts = [Episode(arrays.cut_to_one_length(streams, name), name=name)]
+            parts = [Episode(files.cut_to_one_length(streams, name), name=name)]
         else:
             streams = {key.removeprefix("data/"): rows for key, rows in streams.items()}
-            parts = [episode for _, episode in arrays.split_at(streams, ends, prefix)]
+            parts = [episode for _, episode in files.split_at(streams, ends, prefix)]
         task = self._path.absolute().parent.name if ends is None else self._task
         for episode in parts:
             own = {**streams, **episode.steps, **context}
@@ -204,8 +203,8 @@ def _describe(
             "them by 180 degrees: to serve it, import with --turn 180"
         )
     task = (
-        arrays.find_instruction(own)
-        or arrays.find_instruction(facts)
+        files.find_instruction(own)
+        or files.find_instruction(facts)
         or as_text(fact("env", "env_name") or task)
     )
     fps = fact("control_freq", "fps", "frame_rate")

@@ -14,12 +14,10 @@ import numpy as np
 from PIL import Image
 
 from tensor2robot.data.importers import files
-from tensor2robot.data.importers.episode import Episode
-from tensor2robot.data.importers.notes import note
+from tensor2robot.data.importers.episode import Episode, note
 from tensor2robot.data.importers.streams import parse_size
-from tensor2robot.data.limits import DataLimits
 from tensor2robot.data.pictures import ImageInfo, encode_image, peek_image
-from tensor2robot.data.storage import some
+from tensor2robot.data.storage import DataLimits, some
 from tensor2robot.errors import DataError, check_choice
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Camera

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensor2robot.data.importers import files
 from tensor2robot.data.importers.actions import name_targets
-from tensor2robot.data.importers.episode import Episode, matches
+from tensor2robot.data.importers.episode import Episode, matches, note
 from tensor2robot.data.importers.formats._ros_messages import TRAJECTORY, TWIST, Field
 from tensor2robot.data.importers.formats._ros_recording import (
     Recording,
@@ -22,7 +22,6 @@ from tensor2robot.data.importers.formats._ros_recording import (
     is_ros1_file,
     is_ros2_file,
 )
-from tensor2robot.data.importers.notes import note
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.specs.description import Part
 

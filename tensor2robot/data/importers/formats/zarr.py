@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from tensor2robot.data.importers import arrays, files
-from tensor2robot.data.importers.arrays import Rows
-from tensor2robot.data.importers.episode import Episode, fail_when_read
-from tensor2robot.data.importers.notes import note
+from tensor2robot.data.importers import files
+from tensor2robot.data.importers.episode import Episode, fail_when_read, note
+from tensor2robot.data.importers.files import Rows
 from tensor2robot.data.importers.video import read_video
 from tensor2robot.errors import DataError, import_extra
 
@@ -127,10 +126,10 @@ class _Store:
                 note(f"no {key} (it is not under data/, and has no row for each episode)")
         streams = {key: Rows.of(array) for key, array in data.items()}
         attributes = self._read_attributes(root)
-        for rows, episode in arrays.split_at(streams, ends, prefix):
+        for rows, episode in files.split_at(streams, ends, prefix):
             steps, number = dict(episode.steps), int(episode.name.removeprefix(prefix))
             context = {key: values[number] for key, values in meta.items()}
-            own_task = arrays.find_instruction({**attributes, **steps, **context})
+            own_task = files.find_instruction({**attributes, **steps, **context})
             for key in steps:
                 if not fills and self._lacks_chunks(f"{root}data/{key}", data[key], rows):
                     steps[key] = fail_when_read(DataError(_ABSENT))
