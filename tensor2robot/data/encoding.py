@@ -17,7 +17,6 @@ from tensor2robot.data.storage import (
     FLOAT_PNG,
     FLOATS,
     STRINGS,
-    DataLimits,
     FeatureList,
     SequenceExample,
     Specs,
@@ -261,15 +260,18 @@ class EpisodeEncoder:
       task: Its name. None makes a plain record, which has only a context.
       pool: Runs the jobs.
       max_backlog: How many jobs may be waiting. Past that, `add` waits too.
+      max_bytes: The largest record that can be read.
       advice: What to do about an episode that is too large.
     """
 
-    def __init__(self, task: bytes | None, pool: Executor, max_backlog: int, advice: str) -> None:
+    def __init__(
+        self, task: bytes | None, pool: Executor, max_backlog: int, max_bytes: int, advice: str
+    ) -> None:
         self._task, self._pool, self._max_backlog, self._advice = task, pool, max_backlog, advice
-        self._room = min(DataLimits().max_record_bytes, _MAX_PROTOBUF_BYTES)
+        self._room = min(max_bytes, _MAX_PROTOBUF_BYTES)
         self._pieces: dict[str, list[bytes | Future[bytes]]] = {}
-        self._sizes: dict[str, int] = {}  # With the most that the backlog can come to.
-        self._backlog: collections.deque[tuple[str, Future[bytes], int]] = collections.deque()
+        self._size = len(task or b"") + 2 * _KEY_OVERHEAD  # With the most that the backlog can be.
+        self._backlog: collections.deque[tuple[Future[bytes], int]] = collections.deque()
 
     def add(
         self, pieces: Mapping[str, Sequence[bytes | Job]], restarted: Collection[str] = ()
@@ -280,31 +282,35 @@ class EpisodeEncoder:
           pieces: Serialised feature lists, or jobs that make them, by record key.
           restarted: The keys whose earlier steps these replace.
         """
-        started: dict[str, list[bytes | Future[bytes]]] = {
-            key: [self._pool.submit(p.encode) if isinstance(p, Job) else p for p in given]
-            for key, given in pieces.items()
-        }
-        growth = {
-            key: sum(p.max_bytes if isinstance(p, Job) else len(p) for p in given)
-            for key, given in pieces.items()
-        }
-        if self._measure(growth, restarted) > self._room:  # Only the true sizes can tell.
-            self._wait(0)
-            encoded = {key: [_get_bytes(p) for p in given] for key, given in started.items()}
-            size = self._measure({k: sum(map(len, v)) for k, v in encoded.items()}, restarted)
-            if size > self._room:
+        started: dict[str, list[bytes | Future[bytes]]] = {}
+        jobs, growth = [], 0
+        for key, given in pieces.items():
+            started[key] = []
+            if key in restarted:
+                growth -= sum(len(_get_bytes(piece)) for piece in self._pieces.get(key, ()))
+            if key not in self._pieces:
+                growth += len(key.encode()) + _KEY_OVERHEAD
+            for piece in given:
+                if isinstance(piece, Job):
+                    jobs.append((self._pool.submit(piece.encode), piece.max_bytes))
+                    started[key].append(jobs[-1][0])
+                else:
+                    started[key].append(piece)
+                    growth += len(piece)
+        most = growth + sum(max_bytes for _, max_bytes in jobs)
+        if self._size + most > self._room:  # Only the true sizes can tell.
+            self.flush()
+            if self._size + growth + sum(len(future.result()) for future, _ in jobs) > self._room:
                 raise EpisodeTooLargeError(
                     f"Expected an episode of at most {self._room:,} bytes "
                     f"(DataLimits.max_record_bytes, up to 2 GiB), found more. {self._advice}"
                 )
-        for key in restarted:
-            self.drop(key)
-        for key, given in pieces.items():
-            self._pieces.setdefault(key, []).extend(started[key])
-            self._sizes[key] = self._sizes.get(key, 0) + growth[key]
-            for piece, future in zip(given, started[key], strict=True):
-                if isinstance(piece, Job) and isinstance(future, Future):
-                    self._backlog.append((key, future, piece.max_bytes))
+        for key, added in started.items():
+            if key in restarted or key not in self._pieces:
+                self._pieces[key] = []
+            self._pieces[key] += added
+        self._size += most
+        self._backlog += jobs
         self._wait(self._max_backlog)
 
     def flush(self) -> None:
@@ -312,10 +318,13 @@ class EpisodeEncoder:
         self._wait(0)
 
     def drop(self, key: str) -> None:
-        """Forgets a key's steps."""
+        """Forgets a key's steps. The other keys' must have been flushed."""
         self._pieces.pop(key, None)
-        self._sizes.pop(key, None)
-        self._backlog = collections.deque(job for job in self._backlog if job[0] != key)
+        self._backlog.clear()
+        self._size = len(self._task or b"") + 2 * _KEY_OVERHEAD
+        for name, pieces in self._pieces.items():
+            self._size += len(name.encode()) + _KEY_OVERHEAD
+            self._size += sum(len(_get_bytes(piece)) for piece in pieces)
 
     def to_message(self, context_keys: Collection[str] = ()) -> Any:
         """Returns the SequenceExample. Each of `context_keys` has had one step."""
@@ -331,17 +340,11 @@ class EpisodeEncoder:
                 episode.context.feature[key].CopyFrom(steps.feature[0])
         return episode
 
-    def _measure(self, growth: Mapping[str, int], restarted: Collection[str]) -> int:
-        """The most that the record's size can be after it has grown."""
-        kept = sum(size for key, size in self._sizes.items() if key not in restarted)
-        keys = sum(len(key.encode()) + _KEY_OVERHEAD for key in {TASK, *self._sizes, *growth})
-        return len(self._task or b"") + _KEY_OVERHEAD + keys + kept + sum(growth.values())
-
     def _wait(self, max_backlog: int) -> None:
         """Counts the true size of the jobs that are done, and waits for those past the backlog."""
-        while self._backlog and (len(self._backlog) > max_backlog or self._backlog[0][1].done()):
-            key, future, max_bytes = self._backlog[0]
-            self._sizes[key] += len(future.result()) - max_bytes
+        while self._backlog and (len(self._backlog) > max_backlog or self._backlog[0][0].done()):
+            future, max_bytes = self._backlog[0]
+            self._size += len(future.result()) - max_bytes
             self._backlog.popleft()
 
 

@@ -19,6 +19,7 @@ from tensor2robot.data.schema import TASK
 from tensor2robot.data.storage import (
     FLOATS,
     STRINGS,
+    DataLimits,
     Specs,
     describe,
     flatten_values,
@@ -110,7 +111,8 @@ class EpisodeWriter:
         if not isinstance(task, str | bytes):
             raise DataError(f"task: expected a name as text, found {task!r}")
         name = task.encode(errors="backslashreplace") if isinstance(task, str) else task
-        self._episode = encoding.EpisodeEncoder(name, self._pool, _MAX_BACKLOG, _TOO_LARGE)
+        limit = DataLimits().max_record_bytes
+        self._episode = encoding.EpisodeEncoder(name, self._pool, _MAX_BACKLOG, limit, _TOO_LARGE)
         atexit.register(self.close)  # An error may end a program that has no `with` block.
 
     def add_step(self, step: Mapping[str, Any]) -> None:

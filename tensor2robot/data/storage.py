@@ -56,7 +56,7 @@ def list_dtype(spec: ArraySpec) -> np.dtype:
     """The dtype of the record's list: `FLOATS`, `INTEGERS` or `STRINGS`."""
     if spec.data_format or spec.dtype == STRINGS:
         return STRINGS
-    return FLOATS if spec.is_floating else INTEGERS
+    return INTEGERS if spec.dtype.kind in "iub" else FLOATS
 
 
 def list_shape(spec: ArraySpec) -> tuple[int | None, ...]:

@@ -273,7 +273,7 @@ def infer_parts(episode: Episode) -> Episode:
                 break
         if any(part != Part(1) for part in parts):
             inferred[key] = _join(parts)
-    return episode.replace(parts={**episode.parts, **inferred})
+    return episode.replace(parts={**episode.parts, **inferred}) if inferred else episode
 
 
 def follows(observed: np.ndarray, action: np.ndarray) -> bool:

@@ -80,7 +80,8 @@ class Selection:
             field: {names[k]: value for k, value in getattr(episode, field).items() if k in names}
             for field in ("steps", "context", "columns", "rates", "specs", "is_depth")
         }
-        fields["parts"] = dict(episode.describe().select(names).parts)
+        if episode.parts:
+            fields["parts"] = dict(episode.describe().select(names).parts)
         task = episode.task if self.task is None else self.task
         return infer_parts(episode.replace(**fields, task=task))
 

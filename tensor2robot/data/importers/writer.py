@@ -21,7 +21,7 @@ from tensor2robot.data.importers.episode import Episode, Notes, Stream, is_actio
 from tensor2robot.data.importers.streams import Settings, StreamEncoder
 from tensor2robot.data.schema import TASK
 from tensor2robot.data.sidecars import SIDECAR
-from tensor2robot.data.storage import STRINGS, Specs, describe, some
+from tensor2robot.data.storage import STRINGS, DataLimits, Specs, describe, some
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description
@@ -85,7 +85,7 @@ class Writer:
             key: StreamEncoder.from_json(fields, settings)
             for key, fields in saved.get("encoders", {}).items()
         }
-        self._notes = Notes()
+        self._notes, self._max_bytes = Notes(), DataLimits().max_record_bytes
         for text, names in saved.get("notes", {}).items():
             self._notes.add(text, *names)
         self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "import")
@@ -136,11 +136,14 @@ class Writer:
     def _add(self, episode: Episode) -> None:
         progress, where = self._progress, f"Episode {episode.name}"
         self._check_rate(episode)
-        earlier = Description.from_json(progress.description)
-        own = dataclasses.replace(episode.describe(), fps=None)
-        description, orders = sidecars.merge_descriptions({where: own}, earlier)
+        description, orders = progress.description, sidecars.Orders()
+        if episode.columns or episode.parts:
+            own = {where: Description(None, episode.columns, episode.parts)}
+            earlier = Description.from_json(description)
+            merged, by_place = sidecars.merge_descriptions(own, earlier)
+            description, orders = merged.to_json(), by_place[where]
         try:
-            message, keys = self._encode(episode, orders[where])
+            message, keys = self._encode(episode, orders)
         except (ConfigError, encoding.EpisodeTooLargeError) as error:
             raise DataError(f"{where}, {error}") from error
         self._is_writing = True  # Until the counts match the shard again, neither may be saved.
@@ -148,19 +151,20 @@ class Writer:
             return
         self._destination.write(message.SerializeToString(deterministic=True), episode.splits)
         progress.names.append(episode.name)
-        progress.description = description.to_json()
+        progress.description = description
         for key in keys:
             progress.counts[key] = progress.counts.get(key, 0) + 1
             progress.is_sequence[key] = key in episode.steps
         if episode.fps:
             progress.rates = sorted({*progress.rates, float(episode.fps)})
-        duplicates = Duplicates(firsts=progress.firsts)
-        if episode.steps and (first := duplicates.find_first(message, episode.name)):
+        if not episode.steps:
+            return
+        if first := Duplicates(firsts=progress.firsts).find_first(message, episode.name):
             note(f"the same steps as episode {first}", episode.name)
 
     def _check_rate(self, episode: Episode) -> None:
         rates = self._progress.rates
-        for rate in rates[:1] + rates[-1:]:
+        for rate in {*rates[:1], *rates[-1:]} - {episode.fps}:
             try:
                 Description(episode.fps or None).column_orders(Description(rate), episode.name)
             except DataError as error:
@@ -189,7 +193,9 @@ class Writer:
             if key in episode.steps or (key == TASK and episode.steps):
                 raise ConfigError(f"{key}: expected among its steps or in its context, found both")
         task = episode.task.encode(errors="replace") if episode.steps else None
-        encoder = encoding.EpisodeEncoder(task, self._pool, 2 * _THREADS, _TOO_LARGE)
+        encoder = encoding.EpisodeEncoder(
+            task, self._pool, 2 * _THREADS, self._max_bytes, _TOO_LARGE
+        )
         lengths, context = {}, {key: [value] for key, value in episode.context.items()}
         for key, stream in {**episode.steps, **context}.items():
             try:
@@ -232,9 +238,11 @@ class Writer:
         blocks: Iterable[Any] = itertools.chain(own.split(stream), [None])
         for block, following in itertools.pairwise(blocks):
             encode = functools.partial(own.encode, block, order, notes)
-            job = encoding.Job(encode, encoding.bound_size(own.spec, len(block)))
-            # Most streams are one block, for which a thread would cost more than it saves.
-            encoder.add({key: [encode() if following is None else job]})
+            if following is None:  # Most streams are one block, which is not worth a thread.
+                encoder.add({key: [encode()]})
+            else:
+                size = encoding.bound_size(own.spec, len(block))
+                encoder.add({key: [encoding.Job(encode, size)]})
             length += len(block)
             self._show_progress()
         encoder.flush()
