@@ -27,7 +27,6 @@ from tensor2robot.data.framing import (
     open_binary,
     verified_records,
 )
-from tensor2robot.data.pictures import peek_image
 from tensor2robot.data.reader import RecordReader, StepReader, create_reader
 from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
@@ -299,15 +298,14 @@ class TaskDataset:
         file_names = _file_names(schema.files) if key is None else {}
         tasks: dict[str, list[_Entry]] = {}
         duplicates, last = Duplicates(schema, key), schema.find_declared(rlds.IS_LAST)
-        # A few numbers may well recur. An episode or a picture that does is a copy.
-        is_unique = is_episodic or _has_picture(schema.first[3])
         for place, record in self._index.scan(schema.files):
             message = to_message(record)
             if message is None:
                 raise DataError(f"{place}: {NOT_AN_EXAMPLE}")
             name = file_names[place.file] if key is None else _name(message, key, schema, place)
             steps = _steps_by_key(message, schema) if is_episodic else None
-            original = duplicates.find_first(message, str(place)) if is_unique else None
+            # A sample may well recur, as one of Omniglot's does. An episode that does is a copy.
+            original = duplicates.find_first(message, str(place)) if is_episodic else None
             entry = _Entry(place, steps, schema.has_flag(message, last), original or str(place))
             tasks.setdefault(name, []).append(entry)
         unnamed = tasks.pop("", [])
@@ -343,20 +341,15 @@ class TaskDataset:
                         )
 
 
-def _has_picture(message: Any) -> bool:
-    features = message.context.feature.values()
-    return any(peek_image(value) for feature in features for value in feature.bytes_list.value[:1])
-
-
 def _drop_repeats(name: str, entries: list[_Entry]) -> list[_Entry]:
-    """Keeps each of a task's records once, so that none lands on both of its sides."""
+    """Keeps each of a task's episodes once, so that none lands on both of its sides."""
     distinct: dict[str, _Entry] = {}
     for entry in entries:
         distinct.setdefault(entry.original, entry)
     # A deterministic simulator gives one episode again and again, and will at test time too.
     if len(distinct) in (1, len(entries)):
         return entries
-    _log.warning(f"Task {name!r}: leaving out {len(entries) - len(distinct)} repeated records.")
+    _log.warning(f"Task {name!r}: leaving out {len(entries) - len(distinct)} repeated episodes.")
     return list(distinct.values())
 
 
