@@ -1,8 +1,10 @@
 """One version of a model, adapted or not: the way from features to outputs, and to a file."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
+import timeit
 from collections.abc import Sequence
 from typing import Any
 
@@ -238,12 +240,38 @@ class Snapshot:
             for _ in range(2):
                 outputs = self._run_made_up(random)
             check_finite(outputs, "Output")
+            has_pictures = any(
+                len(spec.shape) >= 3 for spec in self.manifest.inputs(SERVING).values()
+            )
+            if self.runtime.signatures and has_pictures:
+                self._avoid_slow_single_pictures(random)
             self.output_shapes = {key: value.shape[1:] for key, value in outputs.items()}
         except T2RError as error:
             self.problem = f"on made-up inputs: {error}"
 
-    def _run_made_up(self, random: np.random.Generator) -> Arrays:
-        batch = self.read.add_noise(self.manifest.make_up(SERVING, 1), random)
+    def _avoid_slow_single_pictures(self, random: np.random.Generator) -> None:
+        """Without AVX-512, oneDNN has no fast convolution for a batch of one. Then two are run."""
+        run = self._run
+        one, two = (
+            min(
+                timeit.repeat(
+                    functools.partial(self._run_made_up, random, size), number=1, repeat=2
+                )
+            )
+            for size in (1, 2)
+        )
+
+        def run_twice(batch: Arrays) -> Arrays:
+            if batch_size(batch) != 1:
+                return run(batch)
+            outputs = run({key: np.concatenate([value, value]) for key, value in batch.items()})
+            return {k: v[:1] if v.shape[:1] == (2,) else v for k, v in outputs.items()}
+
+        if one > 2 * two:
+            self._run = run_twice
+
+    def _run_made_up(self, random: np.random.Generator, size: int = 1) -> Arrays:
+        batch = self.read.add_noise(self.manifest.make_up(SERVING, size), random)
         return self._run(self.to_graph_inputs(batch))
 
     def _encode_sentences(self, batch: Arrays, prefix: str) -> Arrays:

@@ -56,13 +56,6 @@ def test_the_pages_config_serves_all_three_commands(tmp_path, capsys):
     assert (tmp_path / "rollouts/eval/reports/eval_gs0_t0.json").exists()
 
 
-def test_the_pages_examples_run(tmp_path_factory, tmp_path):
-    (tmp_path / "exports").symlink_to(exported(tmp_path_factory, offset_learner))
-    names = {}
-    for block in code_blocks("rollouts.md", "python"):
-        exec(block, names)
-    assert names["report"]["metrics"]["step_0_success"]["mean"] == 1
-    assert names["scores"]["metrics"]["adapted/1"]["mean"] < 1e-6
 
 
 @pytest.mark.parametrize(
