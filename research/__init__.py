@@ -4,6 +4,10 @@
 # `run_<name>(out, seed)`, which returns the metrics that its README lists. It does not make again
 # what the folder `out` holds. Its `subset` is "test", or "validation" to tune settings.
 EXPERIMENTS = {
+    "pick_place": (
+        "teaching",
+        "record five camera demonstrations, teach, and put a block on a mat",
+    ),
     "pose_env": ("pose_env", "a camera policy corrects its calibration from 4 demonstrations"),
     "sinusoid": ("sinusoid", "few-shot regression with MAML, Meta-SGD and a ridge head"),
     "omniglot": ("omniglot", "5-way 1-shot classification of handwritten characters"),
@@ -14,7 +18,7 @@ EXPERIMENTS = {
     "metaworld_few_shot": ("metaworld", "Meta-World: five demonstrations, beside fine-tuning"),
     "metaworld_ml1": ("metaworld", "Meta-World: find the hidden goal from one demonstration"),
     "metaworld_ml10": ("metaworld", "Meta-World: new task types from five demonstrations"),
-    "metaworld_pixels": ("metaworld", "Meta-World: the same five new types, from one camera"),
+    "metaworld_teach": ("metaworld", "Meta-World: five camera demonstrations, and no corpus"),
     "pusht": ("pusht", "Push-T from state: a flow head beside a squared-error one"),
     "pusht_image": ("pusht", "the same from pictures, with a frozen ResNet"),
     "franka": ("franka", "predict a real arm's next move in a new task, from three episodes"),

@@ -14,6 +14,7 @@ from . import research as research
 from . import rollouts as rollouts
 from . import serving as serving
 from . import specs as specs
+from . import teaching as teaching
 from . import testing as testing
 from . import training as training
 from . import utils as utils
@@ -41,6 +42,7 @@ from .models import (
 from .predictors import load_predictor
 from .preprocessors import ImagePreprocessor, NormalizingPreprocessor
 from .specs import EpisodeWindow, ExtendedTensorSpec, TensorSpecStruct
+from .teaching import teach
 from .training import train_eval_model
 
 __version__: str
@@ -69,5 +71,6 @@ __all__ = [
     "read_dataset",
     "read_episodes",
     "restore_model",
+    "teach",
     "train_eval_model",
 ]

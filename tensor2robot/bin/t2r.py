@@ -14,6 +14,7 @@ from tensor2robot.errors import T2RError
 
 # Each command's module, which has `add_arguments(parser)` and `run(args)`, and its help line.
 COMMANDS = {
+    "teach": ("teach", "make a task from a few demonstrations, or add to one"),
     "run": ("run", "run a packaged experiment from data to report, or list them"),
     "train": ("train", "train and evaluate a model"),
     "sweep": ("sweep", "train or run with every combination of settings and seeds"),

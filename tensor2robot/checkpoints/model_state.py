@@ -91,7 +91,6 @@ def model_metadata(model: Any) -> dict[str, Any]:
         "settings": settings.describe_model(model),
         "preprocessor": model.preprocessor.get_state(),
         "description": model.description.to_json(),
-        "label_ranges": model.label_ranges,
     }
 
 
@@ -99,7 +98,6 @@ def restore_description(model: Any, contents: Contents) -> None:
     """Gives a model what a checkpoint knows of its training data: its meaning, and the ranges."""
     if stored := contents.metadata.get("description"):
         model.description = Description.from_json(stored)
-    model.label_ranges = dict(contents.metadata.get("label_ranges", {}))
 
 
 def restore_preprocessor(model: Any, contents: Contents) -> bool:

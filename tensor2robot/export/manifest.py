@@ -103,6 +103,11 @@ class Manifest:
         return bool(self.report.get("diverged")) and not is_wobble
 
     @property
+    def max_novelty(self) -> float:
+        """Before version 3, the unit was so tight that ordinary episodes went above 1."""
+        return 1.0 if self.graph_version >= 3 else 5.0
+
+    @property
     def lacks_task(self) -> bool:
         """Whether this is a learner that has been given no demonstrations."""
         return self.adapts or (self.adapted_on or {}).get("num_samples") == 0

@@ -1,5 +1,6 @@
 """Keras layers for robot policies, and the losses that go with them. None remembers a call."""
 
+from tensor2robot.layers.color_parts import ColorParts
 from tensor2robot.layers.configurable import configurable_layer
 from tensor2robot.layers.contrastive import (
     compute_embedding_contrastive_loss,
@@ -29,6 +30,7 @@ __all__ = [
     "ActionDecoder",
     "AttentionBlock",
     "CausalConv",
+    "ColorParts",
     "DenseBlock",
     "DiscreteDecoder",
     "FlowMatchingDecoder",

@@ -59,10 +59,8 @@ class AbstractT2RModel(Recorded, abc.ABC):
       gradients_fn: Chooses each step's gradients, as PCGrad does. See `GradientsFn`.
 
     Attributes:
-      description: What the data's streams mean, by record key.
-      label_ranges: `[lows, highs]` of each numeric label in the training data, by its path in the
-        in-specs, with a number for each entry of its last axis. Empty: unknown. Training sets both
-        attributes, and checkpoints keep them.
+      description: What the data's streams mean and their ranges, by record key. Training sets it,
+        and checkpoints keep it.
     """
 
     adjustable_settings: tuple[str, ...] = (
@@ -86,7 +84,6 @@ class AbstractT2RModel(Recorded, abc.ABC):
         self.episode_window, self.gradients_fn = episode_window, gradients_fn
         self.preprocessor_cls = preprocessor_cls
         self.description = Description()
-        self.label_ranges: dict[str, list[list[float]]] = {}
         self._preprocessor: AbstractPreprocessor | None = None
         self._pure_by_graph: dict[tf.Graph | None, PureModel] = {}
 

@@ -65,7 +65,7 @@ class TPUT2RModelWrapper(AbstractT2RModel):
             init_from_checkpoint_fn=t2r_model.init_from_checkpoint_fn,
             episode_window=t2r_model.episode_window,
         )
-        del self.description, self.label_ranges  # The wrapped model holds them.
+        del self.description  # The wrapped model holds it.
         self.t2r_model = t2r_model
         self._policy = "mixed_bfloat16" if train_in_bfloat16 else None
 
@@ -78,7 +78,7 @@ class TPUT2RModelWrapper(AbstractT2RModel):
         return getattr(self.t2r_model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("description", "label_ranges") and "t2r_model" in vars(self):
+        if name == "description" and "t2r_model" in vars(self):
             setattr(self.t2r_model, name, value)
         else:
             super().__setattr__(name, value)

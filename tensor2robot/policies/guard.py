@@ -175,7 +175,7 @@ class Caution:
         is_number = isinstance(max_novelty, int | float | np.floating)
         if max_novelty is not None and not (is_number and max_novelty >= 0):
             raise ConfigError(f"max_novelty: expected a number such as 1, found {max_novelty!r}")
-        self.max_novelty = 1.0 if max_novelty is None else max_novelty
+        self._asked_for, self.max_novelty = max_novelty, 1.0 if max_novelty is None else max_novelty
         is_asked_for = max_novelty is not None or on_unsure is not None
         self._needs_novelty = is_asked_for and self.max_novelty < math.inf
         self.on_unsure, self._hold = on_unsure, hold
@@ -186,8 +186,10 @@ class Caution:
         self.novelty: float | None = None
         self.status: Status = "acting"
 
-    def read(self, outputs: Arrays) -> None:
-        """Takes the novelty of new predictions."""
+    def read(self, outputs: Arrays, predictor: Any) -> None:
+        """Takes the novelty of a predictor's new predictions."""
+        if self._asked_for is None and hasattr(predictor, "manifest"):
+            self.max_novelty = predictor.manifest.max_novelty
         self._predicted = float(np.max(outputs[NOVELTY])) if NOVELTY in outputs else None
         if self._predicted is None and self._needs_novelty:
             raise SpecError(

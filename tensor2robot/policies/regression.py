@@ -167,7 +167,7 @@ class RegressionPolicy(Policy):
         self._watch = ObservationWatch(self._description, vectors)
 
     def _plan(self, predictor: AbstractPredictor, outputs: Arrays) -> None:
-        self._caution.read(outputs)
+        self._caution.read(outputs, predictor)
         chunk = self._player.to_steps(self._actions(predictor, outputs))
         self._zero = np.zeros(chunk.shape[1:])
         if self._is_bounds_stale:

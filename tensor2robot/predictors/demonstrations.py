@@ -15,7 +15,7 @@ from tensor2robot.export.demonstrations import Demonstration
 from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, add_prefix, under
 from tensor2robot.predictors.checks import InputChecker, flatten
 from tensor2robot.specs.array_spec import step_specs
-from tensor2robot.specs.description import Description
+from tensor2robot.specs.description import Camera, Description
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK, EpisodeWindow
 
 Episodes = PathLike | Iterable[PathLike | Mapping[str, Any]]
@@ -135,8 +135,11 @@ def _read_recording(path: str, manifest: Manifest, task: str | None) -> Iterator
     specs, description = _stored_specs(manifest), arrays.read_description(path)
     # An import has prepared its pictures. A recording holds the camera's own frames.
     raw = {k: c for k, c in manifest.description.cameras.items() if k not in description.cameras}
+    sizes = {}
     for key, spec in specs.items():
-        if spec.name in raw and len(spec.shape) >= 3:
+        if spec.name in manifest.description.cameras and len(spec.shape) >= 3:
+            if spec.name not in raw:
+                sizes[spec.name] = [side or 0 for side in spec.shape[-3:-1]]
             specs[key] = spec.replace(shape=(*spec.shape[:-3], None, None, spec.shape[-1]))
     manifest = dataclasses.replace(manifest, description=Description(cameras=raw))
     if not arrays.is_episodic(path):
@@ -155,6 +158,8 @@ def _read_recording(path: str, manifest: Manifest, task: str | None) -> Iterator
     for episode in arrays.load_episodes(path, steps, task=task):
         _require_steps(episode.steps.values(), episode.source)
         values = {k: v[0] if k in constants else v for k, v in episode.steps.items()}
+        for key, size in sizes.items():  # It may have been imported larger than the model takes it.
+            values[key] = Camera(values[key].shape[-3:-1]).prepare(values[key], size)
         own = _pick_inputs(values, manifest, episode.source, by_path=False)
         yield _make_demonstration(
             own, manifest, episode.source, episode.task, not is_whole, description

@@ -106,7 +106,7 @@ class OpenpiPolicy:
         has_steps = self._window.history or self._is_sequence
         observed = watch.read({k: v[-1] if has_steps and v.ndim else v for k, v in vectors.items()})
         caution = Caution(self._max_novelty, None, None)
-        caution.read(outputs)
+        caution.read(outputs, predictor)
         if doubt := caution.find_doubt(*watch.score(observed)):
             held = bounds.hold(observed, None)
             if held is None:

@@ -129,7 +129,8 @@ class Camera:
 
         image = Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame)
         method = Image.Resampling.BILINEAR if self.resize == "pad" else Image.Resampling.LANCZOS
-        return np.atleast_3d(np.asarray(image.resize((width, height), method)))
+        gap = None if self.resize == "pad" else 2.0  # Far quicker, and hardly different.
+        return np.atleast_3d(np.asarray(image.resize((width, height), method, reducing_gap=gap)))
 
 
 @dataclasses.dataclass(frozen=True)

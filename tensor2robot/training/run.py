@@ -20,7 +20,7 @@ from tensor2robot.data.record_input_generators import warn_of_shared_records
 from tensor2robot.errors import CheckpointError, ConfigError, DataError
 from tensor2robot.models.results import Mean, terms_of
 from tensor2robot.models.tpu_model_wrapper import check_bfloat16
-from tensor2robot.training import inputs, model_dir
+from tensor2robot.training import meaning, model_dir
 from tensor2robot.training.devices import Cluster
 from tensor2robot.training.inputs import explain_input_errors
 from tensor2robot.training.job import Metrics, TrainingJob, TrainingResult
@@ -234,27 +234,22 @@ class Run:
         if not self.is_chief:
             self._cluster.broadcast(0)  # The others read what the chief's generators save.
         if self.is_training:
-            train.set_specification_from_model(model, "train")
+            meaning.connect(model, train, "train")
             train.prepare(self.model_dir, writes)
-            inputs.adopt_description(model, train)
+            steps = self.job.max_train_steps if self.step < self.job.max_train_steps else 0
+            with explain_input_errors(train):
+                meaning.learn_from_data(model, train, steps, self.seed)
+            meaning.connect(model, train, "train")  # With what it has just learned.
         for name, generator in self.job.eval_generators.items():
             if generator is train:  # Scoring the training set on purpose is no leak.
                 continue
-            generator.set_specification_from_model(model, "eval")
+            meaning.connect(model, generator, "eval")
             generator.prepare(self.model_dir, writes)
-            inputs.check_description(model, generator, f"The evaluation set {name!r}")
+            meaning.check_description(model, generator, f"The evaluation set {name!r}")
             if writes:
                 warn_of_shared_records(train, generator)
         if self.is_chief:
             self._cluster.broadcast(0)
-        if not self.is_training:
-            return
-        with explain_input_errors(train):
-            if model.preprocessor.needs_fit:
-                _log.info("Fitting %s to the training data", type(model.preprocessor).__name__)
-                model.preprocessor.fit(train.fit_batches())
-            if self.is_chief and (not self.step or self.step < self.job.max_train_steps):
-                inputs.widen_label_ranges(model, train, self.job.max_train_steps, self.seed)
 
     def _restore(self, checkpoint: Checkpoint) -> bool:
         try:
@@ -346,7 +341,7 @@ class Evaluator(abc.ABC):
     def open_datasets(self) -> None:
         """Makes the data sets, which finds a bad file pattern before any training is spent."""
         for name, generator in self._run.job.eval_generators.items():
-            generator.set_specification_from_model(self._run.model, "eval")
+            meaning.connect(self._run.model, generator, "eval")
             with explain_input_errors(generator):
                 self._datasets[name] = generator.create_dataset_input_fn("eval")({"seed": SEED})
 

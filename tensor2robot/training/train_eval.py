@@ -15,8 +15,9 @@ from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import find_checkpoint, restore_model
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.models import AbstractT2RModel
+from tensor2robot.training import meaning
 from tensor2robot.training.default import engine as default_engine
-from tensor2robot.training.inputs import check_description, explain_input_errors, read_batches
+from tensor2robot.training.inputs import explain_input_errors, read_batches
 from tensor2robot.training.job import (
     TrainingJob,
     TrainingResult,
@@ -153,9 +154,9 @@ def predict_from_model(
     check_generator("predict_from_model.input_generator_predict", input_generator_predict)
     checkpoint, generator = find_checkpoint(model_dir), input_generator_predict
     restore_model(t2r_model, checkpoint)
-    generator.set_specification_from_model(t2r_model, "infer")
+    meaning.connect(t2r_model, generator, "infer")
     generator.prepare(os.path.dirname(checkpoint.path), False)
-    check_description(t2r_model, generator, "input_generator_predict")
+    meaning.check_description(t2r_model, generator, "input_generator_predict")
     if engine == "estimator":
         from tensor2robot.training.estimator.engine import predict
 

@@ -24,8 +24,18 @@ PUSHING = (
     ],
     [*ONE_SHOT, "success_color_rule", "success_same_color", "success_dim_light"],
 )
-TESTED_ELSEWHERE = ["franka", "metaworld_few_shot", "metaworld_pixels", "pusht", "pusht_image"]
+TESTED_ELSEWHERE = ["franka", "metaworld_few_shot", "metaworld_teach", "pusht", "pusht_image"]
 TINY = {
+    "pick_place": (
+        [
+            "STEPS = 2",
+            "CLONING_STEPS = 2",
+            "run_pick_place.num_demos = 2",
+            "run_pick_place.num_trials = 2",
+            "run_pick_place.num_corpus_tasks = 2",
+        ],
+        ["success", "success_blind", "success_cloned", "success_maml"],
+    ),
     "mil": PUSHING,
     "daml": PUSHING,
     "tec": PUSHING,

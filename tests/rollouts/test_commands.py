@@ -56,8 +56,6 @@ def test_the_pages_config_serves_all_three_commands(tmp_path, capsys):
     assert (tmp_path / "rollouts/eval/reports/eval_gs0_t0.json").exists()
 
 
-
-
 @pytest.mark.parametrize(
     ("command", "message"),
     [

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tensor2robot.bin import t2r
 from tensor2robot.data import RecordWriter
-from tensor2robot.training import inputs
+from tensor2robot.training import meaning
 from tests.toys import Reach
 from tests.training.jobs import ACTIONS, STATES, assert_same_state, saved
 
@@ -73,7 +73,7 @@ def test_a_bad_record_is_named_at_once_or_on_the_way(
     bindings = ["train_eval_model.max_train_steps = 99", f"train_eval_model.{jit_compile=}"]
     assert t2r.run([*command, "--gin_bindings", *bindings]) == 1
     assert f"{path}, record 11" in capsys.readouterr().err
-    monkeypatch.setattr(inputs, "widen_label_ranges", lambda *_: None)  # As if it lay further on.
+    monkeypatch.setattr(meaning, "_measure_ranges", lambda *_: {})  # As if it lay further on.
     assert t2r.run([*command, "--gin_bindings", *bindings]) == 1
     assert f"{path}, record 11" in capsys.readouterr().err
     assert np.isfinite(saved(tmp_path / "run").variables["head/dense/kernel"]).all()

@@ -9,9 +9,10 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot.checkpoints import files
 from tensor2robot.errors import DataError
+from tensor2robot.meta_learning import KernelLearner, TaskInputGenerator, TaskModel
 from tensor2robot.models import TPUT2RModelWrapper
-from tensor2robot.specs import Description
-from tensor2robot.training import inputs
+from tensor2robot.specs import Description, Part
+from tensor2robot.training import meaning
 from tests.training.jobs import ACTIONS, STATES, Rows, linear, saved, train
 
 ARM = Description(fps=30, columns={"action": ["pan", "elbow"]})
@@ -27,6 +28,11 @@ class Described(Rows):
         return self._meaning
 
 
+def action_range(model):
+    known = model.description.ranges["action"]
+    return {"action": [list(known.low), list(known.high)]}
+
+
 def range_of(*arrays):
     rows = np.concatenate(arrays)
     return [rows.min(0).tolist(), rows.max(0).tolist()]
@@ -40,8 +46,9 @@ def test_a_resumed_run_adds_to_what_the_checkpoint_knows(tmp_path, engine):
     bare = linear()
     wrapper = TPUT2RModelWrapper(bare)
     t2r.restore_model(wrapper, tmp_path)
-    assert bare.description == wrapper.description == ARM.fill(more)
-    assert bare.label_ranges == wrapper.label_ranges == {"action": range_of(ACTIONS, ACTIONS + 5)}
+    assert bare.description == wrapper.description
+    assert dataclasses.replace(bare.description, ranges={}) == ARM.fill(more)
+    assert action_range(bare) == {"action": range_of(ACTIONS, ACTIONS + 5)}
 
 
 def test_data_that_means_something_else_is_refused(tmp_path):
@@ -53,14 +60,14 @@ def test_data_that_means_something_else_is_refused(tmp_path):
         train(linear(), tmp_path, 2, Described(ARM), evaluation=slower)
 
 
-def test_a_checkpoint_with_neither_opens(tmp_path):
+def test_a_checkpoint_with_no_description_opens(tmp_path):
     train(linear(), tmp_path, 1)
     contents = saved(tmp_path)
-    older = {k: v for k, v in contents.metadata.items() if k not in ("description", "label_ranges")}
+    older = {k: v for k, v in contents.metadata.items() if k != "description"}
     files.write_checkpoint(tmp_path, dataclasses.replace(contents, metadata=older))
     model = linear()
     t2r.restore_model(model, tmp_path)
-    assert model.description == Description() and model.label_ranges == {}
+    assert model.description == Description()
 
 
 class Chunked(t2r.GeneralRegressionModel):
@@ -77,13 +84,14 @@ class Chunked(t2r.GeneralRegressionModel):
 
 def measure(model, generator):
     generator.set_specification_from_model(model, "train")
-    inputs.widen_label_ranges(model, generator, 5, seed=0)
-    return model.label_ranges
+    meaning.learn_from_data(model, generator, 5, seed=0)
+    return action_range(model)
 
 
-@pytest.mark.parametrize("limit", [inputs.MAX_RECORD_SAMPLES, 20])
+@pytest.mark.parametrize("limit", [meaning.MAX_RECORD_SAMPLES, 20])
 def test_records_are_measured_from_end_to_end_with_no_picture_decoded(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(inputs, "MAX_RECORD_SAMPLES", limit)
+    monkeypatch.setattr(meaning, "MAX_RECORD_SAMPLES", limit)
+    monkeypatch.setattr(meaning, "_RECORDS_AT_ONCE", 10)
     with t2r.EpisodeWriter(tmp_path) as writer:
         for level in (1, 2, 3):
             actions = np.tile(np.float32([level, -level]), (10, 1))
@@ -107,3 +115,32 @@ def test_masked_steps_are_left_out_and_global_randomness_is_kept():
     assert ranges == {"action": [[1, 2], [3, 4]]}
     assert np.random.random() == np.random.RandomState(0).random()
     assert measure(linear(), Rows(STATES[:20], ACTIONS[:20])) == {"action": range_of(ACTIONS[:20])}
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_model_trains_on_one_spelling_of_each_angle_and_knows_its_steps(tmp_path, adapts):
+    target = Part(1, "angle", "deg", "target", "joint")
+    description = Description(parts={"joint": [Part(1, "angle", "deg")], "action": [target]})
+    angles = np.linspace(170, 188, 10)[:, None]
+    with t2r.EpisodeWriter(tmp_path, description=description) as writer:
+        for _ in range(2):
+            writer.start_episode("turn")
+            writer.add_steps(
+                {"joint": (angles + 180) % 360 - 180, "action": (angles + 182) % 360 - 180}
+            )
+            writer.end_episode()
+    model = t2r.GeneralRegressionModel({"joint": {"shape": [1]}}, {"action": {"shape": [1]}}, [2])
+    generator = t2r.DefaultRecordInputGenerator(str(tmp_path), batch_size=20)
+    if adapts:
+        model, generator = (
+            TaskModel(model, KernelLearner()),
+            TaskInputGenerator(tmp_path, batch_size=1),
+        )
+    low, high = np.ravel(measure(model, generator)["action"])
+    assert (high - low, model.description.ranges["action"].step) == (18, (2,))
+    meaning.connect(model, generator, "train")
+    features, labels = next(iter(generator.create_dataset_input_fn("train")()))
+    assert all(
+        np.ptp(values) <= 18
+        for values in (labels["action"], *(v for k, v in features.items() if "mask" not in k))
+    )

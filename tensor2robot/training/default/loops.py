@@ -14,6 +14,7 @@ from tensor2robot._internal import compat
 from tensor2robot.data.diagnosis import READ_ERRORS
 from tensor2robot.errors import NonFiniteError, T2RError
 from tensor2robot.specs import flatten_spec_structure
+from tensor2robot.training import meaning
 from tensor2robot.training.default.step import Step, TrainState
 from tensor2robot.training.devices import Cluster
 from tensor2robot.training.inputs import (
@@ -252,7 +253,7 @@ class Stepper:
         self._run, self._state, self._strategy = run, state, cluster.strategy
         self._step = Step(run.model, state, run.seed, cluster.strategy)
         self._generator = job.input_generator_train
-        self._generator.set_specification_from_model(run.model, "train")
+        meaning.connect(run.model, self._generator, "train")
         with explain_input_errors(self._generator):
             input_fn = self._generator.create_dataset_input_fn("train")
             dataset = input_fn({"seed": run.seed, "start_step": run.step})

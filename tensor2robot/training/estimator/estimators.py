@@ -16,7 +16,7 @@ from tensor2robot.checkpoints import latest_checkpoint, model_state
 from tensor2robot.checkpoints.files import read_checkpoint
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import AbstractT2RModel
-from tensor2robot.training import inputs
+from tensor2robot.training import meaning
 from tensor2robot.training.estimator.model_fn import create_model_fn
 from tensor2robot.training.inputs import explain_input_errors
 from tensor2robot.training.job import require_estimator
@@ -37,7 +37,7 @@ def wrap_generator(model: AbstractT2RModel, generator: Any) -> InputFn:
         if "context" in params:  # Each host of a TPU calls this, and must draw other batches.
             request["seed"] += params["context"].current_input_fn_deployment()[1] << 32
             request["drop_remainder"] = mode != "infer"
-        generator.set_specification_from_model(model, mode)
+        meaning.connect(model, generator, mode)
         with explain_input_errors(generator):
             return generator.create_dataset_input_fn(mode)(request)
 
@@ -64,23 +64,18 @@ def create_input_fn(t2r_model: AbstractT2RModel, input_generator: Any) -> InputF
     prepared = wrap_generator(t2r_model, input_generator)
 
     def input_fn(mode: str, params: Any, config: Any) -> tf.data.Dataset:
-        is_training, preprocessor = mode == "train", t2r_model.preprocessor
+        is_training = mode == "train"
         with compat.outside_graph(), explain_input_errors(input_generator):
             restore_preprocessor(t2r_model, config.model_dir)
-            input_generator.set_specification_from_model(t2r_model, mode)
+            meaning.connect(t2r_model, input_generator, mode)
             if is_training:
                 fs.make_dirs(config.model_dir)
             input_generator.prepare(config.model_dir, is_training and config.is_chief)
             if is_training:
-                inputs.adopt_description(t2r_model, input_generator)
-                if preprocessor.needs_fit:
-                    preprocessor.fit(input_generator.fit_batches())
                 seed = config.tf_random_seed or 0
-                inputs.widen_label_ranges(
-                    t2r_model, input_generator, inputs.MAX_OTHER_BATCHES, seed
-                )
+                meaning.learn_from_data(t2r_model, input_generator, meaning.MAX_OTHER_BATCHES, seed)
             else:
-                inputs.check_description(t2r_model, input_generator, "The input generator")
+                meaning.check_description(t2r_model, input_generator, "The input generator")
         return prepared(mode, params, config)
 
     return input_fn

@@ -1,1 +1,0 @@
-"""The few-shot split of Meta-World, from one camera and the hand's own state."""

@@ -1,0 +1,5 @@
+"""From a few demonstrations to a task, with no corpus and no configuration."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

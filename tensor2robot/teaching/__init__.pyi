@@ -1,0 +1,3 @@
+from .teacher import teach
+
+__all__ = ["teach"]

@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import tensor2robot as t2r
+from tensor2robot.bin.t2r import run
+from tensor2robot.errors import ConfigError, DataError, ExportError
+from tensor2robot.layers import ColorParts
+from tensor2robot.policies import RegressionPolicy
+from tensor2robot.teaching import fitting
+from tensor2robot.teaching.streams import Streams, find_streams
+
+GOALS = np.array([[-60, -50], [60, -40], [50, 60], [-50, 55], [0, 5.0]])
+
+
+def look(to_goal, light=1.0):
+    """A wrist camera over a red disc, with a blue strip of the hand in view."""
+    y, x = np.mgrid[-120:120:90j, -160:160:120j]
+    frame = np.full((90, 120, 3), (120.0, 110, 90))
+    frame[np.hypot(x - to_goal[0], y - to_goal[1]) < 20] = 200, 20, 20
+    frame[:, :8] = 30, 30, 180
+    return (frame * light).astype(np.uint8)
+
+
+def demonstrate(goal, steps=25):
+    """In millimetres. Each action is the target that the hand then moves half of the way to."""
+    hand, rows = np.zeros(2), []
+    for _ in range(steps):
+        target = hand + 0.3 * (goal - hand)
+        rows.append(
+            {"wrist": look(goal - hand), "hand": hand, "action": target, "timestamp": len(rows)}
+        )
+        hand = (hand + target) / 2
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+
+
+def miss(task, goal, light=1.0):
+    policy, hand = RegressionPolicy(task), np.zeros(2)
+    for _ in range(30):
+        hand = (hand + policy.SelectAction({"wrist": look(goal - hand, light), "hand": hand})) / 2
+    return np.linalg.norm(goal - hand)
+
+
+def record(folder, episodes, task="reach"):
+    with t2r.EpisodeWriter(folder) as writer:
+        for episode in episodes:
+            writer.start_episode(task)
+            writer.add_steps(episode)
+            writer.end_episode()
+
+
+def test_five_demonstrations_teach_a_task_that_looks_and_takes_more(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    record("demos", map(demonstrate, GOALS))
+    assert run(["teach", "demos", "--out", "task.tflite"]) == 0
+    said = capsys.readouterr().out
+    assert "Camera 'wrist', 120×90" in said and "timestamp" not in said
+    assert "a target for 'hand'" in said and "as changes from the present pose" in said
+    taught, _, _, blind, swapped = map(float, said.split("action[0]")[1].split()[:5])
+    assert taught < 0.7 * min(blind, swapped)
+    assert Image.open("task.tflite.png").size == (960, 320)
+    task = t2r.load_predictor("task.tflite")
+    for goal in ([35, -20], [-30, 30]):
+        assert max(miss(task, np.array(goal), light) for light in (1, 0.75, [1.15, 1, 0.85])) < 10
+    record("more", [demonstrate(np.array([100, 0]))])
+    assert run(["teach", "more", "--add_to", "task.tflite"]) == 0
+    assert len(t2r.load_predictor("task.tflite").demonstrations) == 6
+    with pytest.raises(ExportError, match="would discard"):
+        t2r.teach("more", "task.tflite")
+
+
+def test_it_says_when_cameras_do_not_help_and_when_a_demonstration_disagrees(capsys):
+    episodes = []
+    for number, goal in enumerate(GOALS):
+        way = (goal + 200) * 0.8 ** np.arange(25)[:, None]
+        action = way / (-5 if number == 3 else 5) + np.sin(np.arange(25))[:, None] / 50
+        episodes.append({"to_goal": way, "eye": np.stack([look([0, 0])] * 25), "action": action})
+    t2r.teach(episodes)
+    said = capsys.readouterr().out
+    assert "The cameras do not help" in said and "episode 3 disagrees" in said
+
+
+def test_one_demonstration_with_no_camera_is_replayed_and_holds_as_it_is_told(capsys):
+    episode = {"joints": np.linspace(0, 1, 15)[:, None], "action": np.linspace(1, 2, 15)[:, None]}
+    policy = RegressionPolicy(t2r.teach(episode, actions="relative"))
+    assert "cannot be checked" in capsys.readouterr().out
+    assert policy.SelectAction([0.5]) == pytest.approx(1.5, abs=0.05)
+    assert (policy.SelectAction([500]), policy.status) == (0, "unsure")
+
+
+@pytest.mark.slow
+def test_it_reads_another_format_and_saves_onnx(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    pytest.importorskip("tf2onnx")
+    with h5py.File(tmp_path / "reach.hdf5", "w") as file:
+        for number, episode in enumerate(map(demonstrate, GOALS)):
+            for key, name in {
+                "wrist": "obs/wrist",
+                "hand": "obs/hand",
+                "action": "actions",
+            }.items():
+                file[f"data/demo_{number}/{name}"] = episode[key]
+    task = t2r.teach(tmp_path / "reach.hdf5", tmp_path / "task.onnx")
+    assert (
+        max(
+            miss(own, np.array([35, -20]))
+            for own in (task, t2r.load_predictor(tmp_path / "task.onnx"))
+        )
+        < 10
+    )
+
+
+def test_streams_are_found_and_mistakes_are_named():
+    frames, vector = np.zeros((2, 8, 8, 3), np.uint8), np.zeros((2, 3))
+    steps = dict.fromkeys(
+        ["observation.state", "action", "next.done", "frame_index", "states"], vector
+    )
+    steps |= {"observation.images.top": frames, "next/image": frames}
+    assert find_streams(steps, None, None, None) == Streams(
+        ["observation.images.top"], ["observation.state"], ["action"]
+    )
+    with pytest.raises(ConfigError, match="Name it with --action"):
+        find_streams({"joints": vector}, None, None, None)
+    with pytest.raises(ConfigError, match=r"Did you mean 'observation\.images\.top'"):
+        find_streams(steps, ["observation.image.top"], None, None)
+    with pytest.raises(DataError, match="one task's episodes"):
+        t2r.teach([{"x": vector, "action": vector, "task": name} for name in "ab"])
+
+
+def test_leaving_out_equals_fitting_without_and_scales_find_what_matters():
+    random = np.random.default_rng(0)
+    inputs, episodes = random.normal(size=(90, 3)), np.repeat(np.arange(3), 30)
+    targets, rest = np.sin(2 * inputs[:, :1]), episodes != 1
+    distances = np.linalg.norm(inputs[:, None] - inputs[rest], axis=-1)
+    kernel, mean = (1 + distances) * np.exp(-distances), targets[rest].mean()
+    weights = np.linalg.solve(kernel[rest] + fitting.RIDGE * np.eye(60), targets[rest] - mean)
+    found = fitting.LeftOut([inputs], episodes).predict(targets)
+    np.testing.assert_allclose(found[~rest], mean + kernel[~rest] @ weights, atol=1e-6)
+    scales = fitting.fit_scales(inputs, targets, episodes, np.arange(3))
+    assert scales[0] > 3 * scales[1:].max()
+
+
+def test_color_parts_meta_train_through_a_kernel():
+    base = t2r.GeneralRegressionModel(
+        {"eye": {"shape": [8, 8, 3], "data_format": "png"}},
+        {"action": {"shape": [1]}},
+        [],
+        image_encoder=ColorParts(4, 1),
+    )
+    model = t2r.meta_learning.TaskModel(base, t2r.meta_learning.KernelLearner(4, use_prior=False))
+    random = np.random.default_rng(0)
+    frames, actions = (
+        np.float32(random.random((2, 1, 5, 8, 8, 3))),
+        np.float32(random.random((2, 1, 5, 1))),
+    )
+    features = {
+        "condition/features/eye": frames[0],
+        "condition/labels/action": actions[0],
+        "inference/features/eye": frames[1],
+    }
+    found = model.compute_gradients(features, {"action": actions[1]})
+    (colors,) = [gradient for gradient in found.gradients if gradient.shape == (1, 4, 3)]
+    assert np.isfinite(colors).all() and np.any(colors)
