@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError, DataError
-from tensor2robot.preprocessors import NormalizingPreprocessor, layers
+from tensor2robot import layers
+from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.preprocessors import sentences as encoders
 
 WORDS = ["[UNK]", "push", "left", "right", "à"]

@@ -11,7 +11,6 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot import meta_learning, models, research, testing
 from tensor2robot.research import omniglot, pose_env, pusht
-from tensor2robot.research.metaworld.pixels.encoder import PointFinder
 from tests.research import small
 from tests.toys import Reach
 
@@ -45,7 +44,6 @@ BUILT_INS = {
     "PoseEnvRegressionModelMAML": lambda: pose_env.PoseEnvRegressionModelMAML(
         pose_env.PoseEnvRegressionModel(**SMALL)
     ),
-    "PointFinder": lambda: PointFinder(2),
     "PushTStateModel": lambda: pusht.PushTStateModel(3, hidden_sizes=[4]),
     **small.MODELS,
 }

@@ -64,7 +64,6 @@ class FewShotEnv(MetaWorldEnv):
     def __init__(self, task_type: str, horizon: int = HORIZON) -> None:
         super().__init__(f"{task_type}-v3", horizon=horizon)
         self.observation_space = gymnasium.spaces.Dict(state=box(STATE_SIZE, np.inf))
-        self.frames: list[np.ndarray] = []  # The episode's pictures, if a subclass takes any.
         # Orientations cost up to half of a step, and no policy, expert or success test reads them.
         blank = np.zeros_like(self._env._get_quat_objects())
         self._env._get_quat_objects = lambda: blank

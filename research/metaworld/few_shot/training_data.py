@@ -29,19 +29,16 @@ class Recording(NamedTuple):
     Attributes:
       demos: Successful, and recorded as those of a new type are.
       noisy: With far more noise. They show the states that a policy reaches by its own mistakes.
-      frames: The pictures of each of both, if the environment took any.
     """
 
     demos: list[Episode]
     noisy: list[Episode]
-    frames: list[np.ndarray]
 
 
 @gin.configurable
 def record_task_types(
     task_types: Sequence[str],
     folder: Path,
-    make_env: Callable[[str, int], FewShotEnv] = FewShotEnv,
     demos: int = 20,
     noisy: int = 12,
 ) -> list[Recording]:
@@ -53,29 +50,25 @@ def record_task_types(
     found = []
     for index in runs.progress(len(task_types), "Collecting demonstrations"):
         if not (path := folder / f"{task_types[index]}-{demos}-{noisy}.npz").exists():
-            _record(path, make_env(task_types[index], _HORIZON), task_types[index], demos, noisy)
+            _record(path, FewShotEnv(task_types[index], _HORIZON), task_types[index], demos, noisy)
         with np.load(path) as file:
             arrays = [file[name] for name in Episode._fields]
             spans = itertools.pairwise([0, *file["ends"]])
             episodes = [Episode(*(a[start:end] for a in arrays)) for start, end in spans]
-            frames = [file[name] for n in range(len(episodes)) if (name := f"frames_{n}") in file]
-        found.append(Recording(episodes[:demos], episodes[demos:], frames))
+        found.append(Recording(episodes[:demos], episodes[demos:]))
     return found
 
 
 def _record(path: Path, env: FewShotEnv, task_type: str, demos: int, noisy: int) -> None:
     number, episodes = scene.list_task_types().index(task_type), []
-    frames: dict[str, Any] = {}
     for n in range(demos + noisy):
         if n < demos:
             episodes.append(scene.demonstrate_until_success(env, 0, "train", number, 0, n))
         else:
             seed = runs.derive_seed(0, "train", number, 1, n - demos)
             episodes.append(scene.demonstrate(env, seed, _HIGH_NOISE)[0])
-        if env.frames:
-            frames[f"frames_{n}"] = np.array(env.frames)
     ends, file = np.cumsum([len(episode.states) for episode in episodes]), io.BytesIO()
-    arrays = scene.join_episodes(episodes)._asdict() | frames
+    arrays = scene.join_episodes(episodes)._asdict()
     np.savez(file, format_version=_FORMAT_VERSION, ends=ends, **arrays)
     fs.write_bytes(path, file.getvalue())
 
