@@ -7,13 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from tensor2robot import data  # isort: skip  It quiets TensorFlow, so it loads first.
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
 from benchmarks import passes
 from benchmarks.memory import peak_mb
+from tensor2robot import data
 from tensor2robot.data.pictures import encode_image
 from tensor2robot.specs import ExtendedTensorSpec
 

@@ -12,13 +12,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tensor2robot import data  # isort: skip  It quiets TensorFlow, so it loads first.
 import h5py
 import numpy as np
 
+from tensor2robot import data
 from tensor2robot.data.importers import Episode, import_episodes
-from tensor2robot.data.importers.in_place import inspect_source
-from tensor2robot.data.inspection import inspect_dataset
+from tensor2robot.data.inspection import inspect_dataset, inspect_source
 from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator
 from tensor2robot.models import GeneralRegressionModel

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-import tensor2robot  # noqa: F401  It quiets TensorFlow, so it must load first.
 from benchmarks.memory import peak_mb
 
 Figures = dict[str, float]

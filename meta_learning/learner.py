@@ -19,8 +19,8 @@ from tensor2robot.meta_learning.samples import Samples, choose, flatten, join_ov
 from tensor2robot.meta_learning.structure import ADAPTED, ModelStructure
 from tensor2robot.models import Batch, Outputs, TaskState, Weights
 from tensor2robot.models.adaptive_model import thinned
-from tensor2robot.models.batch_norm import moving_average_of
 from tensor2robot.models.forward import Forward
+from tensor2robot.models.normalization import moving_average_of
 from tensor2robot.specs import is_encoded_image_spec
 from tensor2robot.specs.keys import NOISE, ORIGIN, is_text
 from tensor2robot.specs.structure import flat_specs

@@ -266,7 +266,7 @@ class PureTaskModel(PureModel):
         def differentiate(function: TaskFunction, tensors: Tensors) -> dict[str, tf.Tensor]:
             with tf.GradientTape() as tape:
                 results = function(tensors)
-            self.warn_of_strays(tape)
+            self.refuse_unknown_variables(tape)
             gradients = zip(variables, dense_gradients(tape, results["loss"], sources), strict=True)
             return results | add_prefix(dict(gradients), "gradients")
 

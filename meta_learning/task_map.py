@@ -76,19 +76,9 @@ def differentiate_together(
             raise _OpaqueError
         return means
 
-    with contextlib.suppress(_OpaqueError), vectorize_inline():
+    with contextlib.suppress(_OpaqueError), compat.vectorize_inline():
         return tf.function(lambda: differentiate(mean, tasks), autograph=False)()
     return None
-
-
-def vectorize_inline() -> contextlib.AbstractContextManager[None]:
-    """Inside, `tf.vectorized_map` under XLA makes no function of its own.
-
-    That function's gradient would be compiled anew at every step.
-    """
-    from tensorflow.python.ops.parallel_for import control_flow_ops
-
-    return compat.swapped([(control_flow_ops, "_is_under_xla_context", bool)])
 
 
 def map_tasks(function: TaskFunction, tasks: Tensors, vectorize: bool) -> dict[str, tf.Tensor]:

@@ -39,8 +39,7 @@ from tensor2robot.models import (
     compilation,
 )
 from tensor2robot.models.forward import Forward
-from tensor2robot.models.results import as_mean, scalars_of
-from tensor2robot.models.types import Params
+from tensor2robot.models.results import Params, as_mean, scalars_of
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
 from tensor2robot.specs.keys import ADAPTED_OUTPUT, UNADAPTED_OUTPUT

@@ -28,7 +28,6 @@ LAYERS = [
     "rollouts",
     "serving",
     "training",
-    "sweeps",
     "utils",
     "meta_learning",
     "testing",
@@ -37,7 +36,7 @@ LAYERS = [
     "bin",
 ]
 SYSTEMS = sorted(path.parent.name for path in (ROOT / "research").glob("*/__init__.py"))
-PRIVATE = ("_internal", "sweeps", "bin", "utils")
+PRIVATE = ("_internal", "bin", "utils")
 PUBLIC = [
     "",
     *(

@@ -142,3 +142,22 @@ def test_the_estimators_stack_has_what_its_engine_reaches_for(caplog):
     compat.restore_eager_layer_classes()
     assert keras.layers.Dense.__base__ is keras.layers.Layer
     assert type(dropout) in compat.find_legacy_layers()[0] and "deprecated" not in caplog.text
+
+
+def test_a_vectorized_map_under_xla_can_be_kept_inline():
+    @tf.function(jit_compile=True, autograph=False)
+    def double(rows):
+        with compat.vectorize_inline():
+            return tf.vectorized_map(lambda row: 2 * row, rows)
+
+    graph = double.get_concrete_function(tf.ones([2, 3])).graph
+    assert not [op for op in graph.get_operations() if "PartitionedCall" in op.type]
+
+
+def test_a_concrete_function_shows_its_inputs_and_its_tables():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [7]), 0)
+    function = tf.function(lambda key: table.lookup(key), autograph=False)
+    concrete = function.get_concrete_function(tf.TensorSpec([], tf.string, "arm/key"))
+    assert list(compat.named_inputs(concrete)) == ["arm/key"]
+    assert compat.call_flat(concrete, [tf.constant("a")], concrete.captured_inputs) == 7
+    assert compat.resources_of(concrete) == [table]

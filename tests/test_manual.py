@@ -8,7 +8,7 @@ from tensor2robot.bin.t2r import COMMANDS
 from tests import sources
 from tests.docs import ROOT
 
-PATTERNS = ("*.md", "docs/*.md", "research/**/*.md", "benchmarks/*.md")
+PATTERNS = ("*.md", "docs/*.md", "research/**/*.md", "meta_learning/**/*.md", "benchmarks/*.md")
 PAGES = sorted(path for pattern in PATTERNS for path in ROOT.glob(pattern))
 
 

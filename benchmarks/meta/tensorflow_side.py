@@ -8,10 +8,10 @@ import time
 from typing import Any
 from unittest import mock
 
-import tensor2robot as t2r  # isort: skip  It quiets TensorFlow, so it loads first.
 import keras
 import tensorflow as tf
 
+import tensor2robot as t2r
 from benchmarks.meta.workloads import (
     EMBEDDING,
     EPSILON,

@@ -16,7 +16,8 @@ import tensorflow as tf
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.checkpoints import restore_model
 from tensor2robot.data import AbstractInputGenerator
-from tensor2robot.data.abstract_input_generator import Params
+from tensor2robot.data.input_generators import Params
+from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, T2RError
 from tensor2robot.meta_learning.evaluation.scoring import Predict, Record, Scorer, join_records
 from tensor2robot.meta_learning.maml_model import MAMLModel
@@ -27,7 +28,6 @@ from tensor2robot.meta_learning.tasks.meta_specs import (
     INFERENCE_FEATURES,
     under,
 )
-from tensor2robot.meta_learning.tasks.split import some
 from tensor2robot.models import AbstractT2RModel, AdaptiveT2RModel
 from tensor2robot.models.results import dense_gradients
 from tensor2robot.predictors.checks import Arrays

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tensor2robot import randomness
 from tensor2robot.data import AbstractInputGenerator
+from tensor2robot.data.pipelines import plain
 from tensor2robot.data.schema import name_of
-from tensor2robot.data.streams import plain
 from tensor2robot.errors import ConfigError, DataError, SpecError, T2RError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import (
     join_features,

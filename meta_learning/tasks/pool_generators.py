@@ -10,7 +10,7 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.data.diagnosis import eagerly
+from tensor2robot.data.pipelines import eagerly
 from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, DataError, SpecError, T2RError, did_you_mean
 from tensor2robot.meta_learning.tasks.generators import (

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tensor2robot.data.streams import plain
+from tensor2robot.data.pipelines import plain
 from tensor2robot.errors import DataError
 from tensor2robot.randomness import next_seed
 from tensor2robot.specs import ExtendedTensorSpec

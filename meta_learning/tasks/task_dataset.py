@@ -27,6 +27,7 @@ from tensor2robot.data.framing import (
     open_binary,
     verified_records,
 )
+from tensor2robot.data.pipelines import plain
 from tensor2robot.data.reader import RecordReader, StepReader, create_reader
 from tensor2robot.data.schema import TASK, Schema, name_of, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files
@@ -38,7 +39,6 @@ from tensor2robot.data.storage import (
     list_size,
     to_message,
 )
-from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError, did_you_mean
 from tensor2robot.meta_learning.tasks.meta_specs import join_samples, under
 from tensor2robot.meta_learning.tasks.pools import Layout, Pool, Samples

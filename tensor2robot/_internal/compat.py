@@ -385,3 +385,31 @@ def _map(traced: Any, elements: tf.Tensor, threads_per_op: int) -> Any:
         max_intra_op_parallelism=threads_per_op,
     )
     return tf.nest.pack_sequence_as(traced.structured_outputs, stacked)
+
+
+def vectorize_inline() -> contextlib.AbstractContextManager[None]:
+    """Inside, `tf.vectorized_map` under XLA makes no function of its own.
+
+    That function's gradient would be compiled anew at every step.
+    """
+    from tensorflow.python.ops.parallel_for import control_flow_ops
+
+    return swapped([(control_flow_ops, "_is_under_xla_context", bool)])
+
+
+def named_inputs(concrete: Any) -> dict[str, tf.Tensor]:
+    """A concrete function's inputs by their true names. Loading renames `a/b` to `a_b`."""
+    return dict(zip(concrete._arg_keywords, concrete.inputs, strict=False))
+
+
+def call_flat(concrete: Any, inputs: list[tf.Tensor], captured: list[tf.Tensor]) -> Any:
+    """Calls a concrete function without matching keywords to parameters."""
+    return concrete._call_flat(inputs, captured)
+
+
+def resources_of(concrete: Any) -> list[Any]:
+    """The objects, such as lookup tables, behind the tensors that a concrete function captures."""
+    captured = concrete.captured_inputs
+    return [
+        tensor._parent_trackable() for tensor in captured if hasattr(tensor, "_parent_trackable")
+    ]

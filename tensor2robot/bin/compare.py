@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from tensor2robot._internal import fs
 from tensor2robot._internal.text import format_table
+from tensor2robot.bin.results import Result, find_results
 from tensor2robot.errors import ConfigError, check_choice
-from tensor2robot.sweeps.results import Result, find_results
 
 _log = logging.getLogger(__name__)
 ABSENT = "-"

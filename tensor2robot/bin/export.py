@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from tensor2robot._internal import run_folder
-from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
+from tensor2robot.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError
 
 if TYPE_CHECKING:

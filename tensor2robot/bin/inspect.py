@@ -11,7 +11,7 @@ from typing import Any
 
 from tensor2robot._internal import fs
 from tensor2robot.bin import inspect_text
-from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
+from tensor2robot.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError, DataError
 
 _log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def _training_run(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
 
     if not run_folder.is_training_folder(path):
         return None
-    from tensor2robot.training.record import describe_run, format_run
+    from tensor2robot.training.model_dir import describe_run, format_run
 
     report = describe_run(path) or {}
     if report["checkpoints"] and report["finished"] is not False:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tensor2robot._internal.text import format_table
 from tensor2robot.data.sidecars import format_description
 from tensor2robot.data.storage import format_count
 from tensor2robot.specs.description import Description
@@ -15,10 +16,8 @@ def _tensor(fields: Mapping[str, Any]) -> str:
     return f"{fields['dtype']}[{shape}] {fields.get('data_format') or ''}".rstrip()
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    return format_table(rows, indent="  ").splitlines()
 
 
 def model_lines(model: Mapping[str, Any]) -> Iterator[str]:

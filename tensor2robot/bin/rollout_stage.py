@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from tensor2robot.bin.config import add_gin_arguments, parse_gin_config
+from tensor2robot.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError
 
 ENV_FLAGS = ("env", "policy", "output_key", "num_episodes", "num_tasks", "num_videos")

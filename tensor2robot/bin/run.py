@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensor2robot
+from tensor2robot import config
 from tensor2robot._internal import fs
-from tensor2robot.bin import config
+from tensor2robot._internal.text import format_table
+from tensor2robot.bin.results import claim_experiment
 from tensor2robot.errors import ConfigError, did_you_mean
 from tensor2robot.research import EXPERIMENTS
 
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     found = find_experiment(args.name)
     config.parse_gin_config([found.gin_file, *args.gin_configs], args.gin_bindings)
     out = Path(local_folder(args.out or f"runs/{found.name}"))
-    _claim(out, found.name, args.seed)
+    claim_experiment(out, found.name, args.seed)
     metrics = found.run(out, args.seed)
     report = {
         "experiment": found.name,
@@ -51,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         "metrics": metrics,
     }
     fs.write_json(out / "report.json", report, _FORMAT_VERSION)
-    print(_table(metrics))
+    print(_format_metrics(metrics))
     print(f"\nDone in {report['seconds']:.0f} s. The report is in {out}")
 
 
@@ -89,27 +91,6 @@ def local_folder(typed: str) -> str:
     return folder
 
 
-def _claim(out: Path, name: str, seed: int) -> None:
-    """A run resumes from what `out` holds, which is right only if its settings are the same."""
-    import gin
-
-    from tensor2robot._internal import gin_text
-    from tensor2robot.sweeps.results import claimed_settings, parse_claim
-
-    bindings = [line for line in gin.config_str(10**6).splitlines() if line[:1] not in ("", "#")]
-    settings = [f"experiment {name}", f"seed {seed}", *bindings]
-    path = out / "settings.json"
-    has_begun = path.exists() and any(child != path for child in out.iterdir())
-    if has_begun and (
-        changed := gin_text.changes(parse_claim(settings), claimed_settings(str(out)))
-    ):
-        raise ConfigError(
-            f"{out} holds a run with other settings:\n{changed}\nChoose another --out, or delete "
-            "that folder."
-        )
-    fs.write_json(path, {"settings": settings}, _FORMAT_VERSION)
-
-
 def _list_versions() -> dict[str, str]:
     from importlib import metadata
 
@@ -124,10 +105,9 @@ def _list_versions() -> dict[str, str]:
     }
 
 
-def _table(metrics: dict[str, dict[str, Any]]) -> str:
-    width = max(map(len, metrics))
-    rows = [f"{'metric':<{width}}  {'mean':>8}  {'± 95%':>8}  {'n':>6}"]
+def _format_metrics(metrics: dict[str, dict[str, Any]]) -> str:
+    rows = [["metric", "mean", "± 95%", "n"]]
     for name, value in metrics.items():
         interval = "" if value["ci95"] is None else f"{value['ci95']:.4f}"
-        rows.append(f"{name:<{width}}  {value['mean']:>8.4f}  {interval:>8}  {value['n']:>6}")
-    return "\n".join(rows)
+        rows.append([name, f"{value['mean']:.4f}", interval, str(value["n"])])
+    return format_table(rows)

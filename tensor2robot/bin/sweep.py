@@ -22,10 +22,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensor2robot._internal import fs, optional, run_folder
+from tensor2robot.bin import results
 from tensor2robot.bin.run import find_experiment, local_folder
 from tensor2robot.config import add_gin_arguments, parse_gin_config, read_bindings
 from tensor2robot.errors import ConfigError, T2RError
-from tensor2robot.sweeps import results
 
 _SET_BY_THE_SWEEP = {"train_eval_model.seed": "--seeds", "train_eval_model.model_dir": "--out"}
 _MAX_JOBS = 10_000

@@ -1,15 +1,15 @@
-from .abstract_input_generator import AbstractInputGenerator
 from .arrays import RecordedEpisode, load_episodes, read_description, read_episodes
 from .encoding import encode_example
 from .episode_writer import EpisodeWriter
 from .images import create_compress_fn, create_decompress_fn
 from .importers.importing import import_images, import_lerobot
-from .parsing import create_parse_tf_example_fn
-from .python_input_generators import (
+from .input_generators import (
+    AbstractInputGenerator,
     DefaultConstantInputGenerator,
     DefaultRandomInputGenerator,
     GeneratorInputGenerator,
 )
+from .parsing import create_parse_tf_example_fn
 from .record_input_generators import (
     DefaultRecordInputGenerator,
     FractionalRecordInputGenerator,

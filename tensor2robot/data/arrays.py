@@ -299,12 +299,12 @@ def read_episodes(
         episodes = load_episodes(path, step_spec, decode_images, skip_bad_records=skip_bad_records)
         return (_sorted(e.steps | ({TASK: e.task.encode()} if name else {})) for e in episodes)
 
-    from tensor2robot.data import diagnosis, parsing, reader, streams
+    from tensor2robot.data import parsing, pipelines, reader
 
     episode_reader = reader.EpisodeReader(schema, specs)
     episode_reader.check(skip_bad_records)
 
-    @streams.plain
+    @pipelines.plain
     def read(record: "tf.Tensor") -> TensorSpecStruct:
         episode = episode_reader.parse_episode(record)
         if name:
@@ -312,7 +312,7 @@ def read_episodes(
             episode[TASK] = parsing.parse_records(record[None], first)[0][TASK][0, 0]
         return _sorted(parsing.decode(episode, specs) if decode_images else episode)
 
-    return diagnosis.ExplainedDataset(
+    return pipelines.ExplainedDataset(
         episode_reader.records().map(read), episode_reader.first_fault
     )
 

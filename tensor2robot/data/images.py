@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from tensor2robot._internal.compat import map_side_by_side
 from tensor2robot.data.pictures import JPEG_MAGIC, LUMA, PNG_MAGIC
+from tensor2robot.data.pipelines import plain
 from tensor2robot.data.storage import DataLimits, describe, format_of, named_specs
-from tensor2robot.data.streams import plain
 from tensor2robot.specs import ExtendedTensorSpec, flatten_spec_structure, is_encoded_image_spec
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.images import scale_image

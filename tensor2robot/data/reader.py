@@ -6,10 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.data import diagnosis, parsing, streams
+from tensor2robot.data import parsing, pipelines
 from tensor2robot.data.framing import RecordFile
 from tensor2robot.data.mismatches import damaged_image, find_mismatches, mismatch_error
 from tensor2robot.data.parsing import Tensors
+from tensor2robot.data.pipelines import plain
 from tensor2robot.data.schema import Schema
 from tensor2robot.data.sidecars import Orders
 from tensor2robot.data.storage import (
@@ -22,7 +23,6 @@ from tensor2robot.data.storage import (
     split_groups,
     to_message,
 )
-from tensor2robot.data.streams import plain
 from tensor2robot.errors import DataError
 from tensor2robot.specs.array_spec import step_specs
 from tensor2robot.specs.description import Description
@@ -58,36 +58,36 @@ class RecordReader:
         self.reordered = {key: len(order) for own in orders.values() for key, order in own.items()}
         self.num_skipped = 0
         self._is_checked = False
-        self._usable: dict[RecordFile, streams.Usable] = {}
+        self._usable: dict[RecordFile, pipelines.Usable] = {}
 
     def check(self, skip_bad_records: bool = False) -> None:
         """Raises for faults that are quick to find; or finds all faults, to skip them."""
         if skip_bad_records:
-            self._usable, self.num_skipped = diagnosis.eagerly(
-                lambda: diagnosis.find_usable(self.files, self.faults)
+            self._usable, self.num_skipped = pipelines.eagerly(
+                lambda: pipelines.find_usable(self.files, self.faults)
             )
             self._is_checked = True
             return
         self.check_first_record()
-        diagnosis.check_framing(self.files)
+        pipelines.check_framing(self.files)
 
     def check_first_record(self) -> None:
         """Raises if the specs are plainly not this data's."""
         file, number, record, message = self.schema.first
         if self.mismatches(message):
             # Damage can look like a mismatch, and only the full search tells them apart.
-            fault = diagnosis.eagerly(lambda: next(self.faults(file), None))
+            fault = pipelines.eagerly(lambda: next(self.faults(file), None))
             raise fault.error if fault else self._explain(file, number, record, None)
 
     def leave_out(self, numbers: Mapping[RecordFile, Sequence[int]]) -> None:
         """Passes over these records of each file from now on."""
         for file, own in numbers.items():
-            readable, bad = self._usable.get(file, streams.Usable(-1))
-            self._usable[file] = streams.Usable(readable, (*bad, *own))
+            readable, bad = self._usable.get(file, pipelines.Usable(-1))
+            self._usable[file] = pipelines.Usable(readable, (*bad, *own))
 
     def records(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         """One pass over the serialised records."""
-        return streams.records(self.files, self._usable, self.suffixes, seed, epoch)
+        return pipelines.records(self.files, self._usable, self.suffixes, seed, epoch)
 
     def samples(self, seed: int | None = None, epoch: Any = 0) -> tf.data.Dataset:
         """One pass over the encoded samples. A `seed` varies the order of the files."""
@@ -96,7 +96,7 @@ class RecordReader:
     def shuffled(self, seed: int, buffer_size: int | None) -> tf.data.Dataset:
         """Pass after pass over the encoded samples, each in a new order."""
         size = buffer_size or self.default_buffer_size()
-        return streams.epochs(lambda n: streams.shuffle(self.samples(seed, n), size, seed, n))
+        return pipelines.epochs(lambda n: pipelines.shuffle(self.samples(seed, n), size, seed, n))
 
     def default_buffer_size(self) -> int:
         return max(2, min(_SHUFFLE_SAMPLES, _SHUFFLE_BYTES // max(1, self._sample_bytes())))
@@ -133,16 +133,16 @@ class RecordReader:
         """Says how one record differs from the specs."""
         return find_mismatches(message, self.stored, self.schema, self.streams_in_step)
 
-    def faults(self, file: RecordFile) -> Iterator[diagnosis.Fault]:
+    def faults(self, file: RecordFile) -> Iterator[pipelines.Fault]:
         """Reads a file slowly, and yields each record at which the pipeline would fail."""
-        return diagnosis.find_faults(file, self._try_reading, self._explain)
+        return pipelines.find_faults(file, self._try_reading, self._explain)
 
     def first_fault(self) -> DataError | None:
         """The error for the first record that cannot be read, if there is one."""
         if self._is_checked:
             return None
         faults = (fault.error for file in self.files for fault in self.faults(file))
-        return diagnosis.eagerly(lambda: next(faults, None))
+        return pipelines.eagerly(lambda: next(faults, None))
 
     def _read_fully(self, records: tf.Tensor) -> Any:
         return self.finish(records)
@@ -167,7 +167,7 @@ class RecordReader:
                 try:
                     tensors, _ = self.parse([record], {key: spec})
                     parsing.decode(tensors, {key: spec})
-                except diagnosis.READ_ERRORS:
+                except pipelines.READ_ERRORS:
                     problems.append(damaged_image(spec))
         return problems
 
@@ -270,7 +270,7 @@ class StepReader(EpisodeReader):
         records = self.records(seed, epoch)
         if seed is not None:  # Or a long shard would always give its episodes in one order.
             size = max(2, min(1000, _SHUFFLE_BYTES // 4 // len(self.schema.first[2])))
-            records = streams.shuffle(records, size, seed, epoch)
+            records = pipelines.shuffle(records, size, seed, epoch)
         return records.map(plain(lambda record: self.parse_samples(record))).unbatch()
 
     def _sample_bytes(self) -> int:

@@ -12,21 +12,20 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tensor2robot.data import duplicates, streams
-from tensor2robot.data.abstract_input_generator import (
+from tensor2robot.data import duplicates, pipelines
+from tensor2robot.data.framing import RecordFile
+from tensor2robot.data.input_generators import (
     AbstractInputGenerator,
     Params,
     Request,
     check_batch_size,
 )
-from tensor2robot.data.diagnosis import ExplainedDataset
-from tensor2robot.data.framing import RecordFile
 from tensor2robot.data.parsing import to_structs
+from tensor2robot.data.pipelines import ExplainedDataset, map_batches, plain
 from tensor2robot.data.reader import RecordReader, create_reader
 from tensor2robot.data.schema import Schema, present_specs
 from tensor2robot.data.sources import Patterns, find_record_files, split_patterns
 from tensor2robot.data.storage import Specs, join_specs
-from tensor2robot.data.streams import map_batches, plain
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.specs import EpisodeWindow, TensorSpecStruct, specs_from_json
 from tensor2robot.specs.description import Description
@@ -143,13 +142,13 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
         if request.start_step:
             samples = samples.skip(request.start_step * request.batch_size)
 
-        @streams.plain
+        @pipelines.plain
         def finish(*batches: Any) -> Any:
             parts = [reader.finish(batch) for reader, batch in zip(readers, batches, strict=False)]
             return to_structs({key: value for part in parts for key, value in part.items()})
 
         batches = samples.batch(request.batch_size, request.drop_remainder)
-        return streams.map_batches(batches, finish)
+        return pipelines.map_batches(batches, finish)
 
     def describe(self) -> Description:
         if self._feature_spec is not None:
@@ -232,10 +231,10 @@ class DefaultRecordInputGenerator(AbstractInputGenerator):
             return tf.data.Dataset.zip(tuple(reader.samples() for reader in self._readers))
         zipped = tf.data.Dataset.zip(tuple(reader.samples().repeat() for reader in self._readers))
         size = min(reader.default_buffer_size() for reader in self._readers)
-        return streams.shuffle(zipped, self._shuffle_buffer_size or size, request.seed, 0)
+        return pipelines.shuffle(zipped, self._shuffle_buffer_size or size, request.seed, 0)
 
 
-def warn_of_shared_records(train: object, evaluation: object) -> None:
+def hold_out_training_records(train: object, evaluation: object) -> None:
     """Makes an evaluation pass over the records that training has too. Both have their specs set.
 
     Raises:
@@ -331,7 +330,7 @@ class WeightedRecordInputGenerator(DefaultRecordInputGenerator):
         for index, reader in enumerate(readers):
             size = self._shuffle_buffer_size or max(2, reader.default_buffer_size() // len(readers))
             parts.append(reader.shuffled(seed + index * 2**32, size))
-        return streams.mix(parts, self._weights, seed)
+        return pipelines.mix(parts, self._weights, seed)
 
 
 @gin.configurable

@@ -1,7 +1,6 @@
 """How tensors lie in records: the protobuf messages, each spec's kind of list, and size limits."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from tensor2robot._internal.optional import configurable
+from tensor2robot._internal.text import shorten_list
 from tensor2robot.errors import DataError, SpecError
 from tensor2robot.specs import array_spec
 from tensor2robot.specs.array_spec import ArraySpec
@@ -91,8 +91,7 @@ def format_count(number: int, noun: str) -> str:
 
 def some(names: Collection[Any], show: Callable[[Any], str] = repr) -> str:
     """Returns, for a message, the likes of `'a', 'b' and 7 more`."""
-    first = ", ".join(map(show, itertools.islice(names, _MAX_NAMES)))
-    return first if len(names) <= _MAX_NAMES else f"{first} and {len(names) - _MAX_NAMES:,} more"
+    return shorten_list(map(show, names), _MAX_NAMES)
 
 
 def _flatten(node: Any, is_branch: Callable[[Any], bool], path: str) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot._internal import fs
+from tensor2robot._internal import compat, fs
 from tensor2robot.errors import ExportError
 from tensor2robot.export.names import key_of
 from tensor2robot.export.signatures import Signature, Tensors
@@ -30,7 +30,7 @@ class _Lease:
 
 
 def _empty(variables: Sequence[tf.Variable]) -> None:
-    with tf.__internal__.eager_context.eager_mode():
+    with compat.eager_mode():
         for variable in variables:
             tf.raw_ops.AssignVariableOp(
                 resource=variable.handle, value=tf.zeros([0], variable.dtype)
@@ -47,12 +47,14 @@ class LoadedFunction:
         # Loading renames the parameter `a/b` to `a_b`, but this list keeps the true names.
         self.inputs = {
             key_of(keyword): tf.TensorSpec(tensor.shape, tensor.dtype)
-            for keyword, tensor in zip(concrete._arg_keywords, concrete.inputs, strict=False)
+            for keyword, tensor in compat.named_inputs(concrete).items()
         }
 
     def __call__(self, tensors: Tensors) -> Tensors:
         # Matching keywords to parameters would take longer than a small network does.
-        outputs = self._concrete._call_flat([tensors[key] for key in self.inputs], self._captured)
+        outputs = compat.call_flat(
+            self._concrete, [tensors[key] for key in self.inputs], self._captured
+        )
         return dict(outputs)
 
 
@@ -85,10 +87,7 @@ def read_saved_model(folder: str) -> tuple[dict[str, Signature], int | None]:
 def _owner_of(functions: Mapping[str, Any]) -> tf.Module:
     """A module that tracks the variables and tables that concrete functions use, and no layer."""
     variables = {id(v): v for function in functions.values() for v in function.variables}
-    captured = [tensor for function in functions.values() for tensor in function.captured_inputs]
-    parents = [
-        tensor._parent_trackable() for tensor in captured if hasattr(tensor, "_parent_trackable")
-    ]
+    parents = [part for function in functions.values() for part in compat.resources_of(function)]
     owner = tf.Module()
     owner.weights = list(variables.values())
     owner.resources = list({id(parent): parent for parent in parents}.values())

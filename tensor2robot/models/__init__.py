@@ -3,8 +3,7 @@
 from tensor2robot.models.abstract_model import AbstractT2RModel
 from tensor2robot.models.action_parts import ActionParts
 from tensor2robot.models.adaptive_model import AdaptiveT2RModel
-from tensor2robot.models.classification_model import ClassificationModel
-from tensor2robot.models.critic_model import CriticModel
+from tensor2robot.models.base_models import ClassificationModel, CriticModel, RegressionModel
 from tensor2robot.models.general_regression_model import GeneralRegressionModel
 from tensor2robot.models.losses import log_loss, mean_squared_error, weighted_mean
 from tensor2robot.models.optimizers import (
@@ -19,10 +18,8 @@ from tensor2robot.models.optimizers import (
     piecewise_linear,
 )
 from tensor2robot.models.pure_model import PureModel
-from tensor2robot.models.regression_model import RegressionModel
-from tensor2robot.models.results import Gradients, Mean
+from tensor2robot.models.results import Batch, Gradients, Mean, Outputs, TaskState, Weights
 from tensor2robot.models.tpu_model_wrapper import TPUT2RModelWrapper
-from tensor2robot.models.types import Batch, Outputs, TaskState, Weights
 
 __all__ = [
     "AbstractT2RModel",

@@ -14,13 +14,15 @@ from tensor2robot.models import compilation, optimizers
 from tensor2robot.models.losses import recorded_means
 from tensor2robot.models.pure_model import PureModel
 from tensor2robot.models.results import (
+    Batch,
     Gradients,
     GradientsFn,
+    Outputs,
+    Params,
     choose_gradients,
     scalars_of,
     split_by_terms,
 )
-from tensor2robot.models.types import Batch, Outputs, Params
 from tensor2robot.preprocessors import AbstractPreprocessor, NoOpPreprocessor
 from tensor2robot.specs import Description, EpisodeWindow
 

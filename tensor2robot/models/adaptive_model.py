@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from tensor2robot.models.abstract_model import AbstractT2RModel
-from tensor2robot.models.types import Batch, Outputs, TaskState
+from tensor2robot.models.results import Batch, Outputs, TaskState
 from tensor2robot.preprocessors import AbstractPreprocessor
 
 # State entries under this prefix describe how adapting went. `act_fn` does not read them.

@@ -13,8 +13,8 @@ import tensorflow as tf
 from tensor2robot import randomness
 from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
-from tensor2robot.models import layer_norm
-from tensor2robot.models.batch_norm import BatchStatistics
+from tensor2robot.models import normalization
+from tensor2robot.models.normalization import BatchStatistics
 from tensor2robot.models.weights import ModelWeights
 from tensor2robot.specs.structure import map_with_paths
 
@@ -62,8 +62,8 @@ def pure_layers(
         if isinstance(layer, keras.layers.BatchNormalization):
             _check_batch_norm(path, layer)
             call = functools.partial(statistics.normalize, path, layer)
-        elif trains_on_cpu and layer_norm.is_plain(layer):
-            call = functools.partial(layer_norm.normalize, layer, call)
+        elif trains_on_cpu and normalization.is_plain_layer_norm(layer):
+            call = functools.partial(normalization.apply_layer_norm, layer, call)
         if path in hooks:
             call = functools.partial(hooks[path], call)
         if isinstance(call, functools.partial):

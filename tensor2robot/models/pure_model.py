@@ -13,7 +13,6 @@ from tensor2robot._internal import compat
 from tensor2robot._internal.text import shorten_list
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import compilation
-from tensor2robot.models.batch_norm import BatchStatistics, layer_of, moving_average_updates
 from tensor2robot.models.forward import (
     Forward,
     LayerHook,
@@ -23,8 +22,8 @@ from tensor2robot.models.forward import (
     pure_layers,
     widen_outputs,
 )
-from tensor2robot.models.results import add_losses
-from tensor2robot.models.types import Batch, Outputs, Params, Weights
+from tensor2robot.models.normalization import BatchStatistics, layer_of, moving_average_updates
+from tensor2robot.models.results import Batch, Outputs, Params, Weights, add_losses
 from tensor2robot.models.weights import ModelWeights
 from tensor2robot.specs import (
     add_sequence_length_specs,
@@ -260,8 +259,6 @@ class PureModel:
                 "neither trained nor checkpointed. Return their layers from create_network, in "
                 "lists and dicts if need be, with trainable=False for any that must not change."
             )
-
-    warn_of_strays = refuse_unknown_variables
 
     def op_that_avoids_xla(self) -> str | None:
         """Returns an op of a training pass that is better off without XLA on a CPU, if any."""

@@ -1,11 +1,23 @@
-"""What a model hands to a trainer: gradients, metrics and scalars."""
+"""What flows between a model, a learner and a trainer: batches, gradients and metrics."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError
+
+# Features or labels, with one row for each sample, in the containers of the model's specs.
+Batch: TypeAlias = Any
+# What a model's forward function returns, by name.
+Outputs: TypeAlias = dict[str, tf.Tensor]
+# Values of variables, by their paths, such as `dense_1/kernel`.
+Weights: TypeAlias = dict[str, tf.Tensor]
+# All that a learner keeps of one task's demonstrations.
+TaskState: TypeAlias = dict[str, tf.Tensor]
+# Hints that a wrapper or a trainer passes to a model's methods.
+Params: TypeAlias = Mapping[str, Any] | None
+
 
 ByPath = dict[str, tf.Tensor]
 # Takes a function from any loss of the pass to its gradients, the whole loss, and the train

@@ -11,8 +11,7 @@ import tensorflow as tf
 from tensor2robot.errors import ConfigError
 from tensor2robot.models.abstract_model import AbstractT2RModel
 from tensor2robot.models.pure_model import PureModel
-from tensor2robot.models.results import Gradients
-from tensor2robot.models.types import Batch, Outputs
+from tensor2robot.models.results import Batch, Gradients, Outputs
 from tensor2robot.preprocessors import AbstractPreprocessor, TPUPreprocessorWrapper
 from tensor2robot.specs import TensorSpecStruct
 

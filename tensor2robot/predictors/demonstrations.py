@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensor2robot._internal.fs import PathLike
+from tensor2robot._internal.text import shorten_list
 from tensor2robot.errors import ConfigError, DataError, SpecError, did_you_mean
 from tensor2robot.export.array_spec import Arrays, ArraySpec, length_keys
 from tensor2robot.export.demonstrations import Demonstration
@@ -252,5 +253,4 @@ def _task_of(values: Mapping[str, Any], manifest: Manifest, name: str) -> str:
 
 
 def _listed(tasks: Mapping[str, None]) -> str:
-    names = str(list(tasks)[:_MAX_LISTED])
-    return f"{names} and more" if len(tasks) > _MAX_LISTED else names
+    return f"[{shorten_list(map(repr, tasks), _MAX_LISTED)}]"

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.data import AbstractInputGenerator
-from tensor2robot.data.abstract_input_generator import Params
+from tensor2robot.data.input_generators import Params
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor2robot.data.diagnosis import READ_ERRORS
+from tensor2robot.data.pipelines import READ_ERRORS
 from tensor2robot.errors import DataError, T2RError
 
 _log = logging.getLogger(__name__)

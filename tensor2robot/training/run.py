@@ -16,7 +16,7 @@ import tensorflow as tf
 from tensor2robot._internal import fs
 from tensor2robot.checkpoints import Checkpoint, files, latest_checkpoint, model_state, settings
 from tensor2robot.checkpoints.files import Contents, DamagedCheckpointError, read_checkpoint
-from tensor2robot.data.record_input_generators import warn_of_shared_records
+from tensor2robot.data.record_input_generators import hold_out_training_records
 from tensor2robot.errors import CheckpointError, ConfigError, DataError
 from tensor2robot.models.results import Mean, terms_of
 from tensor2robot.models.tpu_model_wrapper import check_bfloat16
@@ -247,7 +247,7 @@ class Run:
             generator.prepare(self.model_dir, writes)
             meaning.check_description(model, generator, f"The evaluation set {name!r}")
             if writes:
-                warn_of_shared_records(train, generator)
+                hold_out_training_records(train, generator)
         if self.is_chief:
             self._cluster.broadcast(0)
 

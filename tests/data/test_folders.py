@@ -8,7 +8,7 @@ import pytest
 from tensor2robot import data
 from tensor2robot.data.arrays import load_samples
 from tensor2robot.data.inspection import inspect_dataset
-from tensor2robot.data.record_input_generators import warn_of_shared_records
+from tensor2robot.data.record_input_generators import hold_out_training_records
 from tensor2robot.errors import DataError
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
 from tensor2robot.specs import ExtendedTensorSpec
@@ -120,7 +120,7 @@ def test_records_that_training_has_too_are_not_scored(tmp_path, caplog):
         return result
 
     def scored(evaluation):
-        warn_of_shared_records(train, evaluation)
+        hold_out_training_records(train, evaluation)
         return column(evaluation.create_dataset("eval"))
 
     train = generator("train", [1, 2, 3])

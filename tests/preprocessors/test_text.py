@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import tensor2robot as t2r
-from tensor2robot.errors import ConfigError, DataError
 from tensor2robot import layers
+from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.preprocessors import sentences as encoders
 

@@ -5,7 +5,7 @@ import gin
 import numpy as np
 import pytest
 
-from tensor2robot.bin import config
+from tensor2robot import config
 from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.experiments import trials

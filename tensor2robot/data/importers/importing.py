@@ -16,7 +16,6 @@ from tensor2robot.data.encoding import check_quality
 from tensor2robot.data.framing import is_ignored
 from tensor2robot.data.importers import registry
 from tensor2robot.data.importers.actions import infer_parts, with_actions
-from tensor2robot.data.importers.destination import Destination
 from tensor2robot.data.importers.episode import (
     Episode,
     Importer,
@@ -27,7 +26,7 @@ from tensor2robot.data.importers.episode import (
 )
 from tensor2robot.data.importers.files import Sources, as_paths
 from tensor2robot.data.importers.streams import Settings, parse_size
-from tensor2robot.data.importers.writer import Writer
+from tensor2robot.data.importers.writer import Destination, Writer
 from tensor2robot.data.sidecars import to_description
 from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, check_choice, did_you_mean

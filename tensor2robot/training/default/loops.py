@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot._internal import compat
-from tensor2robot.data.diagnosis import READ_ERRORS
+from tensor2robot.data.pipelines import READ_ERRORS
 from tensor2robot.errors import NonFiniteError, T2RError
 from tensor2robot.specs import flatten_spec_structure
 from tensor2robot.training import meaning

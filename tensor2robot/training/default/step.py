@@ -11,7 +11,7 @@ from tensor2robot.checkpoints.files import Contents
 from tensor2robot.checkpoints.model_state import assign_values, optimizer_fits, read_values
 from tensor2robot.errors import ConfigError
 from tensor2robot.models.optimizers import create_optimization
-from tensor2robot.models.tf1_variables import provide_global_step
+from tensor2robot.models.weights import provide_global_step
 from tensor2robot.training.devices import Cluster
 from tensor2robot.training.trainer import check_trainable
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 from tensor2robot import data
 from tensor2robot.bin import t2r
-from tensor2robot.data.importers import destination
+from tensor2robot.data.importers import writer
 from tensor2robot.data.sources import find_record_files
 from tensor2robot.errors import DataError
 from tests.data.importers.sources import encoded, messages, pixels, write_images
@@ -19,7 +19,7 @@ def classes(tmp_path):
 
 @pytest.mark.parametrize("archive", [None, "zip", "gztar"])
 def test_images_keep_their_bytes_and_get_sorted_labels(classes, tmp_path, archive, monkeypatch):
-    monkeypatch.setattr(destination, "_SHARD_BYTES", 1000)
+    monkeypatch.setattr(writer, "_SHARD_BYTES", 1000)
     source = shutil.make_archive(tmp_path / "all", archive, classes) if archive else classes
     assert t2r.run(["import", "images", str(source), "--out", str(tmp_path / "out")]) == 0
     features = [message.context.feature for message in messages(tmp_path / "out")]

@@ -13,7 +13,7 @@ import pytest
 
 from tensor2robot import data
 from tensor2robot.bin import t2r
-from tensor2robot.data.importers import Episode, destination, import_episodes, read_video
+from tensor2robot.data.importers import Episode, import_episodes, read_video, writer
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.specs.description import Camera, Part
 from tests.data.importers.sources import RED, imported, messages, pixels, write_video
@@ -22,7 +22,8 @@ PLUGIN = '''
 import os, signal
 from typing import Literal
 import numpy as np
-from tensor2robot.data.importers import Episode, destination
+from tensor2robot.data.importers import Episode
+from tensor2robot.data.importers import writer
 
 def recognizes(path):
     return path.name == "lab"
@@ -34,7 +35,7 @@ def read(path, count: int = 2, arm: Literal["left", "right"] = "left", scale=(1,
       count: How many episodes,
         at most 100%.
     """
-    destination._SHARD_BYTES = 1 if "DIE_AT" in os.environ else destination._SHARD_BYTES
+    writer._SHARD_BYTES = 1 if "DIE_AT" in os.environ else writer._SHARD_BYTES
     for n in range(count):
         if str(n) == os.environ.get("DIE_AT"):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -254,7 +255,7 @@ def test_an_import_that_was_stopped_as_it_moved_its_files_finishes(lab, monkeypa
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(destination, "write_sidecar", interrupt)
+        patch.setattr(writer, "write_sidecar", interrupt)
         assert t2r.run(["import", "lab_logs:read", lab, "--out", "out"]) == 130
     assert len(imported("lab_logs:read", lab, "out")) == 2
 

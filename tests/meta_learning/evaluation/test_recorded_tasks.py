@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import tensor2robot as t2r
+from tensor2robot._internal import run_folder
 from tensor2robot.bin import t2r as command
 from tensor2robot.checkpoints import save_model
 from tensor2robot.errors import ConfigError, DataError, SpecError
@@ -25,7 +26,6 @@ from tensor2robot.meta_learning.evaluation.scoring import SquaredError, join_rec
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
 from tensor2robot.specs.description import Description
 from tensor2robot.training import BestExporter
-from tensor2robot.training.eval_records import read_evaluation
 from tests.rollouts.worlds import exported, linear_model, offset_learner
 
 OFFSETS = {"a": 1.0, "b": -2.0, "c": 0.5, "d": -0.5, "e": 1.5, "f": 0.0}
@@ -299,5 +299,5 @@ def test_the_best_export_has_the_least_validation_error_after_adapting(tmp_path)
     assert result.step == 60
     best = t2r.load_predictor(tmp_path / "export/best")
     assert best.global_step == 20
-    (metrics,) = read_evaluation(str(tmp_path), 20, ["eval"]).values()
+    metrics = run_folder.read_metrics(str(tmp_path), "eval", 20)
     assert metrics["loss"] < 0.01  # Before adapting it is about 900.

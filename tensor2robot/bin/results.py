@@ -199,11 +199,3 @@ class _Training:
         own = self._bindings.get("train_eval_model.model_dir") or self._folder
         settings = {name: text.replace(f"'{own}/", "'RUN/") for name, text in settings.items()}
         return Result(self._folder, seed, self.metrics, settings | {"steps": str(steps)})
-
-
-def claimed_settings(folder: str) -> dict[str, str]:
-    return _settings_of(read_claim(os.path.join(folder, "settings.json")))
-
-
-def parse_claim(lines: Sequence[str]) -> dict[str, str]:
-    return _settings_of({"settings": lines})

@@ -1,9 +1,10 @@
-"""Batch norm as a pure function: statistics go in and come out, and no variable is assigned."""
+"""Batch norm as a pure function, and layer norm with derivatives that are cheap on a CPU."""
 
 import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 
@@ -104,3 +105,29 @@ def moving_average_updates(
         old = tf.convert_to_tensor(updates.get(path, variables[path]))
         updates[path] = old + (1 - momentum(layer_of(key))) * (tf.cast(value, old.dtype) - old)
     return updates
+
+
+def is_plain_layer_norm(layer: Any) -> bool:
+    """Whether `apply_layer_norm` can do a layer's work."""
+    if type(layer) is not keras.layers.LayerNormalization or getattr(layer, "rms_scaling", False):
+        return False
+    has_both = layer.scale and layer.center and len(layer.gamma.shape) == 1
+    return bool(has_both and layer.compute_dtype in ("float32", "float64"))
+
+
+def apply_layer_norm(layer: Any, call: Any, inputs: tf.Tensor) -> tf.Tensor:
+    """Stands in for `call`, a `LayerNormalization`'s own."""
+    rank, width = inputs.shape.rank, inputs.shape[-1]
+    if [axis % rank for axis in tf.nest.flatten(layer.axis)] != [rank - 1]:
+        return call(inputs)
+
+    def mean(rows: tf.Tensor) -> tf.Tensor:  # The derivative of `reduce_mean` divides every entry.
+        return tf.reduce_sum(rows, 1, keepdims=True) * (1 / width)
+
+    rows = tf.reshape(inputs, [-1, width])
+    centered = rows - mean(rows)
+    scaled = centered * tf.math.rsqrt(mean(centered * centered) + layer.epsilon) * layer.gamma
+    shape = inputs.shape if inputs.shape.is_fully_defined() else tf.shape(inputs)
+    outputs = tf.reshape(tf.nn.bias_add(scaled, layer.beta), shape)
+    outputs.set_shape(inputs.shape)
+    return outputs

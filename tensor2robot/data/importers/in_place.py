@@ -1,5 +1,0 @@
-"""Where `inspect_source` was."""
-
-from tensor2robot.data.inspection import inspect_source
-
-__all__ = ["inspect_source"]
