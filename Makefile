@@ -20,7 +20,7 @@ export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
 setup: $(MAIN)
 
 demo: $(MAIN)
-	.venv/bin/t2r run pose_env --out runs/pose_env
+	.venv/bin/t2r run pick_place --out runs/pick_place
 
 test: $(MAIN)
 	.venv/bin/pytest -q -n $(JOBS) -m "not slow and not estimator and not metaworld and not install"
@@ -50,7 +50,7 @@ test-lowest: $(LOWEST)
 # It also stubs out subprocesses, which MuJoCo's search for a GL library needs.
 PAGES := $(wildcard tensor2robot/*/__init__.py tensor2robot/research/*/__init__.py)
 PAGES := $(subst /,.,$(PAGES:/__init__.py=)) tensor2robot.data.importers
-PAGES := $(filter-out %._internal %.bin %.sweeps %.utils,$(PAGES)) tensor2robot.errors tensor2robot.randomness
+PAGES := $(filter-out %._internal %.bin %.utils,$(PAGES)) tensor2robot.errors tensor2robot.randomness
 
 docs: $(MAIN)
 	MUJOCO_GL=disable .venv/bin/pdoc --docformat google --output-directory build/docs tensor2robot $(PAGES)

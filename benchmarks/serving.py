@@ -24,7 +24,7 @@ import tensor2robot as t2r
 from benchmarks.memory import resident_mb
 from tensor2robot.export.versions import write_version
 from tensor2robot.policies import RegressionPolicy
-from tensor2robot.predictors import remote_protocol
+from tensor2robot.serving import protocol
 from tensor2robot.specs.array_spec import ArraySpec
 
 Results = dict[str, dict[str, float]]
@@ -59,8 +59,8 @@ def call(folder: str, quick: bool) -> Results:
         connection.recv()
 
         def as_openpi(observation: Mapping[str, np.ndarray]) -> None:
-            connection.send(remote_protocol.encode(observation))
-            remote_protocol.decode(connection.recv())
+            connection.send(protocol.encode(observation))
+            protocol.decode(connection.recv())
 
         calls = {
             "local": t2r.load_predictor(export).predict,

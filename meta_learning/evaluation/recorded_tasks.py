@@ -30,11 +30,11 @@ from tensor2robot.meta_learning.evaluation.scoring import (
     try_adapting,
 )
 from tensor2robot.meta_learning.tasks import TaskDataset
-from tensor2robot.policies.outputs import action_labels
+from tensor2robot.policies.mapping import action_labels
 from tensor2robot.policies.policy import describe, needs_task, seed_noise
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, check_finite
-from tensor2robot.rollouts.statistics import summarize
+from tensor2robot.rollouts.reports import summarize
 from tensor2robot.specs.array_spec import ArraySpec
 
 ADAPTED, NO_DEMOS, WRONG_DEMOS, FINE_TUNED = "adapted", "no_demos", "wrong_demos", "fine_tuned"

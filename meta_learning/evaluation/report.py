@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tensor2robot.meta_learning.evaluation.recorded_tasks import ADAPTED, NO_DEMOS
-from tensor2robot.rollouts.statistics import describe_mean
+from tensor2robot.rollouts.reports import describe_mean
 
 Report = Mapping[str, Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensor2robot.errors import ConfigError, DataError, SpecError, check_choice
 from tensor2robot.meta_learning.tasks import TaskDataset
-from tensor2robot.policies.outputs import DEFAULT_OUTPUT
+from tensor2robot.policies.mapping import DEFAULT_OUTPUT
 from tensor2robot.policies.policy import describe
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays

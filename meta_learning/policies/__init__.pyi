@@ -1,10 +1,10 @@
 from .fixed_length import FixedLengthSequentialRegressionPolicy
-from .maml_policies import (
+from .meta_policy import (
     MAMLCEMPolicy,
     MAMLRegressionPolicy,
+    MetaLearningPolicy,
     ScheduledExplorationMAMLRegressionPolicy,
 )
-from .meta_policy import MetaLearningPolicy
 
 __all__ = [
     "FixedLengthSequentialRegressionPolicy",

@@ -7,10 +7,9 @@ import numpy as np
 
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, SpecError
-from tensor2robot.meta_learning.policies.maml_policies import MAMLRegressionPolicy
-from tensor2robot.meta_learning.policies.meta_policy import Episode, Specs
+from tensor2robot.meta_learning.policies.meta_policy import Episode, MAMLRegressionPolicy, Specs
 from tensor2robot.policies.chunks import ChunkPlayer
-from tensor2robot.policies.observations import History, step_specs
+from tensor2robot.policies.mapping import History, step_specs
 from tensor2robot.policies.policy import predictor_of
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays

@@ -10,6 +10,7 @@ from typing import Any
 import gin
 
 from tensor2robot._internal import fs
+from tensor2robot.checkpoints import list_checkpoints
 from tensor2robot.data.schema import name_of
 from tensor2robot.data.storage import some
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
@@ -84,7 +85,13 @@ class TaskSplit:
         """Returns what `divide` does, but a run keeps its first subsets even if its data grows."""
         path = os.path.join(model_dir, _FILE_NAME)
         settings = {**self._choices, "seed": self._seed}
+        is_trained = bool(list_checkpoints(model_dir))  # A run saves its split before any of them.
         if not fs.exists(path):
+            if is_trained:
+                raise ConfigError(
+                    f"{model_dir} was trained with no TaskSplit, so it has held no task out. Leave "
+                    "out the split, or use a new model_dir."
+                )
             subsets = self.divide(names)
             if is_chief:
                 fs.write_json(path, {**subsets, "settings": settings}, _FORMAT_VERSION)

@@ -135,7 +135,7 @@ class CameraEnv(FewShotEnv):
         self._clutter = [
             (
                 random.uniform([-0.25, 0.5, 0.02], [0.25, 0.9, 0.02]),
-                np.float32([*random.random(3), 1]),
+                np.r_[random.random(3), 1].astype(np.float32),
             )
             for _ in range(2 if self.change == "clutter" else 0)
         ]

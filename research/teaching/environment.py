@@ -37,11 +37,8 @@ class PickPlaceEnv(TabletopEnv):
         self.action_space = box(4)
 
     def create_scene(self, options: dict[str, Any]) -> scene.Scene:
-        block, self._mat, other = self.np_random.uniform(-0.05, 0.05, (3, 2)) + [
-            [-0.08, 0],
-            [0.08, 0],
-            [0, 0.17],
-        ]
+        usual = np.array([[-0.08, 0], [0.08, 0], [0, 0.17]])
+        block, self._mat, other = usual + self.np_random.uniform(-0.05, 0.05, (3, 2))
         things = [Thing("block", (self._colors[0],), 0.03), Thing("disc", (self._colors[2],), 0.03)]
         mat = _MAT_GEOM.format(_MAT, *self._mat, *self._colors[1])
         start = [0, 0, _CARRY_HEIGHT, 0, scene.OPEN, scene.OPEN]

@@ -103,7 +103,7 @@ def _match_metrics(text: str, known: Sequence[str]) -> list[str]:
 
 def _summarize(values: Sequence[float]) -> Summary:
     """A seed that diverged is not dropped, since the rest would flatter its settings."""
-    from tensor2robot.rollouts.statistics import summarize
+    from tensor2robot.rollouts.reports import summarize
 
     if values and all(map(math.isfinite, values)):
         return summarize([float(value) for value in values])
@@ -170,7 +170,7 @@ def _format_rows(rows: Sequence[Row], against: str | None) -> str:
 
 
 def _format_summary(summary: Summary) -> str:
-    from tensor2robot.rollouts.statistics import describe_mean
+    from tensor2robot.rollouts.reports import describe_mean
 
     return "not finite" if summary["mean"] is None else describe_mean(summary)
 

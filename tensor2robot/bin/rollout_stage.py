@@ -151,8 +151,8 @@ def _policy(args: argparse.Namespace, env: Any) -> Any:
 def _policy_class(predictor: Any) -> Callable[..., Any]:
     """The policy that suits an export, by its features."""
     from tensor2robot import policies
-    from tensor2robot.policies.actions import is_action
     from tensor2robot.policies.cem import HIDDEN_STATE
+    from tensor2robot.policies.mapping import is_action
     from tensor2robot.policies.policy import needs_task
     from tensor2robot.specs.keys import INFERENCE_FEATURES
 

@@ -19,8 +19,8 @@ from tensor2robot.data.pipelines import plain
 from tensor2robot.data.storage import DataLimits, describe, format_of, named_specs
 from tensor2robot.specs import ExtendedTensorSpec, flatten_spec_structure, is_encoded_image_spec
 from tensor2robot.specs.array_spec import ArraySpec
-from tensor2robot.specs.images import scale_image
 from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.transforms import scale_image
 
 # What follows 0xFF in a JPEG: a frame header, a segment with a length, or nothing to skip.
 _FRAME, _SEGMENT, _BARE = range(3)

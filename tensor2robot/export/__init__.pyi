@@ -1,4 +1,4 @@
-from .array_spec import ArraySpec
+from .arrays import ArraySpec
 from .bundle import Bundle
 from .exporting import export_model
 from .manifest import Manifest

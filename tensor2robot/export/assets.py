@@ -13,10 +13,9 @@ from google.protobuf import text_format
 from tensor2robot._internal import fs
 from tensor2robot._internal.fs import read_text, write_text
 from tensor2robot.errors import ExportError, SpecError
-from tensor2robot.export.array_spec import Arrays, made_up_batch
+from tensor2robot.export.arrays import Arrays, graph_names, made_up_batch
 from tensor2robot.export.bundle import read_arrays, write_arrays
 from tensor2robot.export.manifest import FILENAME, SERVING, Manifest
-from tensor2robot.export.names import graph_names
 from tensor2robot.specs import TensorSpecStruct, protos, specs_from_json, specs_to_json
 from tensor2robot.specs.protos import EXTRA_ASSETS_DIRECTORY, T2R_ASSETS_FILENAME
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensor2robot._internal import fs
 from tensor2robot.errors import ExportError
-from tensor2robot.export.array_spec import Arrays
+from tensor2robot.export.arrays import Arrays
 from tensor2robot.export.manifest import FILENAME, Manifest
 
 _CHECKSUM = "model.json"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensor2robot.errors import DataError
-from tensor2robot.export.array_spec import Arrays, batch_size
+from tensor2robot.export.arrays import Arrays, batch_size
 from tensor2robot.export.manifest import under
 from tensor2robot.specs.description import Description
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensor2robot.errors import ExportError
-from tensor2robot.export.array_spec import Arrays, ArraySpec, JsonSpecs, input_specs, made_up_batch
+from tensor2robot.export.arrays import Arrays, JsonSpecs, input_specs, made_up_batch
+from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Camera, Description
 from tensor2robot.specs.keys import NOISE
 from tensor2robot.specs.motion import find_vectors, normalize_quaternions

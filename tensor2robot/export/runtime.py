@@ -2,14 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensor2robot.errors import ExportError
-from tensor2robot.export.array_spec import Arrays
-from tensor2robot.export.manifest import ACT, ADAPT, SERVING, STATE, Manifest
+from tensor2robot.errors import ExportError, NonFiniteError
+from tensor2robot.export.arrays import Arrays
+from tensor2robot.export.manifest import ACT, ADAPT, SERVING, STATE, SYSTEM, Manifest
 
 if TYPE_CHECKING:
     from tensor2robot.export.signatures import Signature
@@ -101,3 +101,24 @@ class Runtime(abc.ABC):
 def state_of(arrays: Mapping[str, np.ndarray]) -> Arrays:
     """The `state/...` entries, under their whole keys."""
     return {key: value for key, value in arrays.items() if key.startswith(STATE)}
+
+
+def unknowns(keys: Iterable[str]) -> dict[str, str]:
+    """Maps the key of each state entry that solves a system to the prefix of that system."""
+    systems = {key.rpartition("/")[0] for key in keys if key.startswith(SYSTEM)}
+    return {STATE + system.removeprefix(SYSTEM): system for system in systems}
+
+
+def solved(adapted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The outputs of `adapt`, with each system replaced by the state entry that solves it."""
+    result = {key: value for key, value in adapted.items() if not key.startswith(SYSTEM)}
+    for key, system in unknowns(adapted).items():
+        matrix, rhs = adapted[f"{system}/matrix"], adapted[f"{system}/rhs"]
+        try:
+            result[key] = np.linalg.solve(matrix, rhs.astype(np.float64)).astype(rhs.dtype)
+        except np.linalg.LinAlgError as error:
+            raise NonFiniteError(
+                f"Adapting has no solution for {key!r} ({error}). Check the demonstrations and "
+                "their units."
+            ) from error
+    return result

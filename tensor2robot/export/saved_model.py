@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tensor2robot._internal import compat, fs
 from tensor2robot.errors import ExportError
-from tensor2robot.export.names import key_of
+from tensor2robot.export.arrays import key_of
 from tensor2robot.export.signatures import Signature, Tensors
 
 

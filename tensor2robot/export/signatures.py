@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tensor2robot.data import create_parse_tf_example_fn
 from tensor2robot.errors import ExportError, T2RError
-from tensor2robot.export.array_spec import Arrays, ArraySpec, JsonSpecs
+from tensor2robot.export.arrays import Arrays, JsonSpecs, graph_names
 from tensor2robot.export.manifest import (
     ACT,
     ADAPT,
@@ -28,7 +28,6 @@ from tensor2robot.export.manifest import (
     add_prefix,
     under,
 )
-from tensor2robot.export.names import graph_names
 from tensor2robot.models.adaptive_model import thinned
 from tensor2robot.specs import (
     TensorSpecStruct,
@@ -36,6 +35,7 @@ from tensor2robot.specs import (
     flatten_spec_structure,
     specs_to_json,
 )
+from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.keys import NOISE, is_text
 from tensor2robot.specs.structure import flat_specs
 

@@ -104,7 +104,7 @@ def _share(points: tf.Tensor, palettes: tf.Tensor, width: Any, unknown: float) -
     # −|x − c|² / 2w² as one product with (x, |x|², 1), which is far quicker than broadcasting.
     squares = tf.reduce_sum(palettes * palettes, -1, keepdims=True)
     rows = tf.concat([2 * palettes, -tf.ones_like(squares), -squares], -1) / (2 * width * width)
-    none = np.tile(np.float32([0, 0, 0, 0, math.log(unknown)]), (palettes.shape[0], 1, 1))
+    none = np.tile(np.array([0, 0, 0, 0, math.log(unknown)], np.float32), (palettes.shape[0], 1, 1))
     rows = tf.reshape(tf.concat([rows, none], 1), [-1, 5])
     own = tf.reduce_sum(points * points, -1, keepdims=True)
     logits = tf.matmul(tf.concat([points, own, tf.ones_like(own)], -1), rows, transpose_b=True)

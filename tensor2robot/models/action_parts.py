@@ -13,8 +13,7 @@ from tensor2robot.layers.configurable import check_sizes
 from tensor2robot.models.losses import mean_squared_error, weighted_mean
 from tensor2robot.preprocessors import AbstractPreprocessor, NoOpPreprocessor
 from tensor2robot.preprocessors.abstract_preprocessor import SpecFn
-from tensor2robot.preprocessors.action_part import KINDS, ActionPart
-from tensor2robot.preprocessors.action_preprocessor import ActionPreprocessor
+from tensor2robot.preprocessors.action_preprocessor import KINDS, ActionPart, ActionPreprocessor
 from tensor2robot.preprocessors.statistics import METHODS
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, convert_to_tensorspecstruct
 from tensor2robot.specs.description import QUATERNIONS

@@ -14,8 +14,15 @@ from tensor2robot.layers.configurable import check_rates
 from tensor2robot.models.abstract_model import Outputs, Params
 from tensor2robot.models.action_parts import ActionParts, PartSettings
 from tensor2robot.models.base_models import RegressionModel
-from tensor2robot.models.general_inputs import Inputs, checked_labels, noise_spec
-from tensor2robot.models.general_settings import NAME, check_functions, factory, widths
+from tensor2robot.models.general_inputs import (
+    NAME,
+    Inputs,
+    check_functions,
+    checked_labels,
+    factory,
+    noise_spec,
+    widths,
+)
 from tensor2robot.models.losses import mean_squared_error, weighted_mean
 from tensor2robot.preprocessors import AbstractPreprocessor
 from tensor2robot.specs import TensorSpecStruct

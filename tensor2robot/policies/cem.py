@@ -8,10 +8,14 @@ import numpy as np
 
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError, SpecError
-from tensor2robot.policies.actions import ActionLayout, is_action
 from tensor2robot.policies.guard import MARGIN
-from tensor2robot.policies.observations import ObservationReader, step_specs
-from tensor2robot.policies.outputs import pick_output
+from tensor2robot.policies.mapping import (
+    ActionLayout,
+    ObservationReader,
+    is_action,
+    pick_output,
+    step_specs,
+)
 from tensor2robot.policies.policy import Policy, check_has_task, describe
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, check_finite

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError
-from tensor2robot.policies.limits import ActionLimits
+from tensor2robot.policies.guard import ActionLimits
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.specs.description import Description
 

@@ -13,6 +13,7 @@ from tensor2robot.errors import ConfigError
 from tensor2robot.policies.chunks import BackgroundPlayer, ChunkPlayer
 from tensor2robot.policies.guard import (
     MARGIN,
+    Action,
     ActionBounds,
     Caution,
     Hold,
@@ -20,9 +21,13 @@ from tensor2robot.policies.guard import (
     OnUnsure,
     Status,
 )
-from tensor2robot.policies.limits import Action
-from tensor2robot.policies.observations import History
-from tensor2robot.policies.outputs import DEFAULT_OUTPUT, ActionOutputs, OutputKey, output_keys
+from tensor2robot.policies.mapping import (
+    DEFAULT_OUTPUT,
+    ActionOutputs,
+    History,
+    OutputKey,
+    output_keys,
+)
 from tensor2robot.policies.policy import Policy, check_has_task, describe
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays

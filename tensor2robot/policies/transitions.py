@@ -6,9 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensor2robot.errors import SpecError
-from tensor2robot.policies.actions import ActionLayout, is_action
-from tensor2robot.policies.observations import find, leaves, match
-from tensor2robot.policies.outputs import action_labels, named_actions
+from tensor2robot.policies.mapping import (
+    ActionLayout,
+    action_labels,
+    find,
+    is_action,
+    leaves,
+    match,
+    named_actions,
+)
 from tensor2robot.predictors.checks import flatten
 from tensor2robot.specs.array_spec import ArraySpec
 

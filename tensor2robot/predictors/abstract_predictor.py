@@ -11,7 +11,7 @@ import numpy as np
 
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, DataError, ExportError
-from tensor2robot.export.array_spec import ArraySpec, JsonSpecs, array_specs
+from tensor2robot.export.arrays import JsonSpecs, array_specs
 from tensor2robot.export.demonstrations import Demonstration
 from tensor2robot.export.manifest import Manifest
 from tensor2robot.export.reading import check_nothing_is_lost, read_demonstrations
@@ -22,6 +22,7 @@ from tensor2robot.predictors.demonstrations import (
     read_samples,
     remove,
 )
+from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import EpisodeWindow
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.errors import ConfigError, NonFiniteError, SpecError, did_you_mean
-from tensor2robot.export.array_spec import Arrays, batch_size, full_lengths, length_keys
+from tensor2robot.export.arrays import Arrays, batch_size, full_lengths, length_keys
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.specs.array_spec import ArraySpec, to_array
 from tensor2robot.specs.description import Camera

@@ -11,11 +11,11 @@ import numpy as np
 from tensor2robot._internal.fs import PathLike
 from tensor2robot._internal.text import shorten_list
 from tensor2robot.errors import ConfigError, DataError, SpecError, did_you_mean
-from tensor2robot.export.array_spec import Arrays, ArraySpec, length_keys
+from tensor2robot.export.arrays import Arrays, length_keys
 from tensor2robot.export.demonstrations import Demonstration
 from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, add_prefix, under
 from tensor2robot.predictors.checks import InputChecker, flatten
-from tensor2robot.specs.array_spec import step_specs
+from tensor2robot.specs.array_spec import ArraySpec, step_specs
 from tensor2robot.specs.description import Camera, Description
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK, EpisodeWindow
 
@@ -140,7 +140,7 @@ def _read_recording(path: str, manifest: Manifest, task: str | None) -> Iterator
     for key, spec in specs.items():
         if spec.name in manifest.description.cameras and len(spec.shape) >= 3:
             if spec.name not in raw:
-                sizes[spec.name] = [side or 0 for side in spec.shape[-3:-1]]
+                sizes[str(spec.name)] = [side or 0 for side in spec.shape[-3:-1]]
             specs[key] = spec.replace(shape=(*spec.shape[:-3], None, None, spec.shape[-1]))
     manifest = dataclasses.replace(manifest, description=Description(cameras=raw))
     if not arrays.is_episodic(path):

@@ -20,7 +20,7 @@ from tensor2robot.predictors.local import (
     ExportedSavedModelPredictor,
     VersionedPredictor,
 )
-from tensor2robot.predictors.remote import RemotePredictor
+from tensor2robot.serving.client import RemotePredictor
 
 
 @configurable

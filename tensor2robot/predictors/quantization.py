@@ -13,7 +13,7 @@ from tensor2robot._internal import fs
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import ConfigError, DataError, ExportError, SpecError, check_choice
 from tensor2robot.export import formats
-from tensor2robot.export.array_spec import Arrays, rows_of
+from tensor2robot.export.arrays import Arrays, rows_of
 from tensor2robot.export.manifest import ACT, FEATURES, Manifest, under
 from tensor2robot.export.reading import check_nothing_is_lost
 from tensor2robot.export.runtime import Export

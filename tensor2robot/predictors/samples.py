@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensor2robot.export.array_spec import Arrays, ArraySpec, batch_size, made_up_batch
+from tensor2robot.export.arrays import Arrays, batch_size, made_up_batch
 from tensor2robot.export.demonstrations import Demonstration
 from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, add_prefix, under
 from tensor2robot.predictors.demonstrations import check_arrays, join
 from tensor2robot.specs import motion
+from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description, Range, slice_parts
 from tensor2robot.specs.window import EpisodeWindow
 
@@ -154,7 +155,7 @@ def _widen(own: Range, key: str, count: int, manifest: Manifest, description: De
         widened = motion.widen(own, manifest.description.ranges[key])
     elif manifest.global_step or count < _FEW_SAMPLES:
         # The export is too old to say, or so few samples show a size and no range.
-        most = np.full(len(own.low), 5 * np.abs([own.low, own.high]).max())
+        most = np.full(len(own.low), 5 * np.abs(np.r_[own.low, own.high]).max())
         widened = motion.widen(own, Range(-most, most, own.middle))
     else:
         return own

@@ -13,7 +13,7 @@ import numpy as np
 from tensor2robot._internal.fs import PathLike
 from tensor2robot.errors import DataError, ExportError, SpecError, T2RError
 from tensor2robot.export import formats
-from tensor2robot.export.array_spec import Arrays, batch_size
+from tensor2robot.export.arrays import Arrays, batch_size
 from tensor2robot.export.demonstrations import Demonstration, pack, unpack
 from tensor2robot.export.manifest import (
     ACT,
@@ -26,8 +26,7 @@ from tensor2robot.export.manifest import (
     under,
 )
 from tensor2robot.export.reading import read_export
-from tensor2robot.export.runtime import CannotAdaptError, Export, Runtime, state_of
-from tensor2robot.export.systems import solved
+from tensor2robot.export.runtime import CannotAdaptError, Export, Runtime, solved, state_of
 from tensor2robot.export.versions import version_number
 from tensor2robot.export.writing import publish, write_export
 from tensor2robot.predictors.checks import FeatureReader, check_finite, one_sample

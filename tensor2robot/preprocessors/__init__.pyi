@@ -11,11 +11,11 @@ from .image_transformations import (
     mixup,
 )
 from .normalizing_preprocessor import NormalizingPreprocessor
-from .spec_transformation_preprocessor import (
+from .wrappers import (
     NoOpPreprocessor,
     SpecTransformationPreprocessor,
+    TPUPreprocessorWrapper,
 )
-from .tpu_preprocessor_wrapper import TPUPreprocessorWrapper
 
 __all__ = [
     "AbstractPreprocessor",

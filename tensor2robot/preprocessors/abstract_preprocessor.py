@@ -15,8 +15,8 @@ from tensor2robot.specs import (
     flatten_spec_structure,
     validate_and_flatten,
 )
-from tensor2robot.specs.images import is_encoded_image_spec, scale_image
 from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.transforms import is_encoded_image_spec, scale_image
 from tensor2robot.specs.validation import pack_batch
 
 SpecFn = Callable[[str], Any]

@@ -1,6 +1,7 @@
 """Turns the parts of actions into plain vectors, and predictions back into actions."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,133 @@ import tensorflow as tf
 
 from tensor2robot.errors import CheckpointError, ConfigError, DataError
 from tensor2robot.preprocessors.abstract_preprocessor import AbstractPreprocessor, SpecFn
-from tensor2robot.preprocessors.action_part import ActionPart
 from tensor2robot.preprocessors.statistics import Affine, RunningStatistics, real_rows
 from tensor2robot.specs import TensorSpecStruct, flatten_spec_structure
-from tensor2robot.specs.description import Description, Part, change_columns
+from tensor2robot.specs.description import QUATERNIONS, Description, Part, change_columns
 from tensor2robot.specs.keys import ORIGIN
+from tensor2robot.specs.motion import check_rotations
 from tensor2robot.specs.structure import flat_specs
 from tensor2robot.specs.window import CHUNK_MASK
+
+
+def unit(vectors: tf.Tensor) -> tf.Tensor:
+    """Scales to length 1. Zeros, as in padding, stay zeros."""
+    return vectors * tf.math.rsqrt(tf.maximum(_dot(vectors, vectors), 1e-20))
+
+
+def multiply(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """The Hamilton product."""
+    (a, b, c, d), (x, y, z, w) = tf.split(first, 4, -1), tf.split(second, 4, -1)
+    vector = [d * x + a * w + b * z - c * y, d * y + b * w + c * x - a * z]
+    return tf.concat([*vector, d * z + c * w + a * y - b * x, d * w - a * x - b * y - c * z], -1)
+
+
+def inverse(quaternion: tf.Tensor) -> tf.Tensor:
+    """Of a unit quaternion."""
+    return quaternion * [-1.0, -1.0, -1.0, 1.0]
+
+
+def nearest_sign(quaternion: tf.Tensor, reference: tf.Tensor) -> tf.Tensor:
+    """Whichever of q and −q is nearer to `reference`."""
+    return quaternion * (1 - 2 * tf.cast(_dot(quaternion, reference) < 0, quaternion.dtype))
+
+
+def to_axes(quaternion: tf.Tensor) -> tf.Tensor:
+    """The rotated x and y axes: six numbers, continuous, alike for q and −q (Zhou et al., 2019)."""
+    x, y, z, w = tf.split(quaternion, 4, -1)
+    first = [1 - 2 * (y * y + z * z), 2 * (x * y + z * w), 2 * (x * z - y * w)]
+    second = [2 * (x * y - z * w), 1 - 2 * (x * x + z * z), 2 * (y * z + x * w)]
+    return tf.concat([*first, *second], -1)
+
+
+def from_axes(axes: tf.Tensor) -> tf.Tensor:
+    """The unit quaternion for any six numbers, which are first made orthonormal."""
+    first, second = tf.split(axes, 2, -1)
+    first = unit(first)
+    second = unit(second - _dot(first, second) * first)
+    (xx, yx, zx), (xy, yy, zy) = tf.split(first, 3, -1), tf.split(second, 3, -1)
+    xz, yz, zz = yx * zy - zx * yy, zx * xy - xx * zy, xx * yy - yx * xy
+    # The rows of 4qqᵀ are all multiples of q. That with the largest diagonal is the most precise.
+    rows = [
+        [1 + xx - yy - zz, xy + yx, xz + zx, zy - yz],
+        [xy + yx, 1 - xx + yy - zz, yz + zy, xz - zx],
+        [xz + zx, yz + zy, 1 - xx - yy + zz, yx - xy],
+        [zy - yz, xz - zx, yx - xy, 1 + xx + yy + zz],
+    ]
+    diagonal = tf.concat([row[index] for index, row in enumerate(rows)], -1)
+    chosen = tf.split(tf.one_hot(tf.argmax(diagonal, -1, tf.int32), 4), 4, -1)
+    return unit(sum(is_it * tf.concat(row, -1) for is_it, row in zip(chosen, rows, strict=True)))
+
+
+def _dot(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(first * second, -1, keepdims=True)
+
+
+KINDS = ("vector", "angle", "binary", *QUATERNIONS)
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionPart:
+    """A run of entries on a label's last axis. `models.ActionParts` describes the settings."""
+
+    size: int
+    kind: str = "vector"
+    relative_to: str | None = None
+    relative_start: int | None = None
+    normalization: str | None = "standard"
+    loss: str | None = None
+    weight: float = 1.0
+
+    @property
+    def encoded_size(self) -> int:
+        return 6 if self.kind in QUATERNIONS else self.size * (2 if self.kind == "angle" else 1)
+
+    def encode(self, x: tf.Tensor, origin: tf.Tensor, limits: np.ndarray) -> tf.Tensor:
+        """`origin` is the present pose, or zeros. `limits` are the data's least and greatest."""
+        if self.kind in QUATERNIONS:
+            turn = self._as_xyzw(x)
+            if self.relative_to:
+                turn = multiply(inverse(self._as_xyzw(origin)), turn)
+            return to_axes(turn)
+        if self.kind == "binary":
+            return 2 * tf.cast(x > limits.mean(0), x.dtype) - 1
+        x -= origin
+        return tf.concat([tf.cos(x), tf.sin(x)], -1) if self.kind == "angle" else x
+
+    def decode(self, x: tf.Tensor, origin: tf.Tensor, limits: np.ndarray) -> tf.Tensor:
+        """The inverse of `encode`, which gives a valid action for any `x`."""
+        middle = tf.constant(limits.mean(0), x.dtype)
+        if self.kind in QUATERNIONS:
+            turn = from_axes(x)
+            if self.relative_to:
+                turn = multiply(self._as_xyzw(origin), turn)
+            if self.kind == "quaternion_wxyz":
+                turn = tf.concat([turn[..., 3:], turn[..., :3]], -1)
+            return nearest_sign(turn, origin if self.relative_to else middle)
+        if self.kind == "binary":
+            is_high = tf.cast(x > 0, x.dtype)
+            return is_high * limits[1] + (1 - is_high) * limits[0]
+        if self.kind == "vector":
+            return x + origin
+        cosines, sines = tf.split(x, 2, -1)
+        if self.relative_to:
+            return tf.atan2(sines, cosines) + origin
+        angles = tf.atan2(sines, cosines) - middle
+        return angles - 2 * math.pi * tf.floor(angles / (2 * math.pi) + 0.5) + middle
+
+    def check_data(self, key: str, rows: np.ndarray) -> None:
+        """Refuses training values, [N, size], that cannot be of this kind."""
+        check_rotations(key, rows, [Part(self.size, self.kind)], DataError)
+        if self.kind == "angle" and (largest := np.abs(rows).max(initial=0)) > 4 * math.pi:
+            raise DataError(
+                f"{key!r}: expected angles in radians, found {largest:.4g}. Convert degrees, or "
+                "give a joint of many turns the kind 'vector' in action_parts."
+            )
+
+    def _as_xyzw(self, x: tf.Tensor) -> tf.Tensor:
+        x = unit(x)
+        return tf.concat([x[..., 1:], x[..., :1]], -1) if self.kind == "quaternion_wxyz" else x
+
 
 _FORMAT_VERSION = 1
 

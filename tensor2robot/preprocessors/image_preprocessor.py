@@ -8,15 +8,15 @@ import gin
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError, SpecError, did_you_mean
-from tensor2robot.preprocessors import image_crops
+from tensor2robot.preprocessors import image_transformations
 from tensor2robot.preprocessors import image_transformations as transformations
 from tensor2robot.preprocessors.abstract_preprocessor import SpecFn
-from tensor2robot.preprocessors.spec_transformation_preprocessor import (
+from tensor2robot.preprocessors.wrappers import (
     SpecTransformationPreprocessor,
 )
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, flatten_spec_structure
-from tensor2robot.specs.images import is_encoded_image_spec, scale_image
 from tensor2robot.specs.tensor_spec import describe
+from tensor2robot.specs.transforms import is_encoded_image_spec, scale_image
 
 Size = Sequence[int] | Mapping[str, Sequence[int]] | None
 Distortion = Callable[..., list[tf.Tensor]]
@@ -147,7 +147,7 @@ class ImagePreprocessor(SpecTransformationPreprocessor):
         is_training = mode == "train"
         if specs:
             first = features[next(iter(specs))]
-            position = image_crops.draw_crop_positions(first) if is_training else None
+            position = image_transformations.draw_crop_positions(first) if is_training else None
             images = [self._fitted(k, features[k], spec, position) for k, spec in specs.items()]
             if is_training:
                 images = transformations.ApplyRandomFlips(images, *self._flips)
@@ -165,7 +165,7 @@ class ImagePreprocessor(SpecTransformationPreprocessor):
         """Returns a float image of the model's size."""
         crop, is_depth = self._size("crop_size", key), key in self._depth_keys
         if crop and position is not None:
-            image = image_crops.crop_at(image, position, crop)
+            image = image_transformations.crop_at(image, position, crop)
         if image.dtype.is_floating:
             image = tf.cast(image, tf.float32)
         else:
@@ -173,7 +173,7 @@ class ImagePreprocessor(SpecTransformationPreprocessor):
                 tf.cast(image, tf.float32) * self._depth_unit if is_depth else scale_image(image)
             )
         if crop and position is None:  # After the cast, since LiteRT slices few integer types.
-            [image] = image_crops.CenterCropImages([image], image.shape[-3:], crop)
+            [image] = image_transformations.CenterCropImages([image], image.shape[-3:], crop)
         # Blending across an edge would invent depths that belong to no surface.
         method = "nearest" if is_depth or spec.dtype == tf.uint16 else "bilinear"
         image = _resized(image, tuple(spec.shape[-3:-1]), method)

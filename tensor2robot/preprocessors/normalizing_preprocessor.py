@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from tensor2robot.errors import CheckpointError, ConfigError, DataError, did_you_mean
 from tensor2robot.preprocessors.abstract_preprocessor import AbstractPreprocessor, SpecFn
-from tensor2robot.preprocessors.spec_transformation_preprocessor import NoOpPreprocessor
 from tensor2robot.preprocessors.statistics import METHODS, Affine, RunningStatistics, real_rows
 from tensor2robot.preprocessors.text import is_text_spec
+from tensor2robot.preprocessors.wrappers import NoOpPreprocessor
 from tensor2robot.specs import ExtendedTensorSpec, TensorSpecStruct, is_encoded_image_spec
 from tensor2robot.specs.keys import NOISE
 from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK

@@ -1,8 +1,8 @@
 from .environments import DemonstrationPolicy, make_env
 from .episode import run_episode
 from .loop import collect_eval_loop
+from .reports import summarize
 from .running import run_env, run_meta_env
-from .statistics import summarize
 from .video import Video
 
 __all__ = [

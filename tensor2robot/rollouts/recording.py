@@ -13,11 +13,9 @@ from tensor2robot import specs as t2r_specs
 from tensor2robot._internal import fs
 from tensor2robot.data import EpisodeWriter, TFRecordReplayWriter
 from tensor2robot.policies import Policy, Transition
-from tensor2robot.policies.actions import ActionLayout, is_action
-from tensor2robot.policies.observations import step_specs
-from tensor2robot.policies.outputs import OUTCOMES
+from tensor2robot.policies.mapping import OUTCOMES, ActionLayout, is_action, step_specs
 from tensor2robot.policies.transitions import StepFiller, success_of
-from tensor2robot.rollouts.spaces import Column, columns
+from tensor2robot.rollouts.environments import Column, columns
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.window import EpisodeWindow
 

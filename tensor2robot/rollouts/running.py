@@ -13,8 +13,8 @@ from tensor2robot.errors import ConfigError
 from tensor2robot.policies import RandomPolicy, Transition
 from tensor2robot.policies.policy import needs_task
 from tensor2robot.rollouts.environments import DemonstrationPolicy, method_of
+from tensor2robot.rollouts.reports import summarize, summarize_rate
 from tensor2robot.rollouts.session import Session, check_counts
-from tensor2robot.rollouts.statistics import summarize, summarize_rate
 
 ToProtos = Callable[[list[Transition]], Iterable[Any]]
 

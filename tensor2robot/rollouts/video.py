@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from tensor2robot.policies.observations import leaves
+from tensor2robot.policies.mapping import leaves
 
 _MIN_WIDTH, _MAX_WIDTH = 256, 400
 _MAX_FRAMES = 120  # For each episode.

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.errors import ConfigError, NoActionError, NonFiniteError, SpecError
-from tensor2robot.export.array_spec import ArraySpec
 from tensor2robot.export.manifest import SERVING
 from tensor2robot.policies.guard import MARGIN, ActionBounds, Caution, ObservationWatch
-from tensor2robot.policies.observations import match
-from tensor2robot.policies.outputs import (
+from tensor2robot.policies.mapping import (
     DEFAULT_OUTPUT,
     ActionOutputs,
     OutputKey,
+    match,
     output_keys,
 )
 from tensor2robot.policies.policy import check_has_task
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, flatten
-from tensor2robot.predictors.remote_protocol import Message
+from tensor2robot.serving.protocol import Message
+from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Camera
 from tensor2robot.specs.keys import NOVELTY
 from tensor2robot.specs.window import HISTORY_MASK, EpisodeWindow

@@ -11,9 +11,9 @@ from http import HTTPStatus
 from typing import Any
 
 from tensor2robot.errors import ConfigError, RemoteError, import_extra
-from tensor2robot.policies.outputs import OutputKey
-from tensor2robot.predictors import remote_protocol as protocol
+from tensor2robot.policies.mapping import OutputKey
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
+from tensor2robot.serving import protocol
 from tensor2robot.serving.openpi import OpenpiPolicy
 from tensor2robot.serving.session import Limits, Session
 

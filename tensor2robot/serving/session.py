@@ -14,10 +14,10 @@ import numpy as np
 from tensor2robot._internal import fs
 from tensor2robot.errors import ConfigError, DataError, RemoteError, T2RError, check_choice
 from tensor2robot.export import demonstrations, formats
-from tensor2robot.predictors import remote_protocol as protocol
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor
-from tensor2robot.predictors.remote_protocol import Message
+from tensor2robot.serving import protocol
 from tensor2robot.serving.openpi import OpenpiPolicy
+from tensor2robot.serving.protocol import Message
 
 MAX_BATCH = 4096  # A small message can hold more samples than the model has memory for.
 

@@ -1,6 +1,5 @@
 from .array_spec import ArraySpec
 from .description import Camera, Description, Part
-from .images import is_encoded_image_spec
 from .sampling import make_constant_numpy, make_placeholders, make_random_numpy
 from .serialization import convert_to_tensorspecstruct, specs_from_json, specs_to_json
 from .struct import TensorSpecStruct
@@ -16,6 +15,7 @@ from .transforms import (
     cast_float32_to_bfloat16,
     copy_tensorspec,
     filter_required_flat_tensor_spec,
+    is_encoded_image_spec,
     replace_dtype,
 )
 from .validation import (

@@ -174,7 +174,7 @@ def widen(first: Range, second: Range) -> Range:
         first,
         low=np.minimum(first.low, second.low),
         high=np.maximum(first.high, second.high),
-        step=np.max(steps, 0) if steps else None,
+        step=np.array(steps).max(0) if steps else None,
     )
 
 

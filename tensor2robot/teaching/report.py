@@ -101,7 +101,7 @@ def _pair_with_other_episodes(episodes: np.ndarray) -> np.ndarray:
 
 def _name_rows(lesson: Lesson) -> list[tuple[str, slice]]:
     """One row for each column, since their units may differ."""
-    names = []
+    names: list[str] = []
     for key, parts in lesson.parts_by_key.items():
         size = sum(part.size for part in parts)
         names += lesson.description.columns.get(key) or [f"{key}[{n}]" for n in range(size)]

@@ -20,9 +20,9 @@ from tensor2robot.data.importers.importing import local_paths
 from tensor2robot.data.sidecars import read_sidecar
 from tensor2robot.errors import ConfigError, ExportError, T2RError
 from tensor2robot.export import export_model, formats, signatures
-from tensor2robot.export.array_spec import Arrays, made_up_batch, rows_of
+from tensor2robot.export.arrays import Arrays, made_up_batch, rows_of
 from tensor2robot.export.manifest import SERVING
-from tensor2robot.export.verification import difference
+from tensor2robot.export.writing import difference
 from tensor2robot.layers import ActionDecoder
 from tensor2robot.meta_learning import InnerLoop, KernelLearner, Learner, MAMLModel, TaskModel
 from tensor2robot.models import GeneralRegressionModel

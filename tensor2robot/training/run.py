@@ -246,7 +246,7 @@ class Run:
             meaning.connect(model, generator, "eval")
             generator.prepare(self.model_dir, writes)
             meaning.check_description(model, generator, f"The evaluation set {name!r}")
-            if writes:
+            if self.is_training:
                 hold_out_training_records(train, generator)
         if self.is_chief:
             self._cluster.broadcast(0)

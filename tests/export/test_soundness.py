@@ -15,10 +15,9 @@ import tensor2robot as t2r
 from tensor2robot._internal import fs
 from tensor2robot.errors import ExportError
 from tensor2robot.export import Export, Manifest, Runtime, Signature, list_versions
-from tensor2robot.export.array_spec import made_up_batch
-from tensor2robot.export.names import graph_names, key_of
+from tensor2robot.export.arrays import graph_names, key_of, made_up_batch
 from tensor2robot.export.saved_model import check_portable
-from tensor2robot.export.verification import TOLERANCE, verify
+from tensor2robot.export.writing import TOLERANCE, verify
 from tests.toys import Reach
 
 STATE = {"state": np.float32([1, 2, 3])}

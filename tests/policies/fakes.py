@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensor2robot.export.array_spec import ArraySpec
 from tensor2robot.predictors.checks import InputChecker
+from tensor2robot.specs.array_spec import ArraySpec
 
 
 def spec(*shape, dtype=np.float32, **kwargs):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensor2robot.errors import NonFiniteError, SpecError
-from tensor2robot.export.array_spec import input_specs
+from tensor2robot.export.arrays import input_specs
 from tensor2robot.predictors.checks import InputChecker
 
 SPECS = {

@@ -3,7 +3,7 @@ import pytest
 
 from tensor2robot.errors import T2RError
 from tensor2robot.rollouts import summarize
-from tensor2robot.rollouts.statistics import describe_rate, wilson_interval
+from tensor2robot.rollouts.reports import describe_rate, wilson_interval
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.errors import ExportError, SpecError, import_extra
-from tensor2robot.export.array_spec import Arrays, batch_size, rows_of
+from tensor2robot.export.arrays import Arrays, batch_size, key_of, rows_of
 from tensor2robot.export.manifest import ADAPT
-from tensor2robot.export.names import key_of
 
 _stderr_lock = threading.RLock()
 _has_greeted = threading.Event()

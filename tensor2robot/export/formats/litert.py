@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tensor2robot.errors import ExportError
-from tensor2robot.export.array_spec import Arrays, batch_size, made_up_batch
+from tensor2robot.export.arrays import Arrays, batch_size, made_up_batch
 from tensor2robot.export.bundle import Bundle
 from tensor2robot.export.formats._litert_interpreter import LiteRTModel
 from tensor2robot.export.manifest import ACT, ADAPT, SERVING, SYSTEM, Manifest, under

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensor2robot.errors import ExportError, SpecError, import_extra
-from tensor2robot.export.array_spec import Arrays
+from tensor2robot.export.arrays import Arrays
 from tensor2robot.export.bundle import Bundle
 from tensor2robot.export.manifest import SERVING, Manifest
 from tensor2robot.export.runtime import Export, Runtime

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensor2robot.errors import ExportError, SpecError
-from tensor2robot.export.array_spec import Arrays
+from tensor2robot.export.arrays import Arrays
 from tensor2robot.export.manifest import ACT, ADAPT, SERVING, SYSTEM
 from tensor2robot.export.runtime import Export, Runtime
 

@@ -18,10 +18,10 @@ from tensor2robot.export import formats
 from tensor2robot.export.demonstrations import Demonstration, pack, unpack
 from tensor2robot.export.manifest import Manifest
 from tensor2robot.export.writing import publish
-from tensor2robot.predictors import remote_protocol as protocol
 from tensor2robot.predictors.abstract_predictor import AbstractPredictor, to_demonstrations
 from tensor2robot.predictors.checks import create_generator, one_sample
-from tensor2robot.predictors.remote_line import Line, Settings
+from tensor2robot.serving import protocol
+from tensor2robot.serving.connection import Line, Settings
 
 
 @configurable
