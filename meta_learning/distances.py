@@ -88,7 +88,7 @@ def fit_novelty(embeddings: tf.Tensor, has_demonstrations: Any) -> TaskState:
 
 
 def _measure_scale(embeddings: tf.Tensor) -> tf.Tensor:
-    """Up to one and a half times as far as the demonstrations reach from their centre.
+    """Up to 0.9 times as far as the demonstrations reach from their centre.
 
     A new episode may start on a side where none of five did, so the scale is their whole reach and
     not the gaps between them. Reach is a largest distance, which order, repeats and rest do not
@@ -127,7 +127,7 @@ def _measure_scale(embeddings: tf.Tensor) -> tf.Tensor:
     axis = tf.gather(directions, tf.argmax(radii, 0, tf.int32))
     sideways = directions - tf.reduce_sum(directions * axis, 1, keepdims=True) * axis
     width = tf.reduce_max(radii * tf.sqrt(tf.reduce_sum(sideways * sideways, 1)))
-    return tf.maximum(tf.minimum(1.5 * reach, 0.5 * reach + 3 * width), 0.2 * furthest)
+    return tf.maximum(tf.minimum(0.9 * reach, 0.5 * reach + 3 * width), 0.2 * furthest)
 
 
 def has_novelty(state: TaskState) -> bool:

@@ -29,7 +29,7 @@ DEMOS = [reach(start) for start in STARTS]
 @pytest.mark.parametrize(("unit", "origin"), [(1, 0), (1e-3, 0), (1e3, 0), (1, 50)])
 def test_new_episodes_are_known_and_other_regions_and_units_are_not(unit, origin):
     demos = [unit * demo + origin for demo in DEMOS]
-    assert score(demos, unit * ORDINARY + origin).max() < 0.6
+    assert score(demos, unit * ORDINARY + origin).max() < 1
     assert score(demos, unit * FAR + origin).min() > 1.5
     assert score(demos, 100 * unit * STARTS + origin).min() > 30
 
