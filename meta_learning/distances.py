@@ -6,14 +6,7 @@ import tensorflow as tf
 
 from tensor2robot.meta_learning.samples import choose
 from tensor2robot.models import TaskState
-from tensor2robot.models.adaptive_model import thinned
-
-_EMBEDDINGS, _SCALE = "novelty/embeddings", "novelty/scale"
-_SAMPLES_FOR_SCALE = 1000
-_SAME_PLACE = 0.002  # Of the largest distance between two samples.
-_NEAR_CENTRE = 0.06  # Of the largest distance from the centre.
-_SAME_DIRECTION = 0.7  # A cosine: about 45 degrees.
-_TYPICAL = 0.41  # A quantile, below the median since corrections only ever add long reaches.
+from tensor2robot.specs.keys import KNOWN_POINTS, NOVELTY_UNIT
 
 
 def has_gpu() -> bool:
@@ -78,65 +71,26 @@ def solve_positive_definite(matrix: tf.Tensor, rhs: tf.Tensor) -> tf.Tensor:
 
 
 def fit_novelty(embeddings: tf.Tensor, has_demonstrations: Any) -> TaskState:
-    """Keeps every demonstrated sample's embedding, and the distance that is a novelty of 1."""
+    """Keeps every demonstrated sample's embedding, and their reach from the mean as the unit.
+
+    A predictor knows which demonstration each sample is from, and measures a better unit.
+    """
+    offsets = embeddings - tf.reduce_mean(embeddings, 0)
     # With one sample, or copies of one, anything but rounding is new.
-    rounding = tf.sqrt(1e-5 * tf.reduce_max(tf.reduce_sum(embeddings * embeddings, -1)) + 1e-12)
-    scale = tf.maximum(_measure_scale(thinned({"": embeddings}, _SAMPLES_FOR_SCALE)[""]), rounding)
+    rounding = 1e-5 * tf.reduce_max(tf.reduce_sum(embeddings * embeddings, -1)) + 1e-12
+    scale = tf.sqrt(tf.maximum(tf.reduce_max(tf.reduce_sum(offsets * offsets, -1)), rounding))
     # With no demonstrations, the stand-in moves away, so that everything is new.
     known = choose(has_demonstrations, embeddings, embeddings + 1e6 * scale)
-    return {_EMBEDDINGS: known, _SCALE: scale}
-
-
-def _measure_scale(embeddings: tf.Tensor) -> tf.Tensor:
-    """Up to 0.9 times as far as the demonstrations reach from their centre.
-
-    A new episode may start on a side where none of five did, so the scale is their whole reach and
-    not the gaps between them. Reach is a largest distance, which order, repeats and rest do not
-    change. A direction that reaches over twice as far as a typical one is left out: it is a distant
-    correction, which must make only its own surroundings known.
-    """
-
-    def mask(condition: tf.Tensor) -> tf.Tensor:
-        return tf.cast(condition, embeddings.dtype)
-
-    # The centre is the sample nearest to all others, with repeats of a sample sharing one vote.
-    distances = tf.sqrt(squared_distances(embeddings, embeddings))
-    votes = 1 / tf.maximum(
-        tf.reduce_sum(mask(distances <= _SAME_PLACE * tf.reduce_max(distances)), 1), 1
-    )
-    centre = tf.argmin(tf.reduce_sum(distances * votes, 1), 0, tf.int32)
-    offsets = embeddings - tf.gather(embeddings, centre)
-    radii = tf.sqrt(tf.reduce_sum(offsets * offsets, 1))
-    furthest = tf.reduce_max(radii)
-
-    # Near the centre, a direction is only noise.
-    has_direction = mask(radii > _NEAR_CENTRE * furthest)
-    directions = offsets * (has_direction / tf.maximum(radii, 1e-12))[:, None]
-    is_aligned = mask(tf.matmul(directions, directions, transpose_b=True) > _SAME_DIRECTION)
-    reaches = tf.reduce_max(is_aligned * radii, 1)
-
-    # Each direction has one vote, however many samples lie along it.
-    votes *= has_direction / tf.maximum(tf.reduce_sum(is_aligned * votes, 1), 1e-6)
-    votes_up_to = tf.reduce_sum(mask(reaches[:, None] >= reaches) * votes, 1)
-    is_enough = votes_up_to >= _TYPICAL * tf.reduce_sum(votes)
-    typical = tf.reduce_min(tf.where(is_enough, reaches, furthest))
-    radii *= mask(tf.maximum(reaches, radii) <= 2 * typical)
-    reach = tf.reduce_max(radii)
-
-    # Demonstrations that all keep to one line get a narrower margin, which still allows for drift.
-    axis = tf.gather(directions, tf.argmax(radii, 0, tf.int32))
-    sideways = directions - tf.reduce_sum(directions * axis, 1, keepdims=True) * axis
-    width = tf.reduce_max(radii * tf.sqrt(tf.reduce_sum(sideways * sideways, 1)))
-    return tf.maximum(tf.minimum(0.9 * reach, 0.5 * reach + 3 * width), 0.2 * furthest)
+    return {KNOWN_POINTS: known, NOVELTY_UNIT: scale}
 
 
 def has_novelty(state: TaskState) -> bool:
-    return _SCALE in state
+    return NOVELTY_UNIT in state
 
 
 def score_novelty(state: TaskState, embeddings: tf.Tensor) -> tf.Tensor:
     """Each sample's distance to the nearest demonstrated one, in units of the task's scale."""
-    known = state[_EMBEDDINGS]
+    known = state[KNOWN_POINTS]
     nearest = tf.gather(known, tf.argmin(squared_distances(embeddings, known), 1, tf.int32))
     # Measured again directly, which is exact near zero.
-    return tf.sqrt(tf.reduce_sum(tf.square(embeddings - nearest), -1)) / state[_SCALE]
+    return tf.sqrt(tf.reduce_sum(tf.square(embeddings - nearest), -1)) / state[NOVELTY_UNIT]

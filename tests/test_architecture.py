@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import sources
-from tests.sources import ROOT
+from tests.support import sources
+from tests.support.sources import ROOT
 
 LAYERS = [
     "_internal",

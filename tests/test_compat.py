@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tensor2robot._internal import compat
-from tests.sources import ROOT
+from tests.support.sources import ROOT
 
 pytestmark = pytest.mark.both_engines
 

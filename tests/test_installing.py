@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tests.docs import ROOT, code_blocks
+from tests.support.docs import ROOT, code_blocks
 
 pytestmark = pytest.mark.install
 
@@ -32,7 +32,8 @@ MODULES = {
     "estimator": "tensor2robot.training.estimator",
 }
 LINES = [
-    shlex.split(line, comments=True) for line in code_blocks("../README.md", "sh")[1].splitlines()
+    shlex.split(line, comments=True)
+    for line in code_blocks("../README.md", "console")[1].splitlines()
 ]
 
 

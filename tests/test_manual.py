@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tensor2robot.bin.t2r import COMMANDS
-from tests import sources
-from tests.docs import ROOT
+from tests.support import sources
+from tests.support.docs import ROOT
 
 PATTERNS = ("*.md", "docs/*.md", "research/**/*.md", "meta_learning/**/*.md", "benchmarks/*.md")
 PAGES = sorted(path for pattern in PATTERNS for path in ROOT.glob(pattern))

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,16 +33,22 @@ class _Steps:
     is_used: np.ndarray
 
 
-def prepare_samples(
-    demonstrations: Sequence[Demonstration], manifest: Manifest
-) -> tuple[Arrays, Description]:
-    """Returns one batch of `features/...` and `labels/...`, and the task's description.
+class Samples(NamedTuple):
+    """One batch of `features/...` and `labels/...`, and what a task knows of it."""
+
+    arrays: Arrays
+    description: Description
+    owners: np.ndarray  # Each row's number among the distinct demonstrations.
+
+
+def prepare_samples(demonstrations: Sequence[Demonstration], manifest: Manifest) -> Samples:
+    """Checks, cleans, thins and joins demonstrations.
 
     Only the rows that are used are joined, so memory is bounded by the learner's `max_samples`.
     """
     specs = manifest.inputs(ADAPT)
     if not demonstrations:
-        return made_up_batch(specs, 0), manifest.description
+        return Samples(made_up_batch(specs, 0), manifest.description, np.zeros(0, int))
     vectors = add_prefix(FEATURES, manifest.vectors[0]) | add_prefix(LABELS, manifest.vectors[1])
     vectors = {key: spec for key, spec in vectors.items() if key in specs}
     distinct = {demonstration.digest: demonstration for demonstration in demonstrations}
@@ -52,8 +59,23 @@ def prepare_samples(
         own.arrays = motion.align_batch(own.arrays, vectors, description)
     _leave_out_rest(steps)
     _thin(steps, vectors, manifest.max_samples)
-    samples = _join_samples(steps, manifest)
-    return _to_trained_binary_values(samples, manifest, description), description
+    arrays = _to_trained_binary_values(_join_samples(steps, manifest), manifest, description)
+    owners = np.repeat(np.arange(len(steps)), [own.is_used.sum() for own in steps])
+    return Samples(arrays, description, owners)
+
+
+def measure_novelty_unit(points: np.ndarray, owners: np.ndarray) -> float:
+    """Nearly as far as the demonstrations' embeddings reach from their centre.
+
+    A new episode may start on a side where none of five did, so the unit is their whole reach and
+    not the gaps between them. One that reaches over twice as far as the usual one is left out: it
+    is a distant correction, which must make only its own surroundings known.
+    """
+    radii = np.linalg.norm(points - np.median(points, 0), axis=1)
+    reaches = np.zeros(owners.max() + 1)
+    np.maximum.at(reaches, owners, radii)
+    usual = np.quantile(reaches[owners], 0.5, method="lower")
+    return 0.9 * float(reaches[reaches <= 2 * usual].max())
 
 
 def _read_steps(

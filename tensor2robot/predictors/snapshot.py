@@ -21,6 +21,7 @@ from tensor2robot.export.manifest import (
     FEATURES,
     REPORT,
     SERVING,
+    STATE,
     Manifest,
     add_prefix,
     under,
@@ -30,9 +31,14 @@ from tensor2robot.export.runtime import CannotAdaptError, Export, Runtime, solve
 from tensor2robot.export.versions import version_number
 from tensor2robot.export.writing import publish, write_export
 from tensor2robot.predictors.checks import FeatureReader, check_finite, one_sample
-from tensor2robot.predictors.samples import THINNED, pair_binary_values, prepare_samples
+from tensor2robot.predictors.samples import (
+    THINNED,
+    measure_novelty_unit,
+    pair_binary_values,
+    prepare_samples,
+)
 from tensor2robot.specs import motion
-from tensor2robot.specs.keys import DEFAULT_OUTPUT
+from tensor2robot.specs.keys import DEFAULT_OUTPUT, KNOWN_POINTS, NOVELTY_UNIT
 
 _log = logging.getLogger(__name__)
 
@@ -133,14 +139,14 @@ class Snapshot:
 
     def adapt(self, demonstrations: Sequence[Demonstration]) -> "Snapshot":
         """This version after adapting on these demonstrations alone."""
-        samples, description = prepare_samples(demonstrations, self.adaptable_manifest)
+        samples, description, owners = prepare_samples(demonstrations, self.adaptable_manifest)
         digests = "".join(demonstration.digest for demonstration in demonstrations)
         facts = {
             "num_samples": sum(demonstration.num_steps for demonstration in demonstrations),
             "digest": hashlib.sha256(digests.encode()).hexdigest(),
             "description": description.to_json(),
         }
-        adapted = self._adapt(samples, tuple(demonstrations), facts)
+        adapted = self._adapt(samples, owners, tuple(demonstrations), facts)
         if adapted.manifest.has_diverged:
             raise DataError(
                 f"Adapting diverged ({adapted.manifest.report}), so there is no policy for this "
@@ -197,11 +203,20 @@ class Snapshot:
         return Export(signatures, dataclasses.replace(self.manifest, teachable=False), arrays)
 
     def _adapt(
-        self, samples: Arrays, demonstrations: tuple[Demonstration, ...], facts: dict[str, Any]
+        self,
+        samples: Arrays,
+        owners: np.ndarray,
+        demonstrations: tuple[Demonstration, ...],
+        facts: dict[str, Any],
     ) -> "Snapshot":
         outputs = solved(self.runtime.run(ADAPT, self._encode_sentences(samples, FEATURES)))
         state = state_of(outputs)
         check_finite(state, "Adapting diverged, in", " Check the demonstrations and their units.")
+        points, unit = state.get(STATE + KNOWN_POINTS, ()), STATE + NOVELTY_UNIT
+        if len(points) == len(owners) > 0 and self.runtime.manifest.graph_version >= 3:
+            measured = measure_novelty_unit(np.asarray(points), owners)
+            if measured > 0.01 * state[unit]:  # Else most of the samples are one point.
+                state[unit] = np.array(measured, state[unit].dtype)
         report = {key: value.tolist() for key, value in sorted(under(REPORT, outputs).items())}
         manifest = self.adaptable_manifest.frozen({**facts, "report": report})
         return dataclasses.replace(
@@ -235,7 +250,9 @@ class Snapshot:
         random = np.random.default_rng(0)
         try:
             if adapt and self.manifest.learner:
-                self._adapt(self.manifest.make_up(ADAPT, 2), (), {})._run_made_up(random)
+                self._adapt(self.manifest.make_up(ADAPT, 2), np.arange(2), (), {})._run_made_up(
+                    random
+                )
             for _ in range(2):
                 outputs = self._run_made_up(random)
             check_finite(outputs, "Output")

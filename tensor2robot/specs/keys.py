@@ -23,7 +23,8 @@ DEFAULT_OUTPUT = "inference_output"
 
 # Among an adapted policy's predictions: above 1 for a sample that is unlike the demonstrations.
 NOVELTY = "novelty"
-
+# In a task's state: the demonstrated samples' embeddings, and the distance that is a novelty of 1.
+KNOWN_POINTS, NOVELTY_UNIT = "novelty/embeddings", "novelty/scale"
 
 # An optional feature of mode "infer": standard normals for a model that samples its action.
 NOISE = "sampling_noise"

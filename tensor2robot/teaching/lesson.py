@@ -23,8 +23,7 @@ from tensor2robot.teaching.streams import Streams, create_specs
 NUM_KERNELS = 2
 _MAX_SAMPLES = 2000
 _FRAMES_AT_ONCE = 32
-# Features that only the fit sees.
-_NUMBER, _PREVIOUS = "demonstration_number", "previous_actions"
+_PREVIOUS = "previous_actions"  # A feature that only the fit sees.
 
 
 class Lesson:
@@ -138,21 +137,20 @@ class Lesson:
         return model
 
     def _read_samples(self, control: str | None) -> None:
-        """Takes the samples that the task itself will adapt on, and notes where each came from."""
+        """Takes the samples that the task itself will adapt on, with the actions before each."""
         noted = []
-        for number, demonstration in enumerate(self.demonstrations):
+        for demonstration in self.demonstrations:
             arrays = dict(demonstration.arrays)
             actions = np.hstack([_to_vectors(arrays[LABELS + key]) for key in self.streams.action])
             steps = np.arange(len(actions))
-            arrays[FEATURES + _NUMBER] = np.full(len(steps), number)
             arrays[FEATURES + _PREVIOUS] = actions[np.maximum(steps[:, None] - [2, 1], 0)]
             noted.append(dataclasses.replace(demonstration, arrays=arrays))
         features, labels = create_specs(noted[0], 2 * self.chunk)
         window = EpisodeWindow(chunk=2 * self.chunk)
         manifest = Manifest(features, labels, episode_window=window, max_samples=_MAX_SAMPLES)
-        samples, self.description = prepare_samples(noted, manifest)
+        samples, self.description, self.episodes = prepare_samples(noted, manifest)
         self.features, self.labels = under(FEATURES, samples), under(LABELS, samples)
-        self.episodes, self.previous = self.features.pop(_NUMBER), self.features.pop(_PREVIOUS)
+        self.previous = self.features.pop(_PREVIOUS)
         chunks = [
             self.labels[key].reshape(len(self.episodes), 2 * self.chunk, -1)
             for key in self.streams.action

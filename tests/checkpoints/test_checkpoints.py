@@ -17,7 +17,7 @@ from tensor2robot.checkpoints import (
 )
 from tensor2robot.errors import CheckpointError
 from tensor2robot.preprocessors import NoOpPreprocessor
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 pytestmark = pytest.mark.both_engines
 

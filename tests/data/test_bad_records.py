@@ -7,7 +7,7 @@ from tensor2robot.data import DefaultRecordInputGenerator, read_dataset
 from tensor2robot.errors import DataError
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.data.records import column, encoded, example, numbered, pixels, write
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 N = {"n": Spec((), tf.int64)}
 GOOD = example(joints=[1.0, 2.0, 3.0], action=[1.0, 2.0])

@@ -8,16 +8,7 @@ import pytest
 from tensor2robot import load_predictor, read_dataset
 from tensor2robot.bin import t2r
 from tensor2robot.specs import convert_to_tensorspecstruct
-from tests.docs import code_blocks
-
-
-def test_the_writing_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks("data.md", "python"):
-        exec(block, names)
-    assert names["batch"].image.shape == (2, 48, 64, 3)
-    assert names["steps"]["camera"].shape == (30, 480, 640, 3)
+from tests.support.docs import code_blocks
 
 
 @pytest.mark.slow

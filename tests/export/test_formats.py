@@ -10,7 +10,7 @@ from tensor2robot import testing
 from tensor2robot.errors import ConfigError, ExportError
 from tensor2robot.export import formats
 from tensor2robot.export.formats import savedmodel
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 CHECKED = {"savedmodel": None, "litert": None, "onnx": "tf2onnx"}
 PLUGIN = """

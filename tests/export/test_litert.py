@@ -6,7 +6,7 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot.errors import ExportError
 from tensor2robot.meta_learning import MAMLModel
-from tests.toys import Reach, normalized_mlp
+from tests.support.toys import Reach, normalized_mlp
 
 STATES = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 

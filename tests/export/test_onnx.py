@@ -7,7 +7,7 @@ import tensor2robot as t2r
 from tensor2robot.errors import ExportError
 from tensor2robot.meta_learning import MAMLModel
 from tests.export.test_litert import STATES, Returns
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("tf2onnx")

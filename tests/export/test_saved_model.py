@@ -18,7 +18,7 @@ from tensor2robot.export import assets
 from tensor2robot.export.saved_model import read_saved_model
 from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.specs import protos
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 Spec = t2r.ExtendedTensorSpec
 RNG = np.random.default_rng(0)

@@ -18,7 +18,7 @@ from tensor2robot.export import Export, Manifest, Runtime, Signature, list_versi
 from tensor2robot.export.arrays import graph_names, key_of, made_up_batch
 from tensor2robot.export.saved_model import check_portable
 from tensor2robot.export.writing import TOLERANCE, verify
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 STATE = {"state": np.float32([1, 2, 3])}
 

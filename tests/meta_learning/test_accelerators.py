@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tensor2robot.meta_learning import KernelLearner, TaskModel, distances, task_map
 from tensor2robot.models import compilation
-from tests.meta_learning.helpers import assert_all_close, gradients, maml, random_batch
-from tests.toys import Reach, mlp, normalized_mlp
+from tests.support.meta import assert_all_close, gradients, maml, random_batch
+from tests.support.toys import Reach, mlp, normalized_mlp
 
 
 def test_the_kernel_keeps_its_precision_under_tf32(monkeypatch):

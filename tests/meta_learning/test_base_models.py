@@ -9,8 +9,8 @@ import tensor2robot as t2r
 from tensor2robot import meta_learning as meta
 from tensor2robot.errors import ConfigError
 from tensor2robot.research.pose_env import PoseEnvContinuousMCModel
-from tests.meta_learning.helpers import assert_all_close, batch, gradients, random_batch
-from tests.toys import Reach, mlp
+from tests.support.meta import assert_all_close, batch, gradients, random_batch
+from tests.support.toys import Reach, mlp
 
 
 def wrap(base_class, loop=None, **kwargs):

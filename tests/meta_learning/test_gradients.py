@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
-from tests.meta_learning.helpers import (
+from tests.support.meta import (
     assert_all_close,
     assert_matches_finite_differences,
     gradients,
@@ -15,7 +15,7 @@ from tests.meta_learning.helpers import (
     point_batch,
     random_batch,
 )
-from tests.toys import Reach, mlp
+from tests.support.toys import Reach, mlp
 
 pytestmark = pytest.mark.both_engines
 FLOAT64 = {"dtype": tf.float64}

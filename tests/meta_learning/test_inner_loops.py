@@ -6,7 +6,7 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot import meta_learning as meta
 from tensor2robot.errors import ConfigError
-from tests.meta_learning.helpers import (
+from tests.support.meta import (
     assert_all_close,
     assert_matches_finite_differences,
     gradients,
@@ -15,7 +15,7 @@ from tests.meta_learning.helpers import (
     point_batch,
     random_batch,
 )
-from tests.toys import mlp, normalized_mlp
+from tests.support.toys import mlp, normalized_mlp
 
 pytestmark = pytest.mark.both_engines
 

@@ -6,8 +6,8 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import ANILInnerLoop, KernelLearner, MAMLModel, TaskModel
-from tests.meta_learning.helpers import assert_all_close, batch, gradients, random_batch
-from tests.toys import Reach, mlp
+from tests.support.meta import assert_all_close, batch, gradients, random_batch
+from tests.support.toys import Reach, mlp
 
 
 def kernel_model(base=None, **settings):

@@ -7,7 +7,7 @@ from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.preprocessors import NoOpPreprocessor
-from tests.meta_learning.helpers import (
+from tests.support.meta import (
     assert_all_close,
     batch,
     gradients,
@@ -16,7 +16,7 @@ from tests.meta_learning.helpers import (
     point_batch,
     random_batch,
 )
-from tests.toys import Reach, mlp, normalized_mlp
+from tests.support.toys import Reach, mlp, normalized_mlp
 
 UNADAPTED = "full_inference_output_unconditioned/inference_output"
 

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tensor2robot as t2r
 from tensor2robot.meta_learning import distances
+from tensor2robot.predictors.samples import measure_novelty_unit
+from tensor2robot.specs.keys import NOVELTY_UNIT
 
 STARTS = np.array([[0.9, 0.3], [-0.4, 0.8], [-0.7, -0.5], [0.2, -0.6], [0.5, 0.9]])
 ORDINARY = np.random.default_rng(0).uniform(-1, 1, (200, 2))
@@ -19,7 +22,11 @@ def reach(start, steps=10):
 
 
 def score(episodes, states):
-    state = distances.fit_novelty(tf.constant(np.concatenate(episodes), tf.float32), True)
+    """As a predictor does, for a learner whose embedding is the state."""
+    points = np.concatenate(episodes)
+    owners = np.repeat(np.arange(len(episodes)), list(map(len, episodes)))
+    state = distances.fit_novelty(tf.constant(points, tf.float32), True)
+    state[NOVELTY_UNIT] = measure_novelty_unit(points, owners)
     return distances.score_novelty(state, tf.constant(states, tf.float32)).numpy()
 
 
@@ -40,18 +47,22 @@ def test_a_drift_from_one_demonstration_is_known():
         assert score([demo], [[demo[0, 1], -demo[0, 0]], *FAR]).min() > 1
 
 
-def test_the_scale_of_two_samples_is_half_their_distance_to_within_rounding():
-    for pair in np.random.default_rng(0).normal(size=(20, 2, 4)):
-        np.testing.assert_allclose(score([pair], [2 * pair[1] - pair[0]]), 2, rtol=1e-5)
+def test_a_graph_alone_takes_the_reach_from_the_mean():
+    pair = tf.constant([[1.0, 1], [3, 1]])
+    found = distances.score_novelty(distances.fit_novelty(pair, True), tf.constant([[5.0, 1]]))
+    np.testing.assert_allclose(found, 2, rtol=1e-5)
 
 
-def test_order_repeats_and_rest_change_little():
+def test_flicker_at_the_goal_does_not_make_the_demonstrations_look_like_corrections():
+    random = np.random.default_rng(0)
+    demos = [np.c_[reach(start, 20), random.normal(0, 0.02, (20, 40))] for start in STARTS]
+    assert score(demos, np.pad(0.7 * ORDINARY, [(0, 0), (0, 40)])).max() < 1
+
+
+def test_order_and_rest_change_little():
     random, expected = np.random.default_rng(1), score(DEMOS, FAR)
     shuffled = random.permutation(np.concatenate(DEMOS))
     np.testing.assert_allclose(score([shuffled], FAR), expected, rtol=1e-4)
-    np.testing.assert_allclose(score(DEMOS + 3 * DEMOS[:2], FAR), expected, rtol=1e-4)
-    waiting = [np.repeat(DEMOS[0][:1], 300, 0), *DEMOS]
-    np.testing.assert_allclose(score(waiting, FAR), expected, rtol=1e-4)
     resting = [reach(start, 150) + random.normal(0, 0.005, (150, 2)) for start in STARTS]
     np.testing.assert_allclose(score(resting, FAR), expected, rtol=0.1)
 
@@ -67,3 +78,18 @@ def test_every_sample_is_known_however_many_there_are():
     states = np.random.default_rng(0).normal(size=(5000, 2))
     states[1234] = 100
     assert score([states], states[1230:1240]).max() < 1e-3
+
+
+def test_a_predictors_unit_ignores_repeats_and_waiting_and_a_distant_correction(tmp_path):
+    def to_episode(states, wait=0):
+        states = np.r_[np.repeat(states[:1], wait, 0), states]
+        return {"state": states, "action": np.diff(states, axis=0, append=0.7 * states[-1:])}
+
+    demos, far = [to_episode(demo) for demo in DEMOS], {"state": FAR[:3]}
+    task = t2r.teach(demos, tmp_path / "task.tflite", verbose=False)
+    expected = task.predict(far)["novelty"]
+    for same in (demos + 3 * demos[:2], [to_episode(DEMOS[0], 300), *demos[1:]]):
+        found = task.adapt_to_episodes(same).predict(far)["novelty"]
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
+    corrected = task.add_episodes([to_episode(reach([4, 4], 16))])
+    np.testing.assert_allclose(corrected.predict(far)["novelty"], expected, rtol=0.2)

@@ -7,7 +7,7 @@ from tensor2robot.meta_learning import (
     MAMLInnerLoopGradientDescent,
     MAMLPlusPlusInnerLoop,
 )
-from tests.meta_learning.helpers import assert_all_close, gradients, maml, random_batch
+from tests.support.meta import assert_all_close, gradients, maml, random_batch
 
 LOOPS = {
     "some layers": lambda: MAMLInnerLoopGradientDescent(0.1, var_scope="dense_1"),

@@ -10,8 +10,8 @@ from tensor2robot import meta_learning as meta
 from tensor2robot import randomness
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import pure_task_model
-from tests.meta_learning.helpers import assert_all_close, gradients, random_batch
-from tests.toys import Reach, mlp, normalized_mlp
+from tests.support.meta import assert_all_close, gradients, random_batch
+from tests.support.toys import Reach, mlp, normalized_mlp
 
 
 def nearest(base, **options):

@@ -11,8 +11,8 @@ from tensor2robot import randomness
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.models import TPUT2RModelWrapper, log_loss, mean_squared_error
 from tensor2robot.specs import make_random_numpy
-from tests.toys import Reach, normalized_mlp
-from tests.training.jobs import train
+from tests.support.jobs import train
+from tests.support.toys import Reach, normalized_mlp
 
 pytestmark = pytest.mark.both_engines
 

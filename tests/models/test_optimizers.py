@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensor2robot._internal import compat
 from tensor2robot.errors import ConfigError
 from tensor2robot.models import optimizers
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 pytestmark = pytest.mark.both_engines
 

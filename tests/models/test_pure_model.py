@@ -7,7 +7,7 @@ from tensor2robot import models
 from tensor2robot.models import compilation
 from tensor2robot.models.results import terms_of
 from tensor2robot.models.tpu_model_wrapper import precision
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 pytestmark = pytest.mark.both_engines
 

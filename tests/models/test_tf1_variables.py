@@ -11,7 +11,7 @@ from tensor2robot.checkpoints.model_state import assign_values, read_values
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.models import create_gradient_descent_optimizer
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.filterwarnings("ignore:`tf.layers")

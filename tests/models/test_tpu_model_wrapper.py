@@ -7,7 +7,7 @@ from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.models import TPUT2RModelWrapper
 from tensor2robot.specs import make_random_numpy
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 pytestmark = pytest.mark.both_engines
 

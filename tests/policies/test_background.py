@@ -8,7 +8,7 @@ import pytest
 from tensor2robot.errors import ConfigError, NoActionError, RemoteError
 from tensor2robot.policies import RegressionPolicy, chunks
 from tensor2robot.specs.window import EpisodeWindow
-from tests.policies.fakes import FunctionPredictor, echo, spec
+from tests.support.fakes import FunctionPredictor, echo, spec
 
 
 def planner(chunk=6):

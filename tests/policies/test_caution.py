@@ -4,7 +4,7 @@ import pytest
 from tensor2robot.errors import ConfigError, NoActionError, SpecError
 from tensor2robot.policies import OUExploreRegressionPolicy, RegressionPolicy
 from tensor2robot.specs.window import EpisodeWindow
-from tests.policies.fakes import FunctionPredictor, echo, spec
+from tests.support.fakes import FunctionPredictor, echo, spec
 
 
 def doubter(chunk=None):

@@ -4,7 +4,7 @@ import pytest
 
 from tensor2robot.errors import ConfigError, NonFiniteError, SpecError
 from tensor2robot.policies import CEMPolicy, LSTMCEMPolicy
-from tests.policies.fakes import FunctionPredictor, spec
+from tests.support.fakes import FunctionPredictor, spec
 
 
 def critic(action_batch_size=None):

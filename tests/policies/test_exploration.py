@@ -10,7 +10,7 @@ from tensor2robot.policies import (
     RegressionPolicy,
     ScheduledExplorationRegressionPolicy,
 )
-from tests.policies.fakes import echo
+from tests.support.fakes import echo
 
 
 def actions(policy, count):

@@ -9,7 +9,7 @@ from tensor2robot.policies.chunks import BackgroundPlayer
 from tensor2robot.specs import Description, Part
 from tensor2robot.specs.description import Range
 from tensor2robot.specs.window import EpisodeWindow
-from tests.policies.fakes import FunctionPredictor, spec
+from tests.support.fakes import FunctionPredictor, spec
 
 ARM = [
     Part(1, control="target", observation="state"),

@@ -7,7 +7,7 @@ import pytest
 from tensor2robot.errors import ConfigError, SpecError
 from tensor2robot.policies import OUExploreRegressionPolicy, RandomPolicy, RegressionPolicy
 from tensor2robot.specs.window import EpisodeWindow
-from tests.policies.fakes import FunctionPredictor, spec
+from tests.support.fakes import FunctionPredictor, spec
 
 
 def arm(chunk=None, prefix="", **extra):

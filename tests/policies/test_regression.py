@@ -8,7 +8,7 @@ import pytest
 from tensor2robot.errors import ConfigError, NonFiniteError, SpecError
 from tensor2robot.policies import RandomPolicy, RegressionPolicy
 from tensor2robot.specs.window import EpisodeWindow
-from tests.policies.fakes import FunctionPredictor, echo, spec
+from tests.support.fakes import FunctionPredictor, echo, spec
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from tensor2robot.errors import SpecError
 from tensor2robot.policies import Transition
 from tensor2robot.policies.transitions import StepFiller
-from tests.policies.fakes import spec
+from tests.support.fakes import spec
 
 STEP = Transition(np.array([1, 2]), np.array([3, 4]), -0.5, None, True, {"pose": [7, 8]})
 

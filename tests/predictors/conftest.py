@@ -12,8 +12,8 @@ from tensor2robot.meta_learning import (
     MAMLModel,
     TaskModel,
 )
-from tests.predictors.kernel_toy import KernelToy
-from tests.toys import Reach, normalized_mlp
+from tests.support.kernel_toy import KernelToy
+from tests.support.toys import Reach, normalized_mlp
 
 
 @pytest.fixture(scope="package")

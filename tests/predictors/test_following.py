@@ -12,7 +12,7 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.export import Bundle, prune_versions
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 OUT = "inference_output"
 STATE = {"state": np.float32([1, 2, 3])}

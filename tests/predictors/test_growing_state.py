@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tests.predictors.kernel_toy import LIMIT
+from tests.support.kernel_toy import LIMIT
 
 pytestmark = pytest.mark.both_engines
 

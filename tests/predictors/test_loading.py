@@ -11,7 +11,7 @@ from tensor2robot.predictors import (
     EnsembleExportedSavedModelPredictor,
     ExportedSavedModelPredictor,
 )
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 OUT = "inference_output"
 STATE = {"state": [1.0, 2.0, 3.0]}

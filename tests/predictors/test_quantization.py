@@ -9,7 +9,7 @@ from tensor2robot.predictors import quantize
 from tensor2robot.predictors.quantization import _ranges
 from tests.predictors.test_demonstrations import record
 from tests.predictors.test_teaching import ASKED, LONG, A, B
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 OUT = "inference_output"
 

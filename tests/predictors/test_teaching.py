@@ -11,8 +11,8 @@ from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ConfigError, DataError, ExportError
 from tensor2robot.export.demonstrations import pack, unpack
 from tensor2robot.predictors.samples import prepare_samples
-from tests.docs import ROOT
 from tests.predictors.test_demonstrations import record
+from tests.support.docs import ROOT
 
 RNG = np.random.default_rng(0)
 EPISODES = [

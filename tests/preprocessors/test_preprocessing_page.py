@@ -3,7 +3,7 @@ import numpy as np
 
 from tensor2robot.models import GeneralRegressionModel
 from tensor2robot.specs import make_random_numpy
-from tests.docs import code_blocks
+from tests.support.docs import code_blocks
 
 
 def test_the_configuration_composes_both_preprocessors_and_a_subclass_fits_in():

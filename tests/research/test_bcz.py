@@ -13,7 +13,7 @@ from tensor2robot.research.bcz.environment import list_tasks
 from tensor2robot.research.bcz.model import Component
 from tensor2robot.research.bcz.network import MultiHeadMLP
 from tensor2robot.testing.conformance import RandomBatches
-from tests.research import small
+from tests.support import small
 
 
 def test_residuals_are_added_and_quaternions_composed():

@@ -8,7 +8,7 @@ from tensor2robot.research.grasp2vec import scoring
 from tensor2robot.research.grasp2vec.grasps import draw_things, grasp_in_turn
 from tensor2robot.research.grasp2vec.scoring import score_lifting
 from tensor2robot.specs import make_random_numpy
-from tests.research import small
+from tests.support import small
 
 PRE, GOAL, POST = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
 

@@ -1,18 +1,14 @@
 """The experiment of `meta_learning/experiments/README.md`, run as its reader would."""
 
-import json
-import shlex
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tensor2robot.bin.t2r import run
 from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning.experiments import collect_episodes, run_imitation
-from tests.docs import code_blocks
+from tests.support.docs import code_blocks
 
 PAGE = "../meta_learning/experiments/README.md"
 
@@ -25,16 +21,6 @@ def reach(tmp_path_factory):
         patch.syspath_prepend(folder)
         yield __import__("reach").Reach
     del sys.modules["reach"]
-
-
-def test_an_environment_and_a_gin_file_make_an_experiment(reach, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("reach.gin").write_text(code_blocks(PAGE, "gin")[0])
-    assert run(shlex.split(code_blocks(PAGE, "sh")[0])[1:]) == 0
-    metrics = json.loads(Path("runs/reach/report.json").read_text())["metrics"]
-    rates = {name: metric["mean"] for name, metric in metrics.items()}
-    assert rates["success_expert"] == 1 and rates["success"] > 0.7
-    assert max(rates["success_wrong_demo"], rates["success_replay"]) < 0.3
 
 
 def test_collecting_resumes_in_the_middle_of_a_task(reach, tmp_path):

@@ -11,8 +11,8 @@ from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.research import qtopt
 from tensor2robot.research.qtopt.environment import ACTION_SIZES
 from tensor2robot.research.qtopt.model import cross_entropy_search
-from tests.research import small
-from tests.toys import Reach
+from tests.support import small
+from tests.support.toys import Reach
 
 
 def test_many_actions_score_as_each_does_alone_with_one_pass_over_the_image(monkeypatch):

@@ -7,7 +7,7 @@ from tensor2robot.errors import ConfigError
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.research import vrgripper
 from tensor2robot.research.regions import RegionTower
-from tests.research import small
+from tests.support import small
 
 
 def episodes(model, count):

@@ -4,10 +4,10 @@ import pytest
 
 import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
-from tests.docs import code_blocks
-from tests.rollouts.worlds import exported, offset_learner
+from tests.support.docs import code_blocks
+from tests.support.worlds import exported, offset_learner
 
-ENV = "tests.rollouts.worlds:Offset"
+ENV = "tests.support.worlds:Offset"
 
 
 @pytest.fixture(autouse=True)

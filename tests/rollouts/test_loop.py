@@ -9,8 +9,8 @@ import pytest
 from tensor2robot.errors import ConfigError, ExportError
 from tensor2robot.policies import RandomPolicy
 from tensor2robot.rollouts import collect_eval_loop
-from tests.docs import ROOT
-from tests.rollouts.worlds import Offset
+from tests.support.docs import ROOT
+from tests.support.worlds import Offset
 
 
 class Arriving(RandomPolicy):
@@ -78,7 +78,7 @@ def test_evaluations_can_leave_a_gif(tmp_path):
 
 CONFIG = """
 import lockstep
-import tests.rollouts.worlds
+import tests.support.worlds
 linear_model.gain = 0.0
 default_create_optimizer_fn.learning_rate = 0.025
 
@@ -124,7 +124,7 @@ class Lockstep(Hook):
 def test_a_collector_picks_up_the_policies_of_a_trainer_in_another_process(tmp_path, monkeypatch):
     import tensor2robot as t2r
     from tensor2robot.rollouts import DemonstrationPolicy, run_env
-    from tests.rollouts.worlds import linear_model
+    from tests.support.worlds import linear_model
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.gin").write_text(CONFIG)

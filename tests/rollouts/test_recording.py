@@ -6,8 +6,8 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot.policies import CEMPolicy
 from tensor2robot.rollouts import DemonstrationPolicy, make_env, run_env, run_meta_env
-from tests.policies.fakes import FunctionPredictor, spec
-from tests.rollouts.worlds import Offset, offset_learner
+from tests.support.fakes import FunctionPredictor, spec
+from tests.support.worlds import Offset, offset_learner
 
 
 def episodes(path):

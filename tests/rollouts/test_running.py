@@ -9,8 +9,8 @@ from PIL import Image
 from tensor2robot.errors import ConfigError, NonFiniteError
 from tensor2robot.policies import OUExploreRegressionPolicy, Policy, RandomPolicy
 from tensor2robot.rollouts import DemonstrationPolicy, make_env, run_env, run_meta_env
-from tests.policies.fakes import echo
-from tests.rollouts.worlds import Offset
+from tests.support.fakes import echo
+from tests.support.worlds import Offset
 
 
 class Learner(Policy):
@@ -79,7 +79,7 @@ def test_gymnasiums_own_environments_run(name):
 
 def test_wrappers_are_set_from_gin_and_do_not_hide_the_tasks():
     gin.parse_config("""
-        make_env.env = "tests.rollouts.worlds:Offset"
+        make_env.env = "tests.support.worlds:Offset"
         make_env.steps = 100
         make_env.wrappers = [@MaxAndSkipObservation, @TimeLimit, @AddRenderObservation]
         MaxAndSkipObservation.skip = 2

@@ -12,9 +12,9 @@ from gymnasium.vector.utils import iterate
 from tensor2robot.data import EpisodeWriter, load_episodes
 from tensor2robot.policies import RandomPolicy, RegressionPolicy
 from tensor2robot.rollouts import run_env, run_episode, run_meta_env
-from tests.policies.fakes import echo
 from tests.policies.test_labels import arm
-from tests.rollouts.worlds import Offset
+from tests.support.fakes import echo
+from tests.support.worlds import Offset
 
 BOX = spaces.Box(-1, 1, (2,))
 SPACES = {

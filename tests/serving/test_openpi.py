@@ -6,7 +6,7 @@ import pytest
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError
 from tensor2robot.specs import Camera, Description, EpisodeWindow, Part
-from tests.serving.toys import STATE, Toy, array, plain_client
+from tests.support.served import STATE, Toy, array, plain_client
 
 IMAGE = {"shape": [4, 5, 3], "dtype": "uint8"}
 PIXELS = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)

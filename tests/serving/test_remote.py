@@ -16,7 +16,7 @@ from tensor2robot.errors import ConfigError, ExportError, NonFiniteError, Remote
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.predictors import RemotePredictor
 from tensor2robot.predictors.local import VersionedPredictor
-from tests.serving.toys import Toy, patiently
+from tests.support.served import Toy, patiently
 
 
 def connect(server, **options):

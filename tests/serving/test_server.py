@@ -18,8 +18,8 @@ import pytest
 import tensor2robot as t2r
 from tensor2robot.errors import ConfigError, RemoteError
 from tensor2robot.predictors import RemotePredictor
-from tests.docs import ROOT
-from tests.serving.toys import Toy, array, patiently, plain_client
+from tests.support.docs import ROOT
+from tests.support.served import Toy, array, patiently, plain_client
 
 msgpack = pytest.importorskip("msgpack")
 exceptions = pytest.importorskip("websockets.exceptions")

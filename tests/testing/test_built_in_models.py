@@ -11,8 +11,8 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot import meta_learning, models, research, testing
 from tensor2robot.research import omniglot, pose_env, pusht
-from tests.research import small
-from tests.toys import Reach
+from tests.support import small
+from tests.support.toys import Reach
 
 
 def general(**options):

@@ -11,8 +11,8 @@ from tensor2robot import testing
 from tensor2robot.checkpoints import latest_checkpoint
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.models import create_adam_optimizer
-from tests import toys
-from tests.toys import Reach
+from tests.support import toys
+from tests.support.toys import Reach
 
 
 def test_state_outside_the_variables_is_caught():

@@ -19,8 +19,8 @@ from tensor2robot.errors import ConfigError, T2RError
 from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.models.optimizers import create_adam_optimizer
 from tensor2robot.training import AsyncExportHookBuilder
-from tests.toys import Reach, normalized_mlp
-from tests.training.jobs import ACTIONS, STATES, Events, Rows, noisy, train
+from tests.support.jobs import ACTIONS, STATES, Events, Rows, noisy, train
+from tests.support.toys import Reach, normalized_mlp
 
 PATIENCE_SECS = 600
 _context = multiprocessing.get_context("forkserver")

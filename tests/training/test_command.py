@@ -6,8 +6,8 @@ import tensorflow as tf
 from tensor2robot.bin import t2r
 from tensor2robot.data import RecordWriter
 from tensor2robot.training import meaning
-from tests.toys import Reach
-from tests.training.jobs import ACTIONS, STATES, assert_same_state, saved
+from tests.support.jobs import ACTIONS, STATES, assert_same_state, saved
+from tests.support.toys import Reach
 
 CONFIG = """
 train_eval_model.t2r_model = @GeneralRegressionModel()

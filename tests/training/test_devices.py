@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tensor2robot.training import devices
-from tests.training.jobs import linear, train
+from tests.support.jobs import linear, train
 
 
 @pytest.fixture

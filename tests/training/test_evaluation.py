@@ -10,8 +10,8 @@ from tensor2robot.data import MultiEvalRecordInputGenerator
 from tensor2robot.errors import CheckpointError, DataError
 from tensor2robot.models import Mean
 from tensor2robot.training import train_eval_model
-from tests.toys import Reach
-from tests.training.jobs import ACTIONS, STATES, Events, Rows, by_hand, linear, loss_of, train
+from tests.support.jobs import ACTIONS, STATES, Events, Rows, by_hand, linear, loss_of, train
+from tests.support.toys import Reach
 
 
 class Measured(Reach):

@@ -19,8 +19,7 @@ from tensor2robot.training import (
     create_valid_result_larger,
     create_valid_result_smaller,
 )
-from tests.toys import Reach
-from tests.training.jobs import (
+from tests.support.jobs import (
     ACTIONS,
     STATES,
     Events,
@@ -32,6 +31,7 @@ from tests.training.jobs import (
     saved,
     train,
 )
+from tests.support.toys import Reach
 
 
 def steps_in(export_dir):

@@ -13,7 +13,7 @@ from tensor2robot.meta_learning import KernelLearner, TaskInputGenerator, TaskMo
 from tensor2robot.models import TPUT2RModelWrapper
 from tensor2robot.specs import Description, Part
 from tensor2robot.training import meaning
-from tests.training.jobs import ACTIONS, STATES, Rows, linear, saved, train
+from tests.support.jobs import ACTIONS, STATES, Rows, linear, saved, train
 
 ARM = Description(fps=30, columns={"action": ["pan", "elbow"]})
 ENGINES = ["default", pytest.param("estimator", marks=pytest.mark.estimator)]

@@ -12,8 +12,8 @@ from tensor2robot.checkpoints import latest_checkpoint, list_checkpoints
 from tensor2robot.export import list_versions
 from tensor2robot.predictors import load_predictor
 from tensor2robot.training import create_default_exporters
+from tests.support.jobs import STATES, Rows, assert_same_state, saved
 from tests.training import processes
-from tests.training.jobs import STATES, Rows, assert_same_state, saved
 from tests.training.processes import exit_code, started, wait_for
 
 pytestmark = pytest.mark.slow

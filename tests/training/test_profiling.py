@@ -6,7 +6,7 @@ from tensorflow.python.framework import config
 
 from tensor2robot.errors import ConfigError
 from tensor2robot.training import inputs
-from tests.training.jobs import Events, Rows, linear, train
+from tests.support.jobs import Events, Rows, linear, train
 
 
 class Slow(Rows):

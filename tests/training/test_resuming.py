@@ -13,8 +13,7 @@ from tensor2robot.data import DefaultRecordInputGenerator
 from tensor2robot.errors import CheckpointError
 from tensor2robot.models import default_create_optimizer_fn
 from tensor2robot.training import model_dir
-from tests.toys import Reach, mlp
-from tests.training.jobs import (
+from tests.support.jobs import (
     STATES,
     Events,
     Jitter,
@@ -27,6 +26,7 @@ from tests.training.jobs import (
     saved,
     train,
 )
+from tests.support.toys import Reach, mlp
 
 
 @pytest.fixture(scope="module")

@@ -21,8 +21,7 @@ from tensor2robot.models import GeneralRegressionModel, TPUT2RModelWrapper
 from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.training import BestExporter, predict_from_model, train_eval_model
 from tensor2robot.training.model_dir import describe_run, format_run
-from tests.toys import Reach
-from tests.training.jobs import (
+from tests.support.jobs import (
     ACTIONS,
     STATES,
     Events,
@@ -33,6 +32,7 @@ from tests.training.jobs import (
     saved,
     train,
 )
+from tests.support.toys import Reach
 
 pytestmark = pytest.mark.both_engines
 SPECS = {"state": {"shape": [3]}}, {"action": {"shape": [2]}}

@@ -5,8 +5,8 @@ import pytest
 
 from tensor2robot import meta_learning as meta
 from tensor2robot.models import create_adam_optimizer
-from tests.toys import Reach, mlp
-from tests.training.jobs import train
+from tests.support.jobs import train
+from tests.support.toys import Reach, mlp
 
 pytestmark = pytest.mark.both_engines
 

@@ -15,8 +15,7 @@ from tensor2robot.data import GeneratorInputGenerator
 from tensor2robot.errors import ConfigError, DataError, MissingExtraError, NonFiniteError
 from tensor2robot.models.optimizers import piecewise_linear
 from tensor2robot.training import LatestExporter, predict_from_model, train_eval_model
-from tests.toys import Reach, normalized_mlp
-from tests.training.jobs import (
+from tests.support.jobs import (
     ACTIONS,
     STATES,
     Events,
@@ -28,6 +27,7 @@ from tests.training.jobs import (
     saved,
     train,
 )
+from tests.support.toys import Reach, normalized_mlp
 
 both_loops = pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 

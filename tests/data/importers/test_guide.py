@@ -1,19 +1,16 @@
 """Recordings become adapted policies by commands alone, and the manual's importer runs."""
 
 import json
-import shlex
 import sys
 from pathlib import Path
 
-import gin
 import numpy as np
 import pytest
 
 import tensor2robot
 from tensor2robot import data
-from tensor2robot.bin import t2r
 from tensor2robot.data.importers import import_episodes
-from tests.docs import code_blocks
+from tests.support.docs import code_blocks, run_command, split_commands
 
 POLICY = """
 GeneralRegressionModel.feature_spec = {'state': {'shape': [%STATE]}}
@@ -65,9 +62,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(block):
-    for command in block.replace("\\\n", "").splitlines():
-        gin.clear_config()
-        assert t2r.run(shlex.split(command)[1:]) == 0, command
+    for words in split_commands(block):
+        run_command(words)
 
 
 def unexplained(policy, episodes):

@@ -12,7 +12,7 @@ from tensor2robot.meta_learning.evaluation.baselines import Lookup, extrapolate,
 from tensor2robot.meta_learning.evaluation.report import describe_report
 from tensor2robot.specs.description import Description
 from tensor2robot.specs.window import EpisodeWindow
-from tests.policies.fakes import spec
+from tests.support.fakes import spec
 
 
 class Tasks:

@@ -26,7 +26,7 @@ from tensor2robot.meta_learning.evaluation.scoring import SquaredError, join_rec
 from tensor2robot.meta_learning.tasks import TaskDataset, TaskInputGenerator, TaskSplit
 from tensor2robot.specs.description import Description
 from tensor2robot.training import BestExporter
-from tests.rollouts.worlds import exported, linear_model, offset_learner
+from tests.support.worlds import exported, linear_model, offset_learner
 
 OFFSETS = {"a": 1.0, "b": -2.0, "c": 0.5, "d": -0.5, "e": 1.5, "f": 0.0}
 
@@ -228,7 +228,7 @@ def test_the_closed_form_learners_are_scored_and_plotted_by_label(learner, data,
 
 
 CONFIG = """
-import tests.rollouts.worlds
+import tests.support.worlds
 offset_learner.gain = 0.0
 default_create_optimizer_fn.learning_rate = 0.02
 train_eval_model.t2r_model = @offset_learner()

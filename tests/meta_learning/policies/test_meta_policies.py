@@ -16,8 +16,8 @@ from tensor2robot.meta_learning.policies import (
     ScheduledExplorationMAMLRegressionPolicy,
 )
 from tensor2robot.policies import RegressionPolicy
-from tests.policies.fakes import FunctionPredictor, spec
-from tests.rollouts.worlds import exported, offset_learner
+from tests.support.fakes import FunctionPredictor, spec
+from tests.support.worlds import exported, offset_learner
 
 DEMO = [([1, 0], [3, -1], 0.0, None, False, {}), ([0, 1], [2, 0])]  # The offset is (2, -1).
 

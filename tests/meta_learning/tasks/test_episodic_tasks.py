@@ -14,7 +14,7 @@ from tensor2robot.specs import EpisodeWindow, TensorSpecStruct
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.meta_learning.tasks import scenes
 from tests.meta_learning.tasks.scenes import CONDITION, INFERENCE, assert_same, batches, length_of
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 SIZES = {"num_condition_samples_per_task": 2, "num_inference_samples_per_task": 1, "batch_size": 2}
 ARRAYS = {f"t{t}": [scenes.steps(t, e, length_of(t, e)) for e in range(4)] for t in range(3)}

@@ -18,7 +18,7 @@ from tensor2robot.randomness import seed_scope
 from tensor2robot.specs import ExtendedTensorSpec as Spec
 from tests.meta_learning.tasks import scenes
 from tests.meta_learning.tasks.scenes import CONDITION, INFERENCE, assert_same, batches
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 COUNTS = {0: 5, 1: 9, 2: 6, 3: 5}
 SIZES = {"num_condition_samples_per_task": 3, "num_inference_samples_per_task": 2, "batch_size": 3}

@@ -2,7 +2,7 @@ import glob
 
 import tensorflow as tf
 
-from tests.training import jobs
+from tests.support import jobs
 
 
 def train(model, model_dir, steps, data=None, hooks=(), **options):

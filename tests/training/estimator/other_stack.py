@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
 from tensor2robot.models import create_gradient_descent_optimizer
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 _VALUES = np.random.default_rng(0).normal(size=(4, 3, 5, 3)).astype(np.float32)
 FEATURES = {

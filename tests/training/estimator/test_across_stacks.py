@@ -12,8 +12,8 @@ import tensor2robot as t2r
 from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.training import Hook
 from tensor2robot.training.estimator import export_saved_model
-from tests.docs import ROOT
-from tests.training import jobs
+from tests.support import jobs
+from tests.support.docs import ROOT
 from tests.training.estimator import other_stack
 from tests.training.estimator.helpers import train
 

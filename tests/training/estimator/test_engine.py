@@ -14,10 +14,10 @@ from tensor2robot.errors import ConfigError, DataError, NonFiniteError
 from tensor2robot.export.versions import list_versions
 from tensor2robot.models import piecewise_linear
 from tensor2robot.preprocessors import NormalizingPreprocessor
-from tests.toys import Reach, normalized_mlp
-from tests.training import jobs
+from tests.support import jobs
+from tests.support.jobs import ACTIONS, STATES, Events, Rows, by_hand, kernel, linear, loss_of
+from tests.support.toys import Reach, normalized_mlp
 from tests.training.estimator.helpers import summaries, train
-from tests.training.jobs import ACTIONS, STATES, Events, Rows, by_hand, kernel, linear, loss_of
 
 pytestmark = pytest.mark.estimator
 

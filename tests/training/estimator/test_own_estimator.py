@@ -12,10 +12,10 @@ from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.models import TPUT2RModelWrapper
 from tensor2robot.preprocessors import NormalizingPreprocessor
 from tensor2robot.training import estimator as t2r_estimator
-from tests.toys import Reach, normalized_mlp
-from tests.training import jobs
+from tests.support import jobs
+from tests.support.jobs import STATES, Rows, by_hand, kernel, linear, loss_of
+from tests.support.toys import Reach, normalized_mlp
 from tests.training.estimator.helpers import summaries, train
-from tests.training.jobs import STATES, Rows, by_hand, kernel, linear, loss_of
 
 
 @pytest.mark.skipif(hasattr(tf, "estimator"), reason="this TensorFlow has Estimator")

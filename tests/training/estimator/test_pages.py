@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 
 import tensor2robot as t2r
-from tensor2robot.bin import t2r as command
-from tensor2robot.checkpoints import latest_checkpoint
 from tensor2robot.meta_learning import MAMLModel
 from tensor2robot.testing import check_model
-from tests.docs import code_blocks
-from tests.training.estimator.helpers import summaries, train
+from tests.support.docs import code_blocks
+from tests.training.estimator.helpers import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:`tf.layers")
 
@@ -19,20 +17,6 @@ def migrated_model(step):
     for block in code_blocks("estimator.md", "python")[2:]:
         exec(block, names)
     return names["Reach" if step == 1 else "KerasReach"]
-
-
-@pytest.mark.slow
-@pytest.mark.estimator
-def test_the_estimator_page_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks("estimator.md", "python"):
-        exec(block, names)
-    assert names["result"].step == 100
-    (tmp_path / "tpu.gin").write_text(code_blocks("estimator.md", "gin")[0])
-    assert command.run(["train", "--gin_configs", "tpu.gin", "--model_dir", "runs/tpu"]) == 0
-    assert latest_checkpoint("runs/tpu").step == 100
-    assert set(summaries("runs/tpu")["learning_rate"]) == {50, 100}
 
 
 @pytest.mark.estimator

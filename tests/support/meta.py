@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensor2robot as t2r
 from tensor2robot import randomness
 from tensor2robot.meta_learning import MAMLInnerLoopGradientDescent, MAMLModel
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 
 def maml(network_fn, rate=0.1, loop=None, base=None, **kwargs):

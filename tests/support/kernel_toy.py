@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.models import AdaptiveT2RModel
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 LIMIT, CHUNK, RIDGE = 12, 4, 0.1
 

@@ -1,21 +1,20 @@
 """Runs docs/robot.md from top to bottom, with the robot's side in processes of its own."""
 
-import contextlib
 import os
 import re
-import shlex
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from tests.docs import ROOT, code_blocks
+import tensor2robot as t2r
+from tests.support.docs import ROOT, code_blocks, run_command, serve, split_commands
 
 pytestmark = pytest.mark.slow
 
-ARM, LOOPS, RECORD, TRAIN, *TEACH, REMOTE, RESTART = code_blocks("robot.md", "python")
-(SERVE,) = code_blocks("robot.md", "sh")
+ARM, LOOPS, RECORD, *TEACH, REMOTE, RESTART = code_blocks("robot.md", "python")
+(FIT,), (SERVE,) = map(split_commands, code_blocks("robot.md", "sh"))
 ROBOT = os.environ.get("T2R_ROBOT_PYTHON")
 PYTHON = os.path.abspath(ROBOT or sys.executable)
 ENV = {**os.environ, "PYTHONPATH": str(ROOT)}
@@ -27,10 +26,10 @@ from tensor2robot.errors import ExportError, NonFiniteError, SpecError
 
 assert not any(map(importlib.util.find_spec, ["tensorflow", "keras", "gin"]))
 predictor = load_predictor("task.tflite")
-assert predictor.get_feature_specification()["to_goal"].shape == (2,)
+assert predictor.get_feature_specification()["wrist"].shape == (64, 64, 3)
 for error, call in [
-    (SpecError, lambda: predictor.predict({"to_goal": [1, 2, 3]})),
-    (NonFiniteError, lambda: predictor.predict({"to_goal": np.full(2, np.nan)})),
+    (SpecError, lambda: predictor.predict({"wrist": [1, 2, 3]})),
+    (NonFiniteError, lambda: load_predictor("state.tflite").predict({"x": [np.nan]})),
     (ExportError, lambda: load_predictor("export")),
 ]:
     try:
@@ -53,23 +52,8 @@ def trials(result):
 
 
 def assert_reaches_the_goal(trial):
-    """A policy that trusted the sensor would stop as far away as the sensor is off."""
-    scope = {}
-    exec(ARM, scope)
     status, novelty, distance = trial
-    assert status == "acting" and novelty < 1
-    assert distance < np.linalg.norm(scope["Arm"](101).sensor_error) / 4
-
-
-@contextlib.contextmanager
-def server(folder):
-    """Yields the URL of the page's server, on a free port."""
-    command = [PYTHON, "-m", "tensor2robot.bin.t2r", *shlex.split(SERVE)[1:], "--port", "0"]
-    with subprocess.Popen(command, cwd=folder, env=ENV, stdout=subprocess.PIPE) as process:
-        try:
-            yield process.stdout.readline().split()[-1].decode()
-        finally:
-            process.kill()
+    assert status == "acting" and novelty < 1 and distance < 0.05
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +64,9 @@ def folder(tmp_path_factory):
     assert not on_robot(folder, RECORD).stderr
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        exec(TRAIN + "t2r.export_model(model, 'run', 'export')", {})
+        run_command(FIT)
+        ramp = np.linspace(0, 1, 20)[:, None]
+        t2r.teach({"x": ramp, "action": ramp**2}, "export").save("state.tflite")
     return folder
 
 
@@ -93,20 +79,20 @@ def test_the_robot_is_unsure_far_from_its_demonstrations_until_it_is_corrected(t
     near, (status, novelty, distance), corrected = trials(taught)
     assert_reaches_the_goal(near)
     assert status == "unsure" and novelty > 1
-    assert distance == round(np.hypot(4, 4), 2)
+    assert distance == round(np.hypot(0.85, 0.85), 2)
     assert re.fullmatch(r"The policy is unsure .* Holding still\.\n", taught.stderr)
     assert_reaches_the_goal(corrected)
 
 
 def test_the_served_task_acts_as_the_robots_own_did(folder, taught):
-    with server(folder) as url:
-        result = on_robot(folder, REMOTE.replace("ws://127.0.0.1:8000", url))
+    with serve(SERVE, PYTHON, cwd=folder, env=ENV) as port:
+        result = on_robot(folder, REMOTE.replace("8000", port))
     assert (trials(result), result.stderr) == (trials(taught)[-1:], "")
 
 
 def test_teaching_goes_on_after_a_restart(folder, taught):
     result = on_robot(folder, RESTART)
-    assert re.findall(r"(\d+) steps of 'cell 101'", result.stdout) == ["10"] * 5 + ["16"]
+    assert re.findall(r"(\d+) steps of 'reach the ball'", result.stdout) == ["20"] * 6
     assert_reaches_the_goal(*trials(result))
 
 

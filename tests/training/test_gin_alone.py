@@ -1,7 +1,5 @@
-"""The examples of the README and of the pages on models, meta-learning and layers."""
+"""Policies for other people's data, with no Python written."""
 
-import re
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -10,35 +8,11 @@ import tensorflow as tf
 
 import tensor2robot as t2r
 from tensor2robot.bin.t2r import run
-from tests.docs import code_blocks
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.mark.parametrize("page", ["models.md", "meta-learning.md", "layers.md"])
-def test_the_first_example_holds(page):
-    example = code_blocks(page, "python")[0]
-    assert "\nassert " in example
-    exec(example, {"__name__": "example"})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("number", range(len(code_blocks("extending.md", "python"))))
-def test_an_extension_passes_its_check_from_outside_the_package(number, monkeypatch):
-    example = code_blocks("extending.md", "python")[number]
-    assert re.search(r"check_\w+\(", example) and example.count("\n") < 60
-    Path("mine.py").write_text(example, encoding="utf-8")
-    monkeypatch.syspath_prepend(Path.cwd())
-    runpy.run_path("mine.py", run_name="__main__")
-
-
-def test_the_readmes_example_prints_an_action(test_data, capsys):
-    Path("test_data").symlink_to(test_data)
-    exec(code_blocks("../README.md", "python")[0], {"__name__": "example"})
-    assert len(capsys.readouterr().out.strip("[] \n").split()) == 2
 
 
 DOOR = """

@@ -52,7 +52,7 @@ def linear_model(gain=1.0, **kwargs):
     """Predicts `action` as `gain` times `state` (record key `joints`), plus a bias of zero."""
     import keras
 
-    from tests.toys import Reach
+    from tests.support.toys import Reach
 
     def network():
         kernel = keras.initializers.Identity(gain)

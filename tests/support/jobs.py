@@ -12,7 +12,7 @@ from tensor2robot.data import AbstractInputGenerator
 from tensor2robot.models.optimizers import create_gradient_descent_optimizer
 from tensor2robot.preprocessors import NoOpPreprocessor
 from tensor2robot.training import Hook, train_eval_model
-from tests.toys import Reach
+from tests.support.toys import Reach
 
 STATES = np.random.default_rng(0).normal(size=(22, 3)).astype(np.float32)
 ACTIONS = STATES @ np.array([[1, 0], [-2, 1], [0, 3]], np.float32)
