@@ -52,7 +52,7 @@ class Manifest:
       sample_label_spec: The labels of one sample.
       adapts_with_labels: Whether `adapt` takes those labels.
       adapted_on: For one task's policy, the `report` of adapting, `num_samples`, a `digest` of
-        the demonstrations, and their `description`.
+        the demonstrations, their `description`, and their cameras' usual `views`.
       teachable: Whether that task's export still has `adapt` and `act`.
       noise_shape: The shape of the standard normal noise that the model takes with each sample.
       sentences: For each string feature that predictors encode, its `data_format` and `size`.

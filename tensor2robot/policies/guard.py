@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensor2robot.errors import ConfigError, NoActionError, SpecError
+from tensor2robot.export.manifest import under
 from tensor2robot.policies.mapping import find, leaves
 from tensor2robot.predictors.checks import check_finite
 from tensor2robot.specs import motion
@@ -316,6 +317,7 @@ class Caution:
 
     def reset(self) -> None:
         self._predicted: float | None = None
+        self._strange: list[str] = []
         self.novelty: float | None = None
         self.status: Status = "acting"
 
@@ -324,6 +326,8 @@ class Caution:
         if self._asked_for is None and hasattr(predictor, "manifest"):
             self.max_novelty = predictor.manifest.max_novelty
         self._predicted = float(np.max(outputs[NOVELTY])) if NOVELTY in outputs else None
+        cameras = under(f"{NOVELTY}/", outputs)
+        self._strange = [key for key, score in cameras.items() if np.max(score) > 1]
         if self._predicted is None and self._needs_novelty:
             raise SpecError(
                 f"max_novelty and on_unsure need the prediction {NOVELTY!r}, found "
@@ -337,7 +341,10 @@ class Caution:
         self.novelty = score if is_far else self._predicted
         if self.novelty is None or self.novelty <= self.max_novelty:
             return None
-        cause = f"{key!r} is far outside its data: " if score > 1 else ""
+        causes = [f"the camera {name!r} is unlike the demonstrations" for name in self._strange]
+        if score > 1:
+            causes.append(f"{key!r} is far outside its data")
+        cause = f"{' and '.join(causes)}: " if causes else ""
         return (
             f"The policy is unsure ({cause}novelty {self.novelty:.3g}, above {self.max_novelty:g})"
         )

@@ -30,6 +30,7 @@ from tensor2robot.export.reading import read_export
 from tensor2robot.export.runtime import CannotAdaptError, Export, Runtime, solved, state_of
 from tensor2robot.export.versions import version_number
 from tensor2robot.export.writing import publish, write_export
+from tensor2robot.predictors import cameras
 from tensor2robot.predictors.checks import FeatureReader, check_finite, one_sample
 from tensor2robot.predictors.samples import (
     THINNED,
@@ -38,7 +39,7 @@ from tensor2robot.predictors.samples import (
     prepare_samples,
 )
 from tensor2robot.specs import motion
-from tensor2robot.specs.keys import DEFAULT_OUTPUT, KNOWN_POINTS, NOVELTY_UNIT
+from tensor2robot.specs.keys import DEFAULT_OUTPUT, KNOWN_POINTS, NOVELTY, NOVELTY_UNIT
 
 _log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class Snapshot:
             }
             for vectors in manifest.vectors
         )
+        self._views = (manifest.adapted_on or {}).get("views", {})
         self._binary = pair_binary_values(manifest, description) if manifest.adapted_on else []
 
     @classmethod
@@ -106,6 +108,8 @@ class Snapshot:
         check_finite(outputs, "Output", " No prediction was returned.")
         if self._binary or self._pose_labels:
             outputs = self._to_robot_terms(outputs, batch)
+        if self._views and NOVELTY in outputs:
+            outputs = outputs | cameras.score_views(self._views, batch, outputs[NOVELTY])
         return one_sample(outputs) if is_single else outputs
 
     def to_graph_inputs(self, batch: Arrays) -> Arrays:
@@ -145,6 +149,7 @@ class Snapshot:
             "num_samples": sum(demonstration.num_steps for demonstration in demonstrations),
             "digest": hashlib.sha256(digests.encode()).hexdigest(),
             "description": description.to_json(),
+            "views": cameras.measure_views(samples),
         }
         adapted = self._adapt(samples, owners, tuple(demonstrations), facts)
         if adapted.manifest.has_diverged:
