@@ -68,11 +68,12 @@ class Bench:
         subset: str,
         num_draws: int,
         horizon: int,
-        make_env: Callable[[str, int], scene.FewShotEnv] = scene.FewShotEnv,
     ) -> None:
         self.task_types, self.num_draws = list(task_types), num_draws
-        self.envs = {task_type: make_env(task_type, horizon) for task_type in task_types}
-        self._experts = {task_type: make_env(task_type, scene.HORIZON) for task_type in task_types}
+        self.envs = {task_type: scene.FewShotEnv(task_type, horizon) for task_type in task_types}
+        self._experts = {
+            task_type: scene.FewShotEnv(task_type, scene.HORIZON) for task_type in task_types
+        }
         self._seed, self._subset = seed, subset
         self._numbers = {
             task_type: scene.list_task_types().index(task_type) for task_type in task_types
