@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # TensorFlow 2.15 needs Python 3.10 or 3.11.
 ESTIMATOR_PYTHON ?= $(PYTHON)
+# LeRobot needs 3.12 or newer.
+LEROBOT_PYTHON ?= python3.12
 OUT ?= runs/bench.json
 JOBS ?= 2
 
@@ -10,12 +12,13 @@ ESTIMATOR := .venv-estimator/.ready
 METAWORLD := .venv-metaworld/.ready
 ROBOT := .venv-robot/.ready
 LOWEST := .venv-lowest/.ready
+LEROBOT := .venv-lerobot/.ready
 PEERS := .venv-bench/.ready
 
 export T2R_DEFAULT_PYTHON := $(CURDIR)/.venv/bin/python
 export T2R_ROBOT_PYTHON := $(CURDIR)/.venv-robot/bin/python
 
-.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld test-install test-lowest lint docs bench
+.PHONY: setup demo test test-onednn test-slow test-estimator test-metaworld test-install test-lowest test-lerobot lint docs bench
 
 setup: $(MAIN)
 
@@ -45,6 +48,9 @@ test-install: $(MAIN)
 # A short test of each extra, on the oldest versions that pyproject.toml allows.
 test-lowest: $(LOWEST)
 	.venv-lowest/bin/python -m pytest -q tests/test_extras.py tests/data/importers -m "not slow"
+
+test-lerobot: $(MAIN) $(LEROBOT)
+	.venv-lerobot/bin/pytest -q integrations/lerobot/tests
 
 # pdoc follows `__all__`, which lists no packages, so each page is named.
 # It also stubs out subprocesses, which MuJoCo's search for a GL library needs.
@@ -96,6 +102,12 @@ $(LOWEST): pyproject.toml
 $(ROBOT): requirements-robot.txt
 	$(PYTHON) -m venv --clear .venv-robot
 	.venv-robot/bin/pip install -q -r requirements-robot.txt
+	touch $@
+
+$(LEROBOT): requirements-robot.txt integrations/lerobot/pyproject.toml
+	$(LEROBOT_PYTHON) -m venv --clear .venv-lerobot
+	.venv-lerobot/bin/pip install -q -r requirements-robot.txt -e integrations/lerobot deepdiff pytest
+	.venv-lerobot/bin/pip install -q --no-deps $(EDITABLE) .
 	touch $@
 
 $(PEERS): benchmarks/requirements.txt

@@ -4,13 +4,25 @@ import argparse
 
 from tensor2robot.errors import ConfigError
 
-_OPTIONS = ("task", "cameras", "state", "action", "actions", "base", "add_to", "overwrite", "seed")
+_OPTIONS = (
+    "task",
+    "cameras",
+    "state",
+    "action",
+    "actions",
+    "base",
+    "add_to",
+    "lerobot",
+    "overwrite",
+    "seed",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("demos", metavar="DEMOS", help="recorded episodes, or any data set that `t2r import` reads")
     add("--out", metavar="TASK", help="a .tflite or .onnx file, or a folder for a SavedModel")
+    add("--lerobot", action="store_true", help="make --out a folder for `lerobot-rollout`")
     add("--task", help="which task's episodes to use, if DEMOS holds several")
     add("--base", metavar="EXPORT", help="adapt this meta-trained model, and fit nothing")
     add("--add_to", metavar="TASK", help="add DEMOS to this task, which is also the default --out")

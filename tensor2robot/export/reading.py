@@ -50,9 +50,16 @@ def read_demonstrations(path: PathLike) -> tuple[Demonstration, ...]:
 
 def check_nothing_is_lost(path: PathLike, kept: Collection[str] = ()) -> None:
     """Raises if `path` is a file with demonstrations whose digests are not among `kept`."""
-    if fs.is_dir(fs.normalize(path)):  # A folder keeps its earlier versions.
+    file = fs.normalize(path)
+    if not fs.exists(file) or fs.is_dir(file) or not fs.size(file):  # A folder keeps its versions.
         return
-    lost = [str(d) for d in read_demonstrations(path) if d.digest not in kept]
+    try:
+        lost = [str(d) for d in unpack(read_export(file)[1].arrays) if d.digest not in kept]
+    except T2RError as error:
+        raise ExportError(
+            f"{file} may hold demonstrations, and does not load ({error}). Nothing was written. "
+            "Save to another file, or with overwrite=True or --overwrite."
+        ) from error
     if lost:
         raise ExportError(
             f"{os.fspath(path)} holds {len(lost)} demonstration(s) that writing over it would "

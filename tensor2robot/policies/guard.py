@@ -234,6 +234,10 @@ class ActionBounds:
         sag and a gripper let go.
         """
         held = self._find_pose(observed) if last is None else last.ravel().astype(np.float64)
+        if last is None:  # Between its two values, a gripper may be squeezing something.
+            low, high, now = (v[self._is_binary] for v in (self._low, self._high, held))
+            ends = np.where(now - low > high - now, high, low)
+            held[self._is_binary] = np.where(abs(now - ends) <= 0.1 * (high - low), ends, np.nan)
         for part, columns in slice_parts(self.parts):
             if part.control == "change":
                 held[columns] = 0

@@ -113,6 +113,11 @@ class AbstractPredictor(abc.ABC):
         if not kept:
             raise DataError("A task needs a demonstration. Add another before you drop its last.")
         adapted = self.adapt_to_demonstrations(kept)
+        if reordered := adapted.description.column_orders(task.description, "The edited task"):
+            raise DataError(
+                f"The first demonstration sets the order of the columns of {sorted(reordered)}, "
+                "and the rest differ. Keep it, or teach anew and reorder the robot's columns."
+            )
         adapted._dropped = task._dropped | {earlier[index].digest for index in drop}
         return adapted
 

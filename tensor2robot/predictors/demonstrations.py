@@ -156,6 +156,10 @@ def _read_recording(path: str, manifest: Manifest, task: str | None) -> Iterator
     steps = step_specs(under(FEATURES, specs), under(LABELS, specs), window)
     constants = {name for name, spec in steps.items() if is_whole and not spec.is_sequence}
     steps = {name: spec.replace(is_sequence=False) for name, spec in steps.items()}
+    stored = arrays.open_episodes(path, None)[1]
+    for name in steps.keys() & stored.keys():  # Such as an encoder's ticks, for a float feature.
+        if steps[name].is_floating and stored[name].dtype.kind in "bi":
+            steps[name] = steps[name].replace(dtype=stored[name].dtype)
     for episode in arrays.load_episodes(path, steps, task=task):
         _require_steps(episode.steps.values(), episode.source)
         values = {k: v[0] if k in constants else v for k, v in episode.steps.items()}

@@ -219,6 +219,7 @@ class VersionedPredictor(AbstractPredictor):
         pinned = copy.copy(self)
         pinned._follower = None
         pinned._start(self.snapshot)
+        pinned._is_taught = self._is_taught
         return pinned
 
     def _write(self, path: PathLike, format: str | None, keep_demonstrations: bool) -> str:

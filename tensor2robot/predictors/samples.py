@@ -14,6 +14,7 @@ from tensor2robot.predictors.demonstrations import check_arrays, join
 from tensor2robot.specs import motion
 from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import Description, Range, slice_parts
+from tensor2robot.specs.inference import infer_parts
 from tensor2robot.specs.window import EpisodeWindow
 
 # How many times its vector's usual size a wild reading is: if it is brief, or however it lasts.
@@ -39,6 +40,7 @@ class Samples(NamedTuple):
     arrays: Arrays
     description: Description
     owners: np.ndarray  # Each row's number among the distinct demonstrations.
+    steps: np.ndarray  # And its step in that one.
 
 
 def prepare_samples(demonstrations: Sequence[Demonstration], manifest: Manifest) -> Samples:
@@ -48,7 +50,7 @@ def prepare_samples(demonstrations: Sequence[Demonstration], manifest: Manifest)
     """
     specs = manifest.inputs(ADAPT)
     if not demonstrations:
-        return Samples(made_up_batch(specs, 0), manifest.description, np.zeros(0, int))
+        return Samples(made_up_batch(specs, 0), manifest.description, *np.zeros((2, 0), int))
     vectors = add_prefix(FEATURES, manifest.vectors[0]) | add_prefix(LABELS, manifest.vectors[1])
     vectors = {key: spec for key, spec in vectors.items() if key in specs}
     distinct = {demonstration.digest: demonstration for demonstration in demonstrations}
@@ -60,8 +62,10 @@ def prepare_samples(demonstrations: Sequence[Demonstration], manifest: Manifest)
     _leave_out_rest(steps)
     _thin(steps, vectors, manifest.max_samples)
     arrays = _to_trained_binary_values(_join_samples(steps, manifest), manifest, description)
-    owners = np.repeat(np.arange(len(steps)), [own.is_used.sum() for own in steps])
-    return Samples(arrays, description, owners)
+    _spell_targets_near_poses(arrays, manifest, description)
+    rows = [np.flatnonzero(own.is_used) for own in steps]
+    owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+    return Samples(arrays, description, owners, np.concatenate(rows))
 
 
 def measure_novelty_unit(points: np.ndarray, owners: np.ndarray) -> float:
@@ -86,9 +90,12 @@ def _read_steps(
     for demonstration in demonstrations:
         arrays, own = check_arrays(demonstration, manifest), demonstration.description
         orders = own.column_orders(description, demonstration.name)
-        own = dataclasses.replace(
-            own, parts={k: v for k, v in own.parts.items() if k not in orders}
-        )
+        unmoved = {
+            key: parts
+            for key, parts in own.parts.items()
+            if not orders.keys() & {key, *(part.observation for part in parts)}
+        }
+        own = dataclasses.replace(own, parts=unmoved)
         description = description.fill(own)
         # The newest recording is the one most likely to have the robot's present camera.
         description = dataclasses.replace(
@@ -158,7 +165,7 @@ def _measure(
         if key not in description.parts and first.shape[1] == 1:
             actions = [sides[1][n][key][:, 0] for n in episodes]
             observations = [{k: rows[:, -1] for k, rows in sides[0][n].items()} for n in episodes]
-            parts = motion.infer_parts(actions, observations, description)
+            parts = infer_parts(actions, observations, description, key)
             if any(part.control or part.kind != "vector" for part in parts):
                 _log.info("From the demonstrations, %r is %s.", key, motion.describe_parts(parts))
                 description = description.fill(Description(parts={key: parts}))
@@ -307,6 +314,20 @@ def _join_samples(steps: Sequence[_Steps], manifest: Manifest) -> Arrays:
         for key, column in columns.items():
             column.append(batch[key].astype(specs[key].dtype, copy=False))
     return {key: join(column, specs[key], key) for key, column in columns.items()}
+
+
+def _spell_targets_near_poses(
+    samples: Arrays, manifest: Manifest, description: Description
+) -> None:
+    """A joint that goes all the way round passes the wrap, wherever that was put."""
+    features, labels = manifest.vectors
+    for path, spec in labels.items():
+        parts = description.parts.get(str(spec.name), ())
+        if motion.has_rotations(parts) and LABELS + path in samples and not spec.is_sequence:
+            observed = motion.to_rows(under(FEATURES, samples), features)
+            pose = motion.find_pose(parts, {key: rows[:, -1:] for key, rows in observed.items()})
+            rows = samples[LABELS + path].reshape(batch_size(samples), -1, spec.shape[0] or 1)
+            rows[...] = motion.align(rows, np.where(np.isnan(pose), rows, pose), parts)
 
 
 def _to_trained_binary_values(

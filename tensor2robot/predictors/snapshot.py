@@ -143,7 +143,7 @@ class Snapshot:
 
     def adapt(self, demonstrations: Sequence[Demonstration]) -> "Snapshot":
         """This version after adapting on these demonstrations alone."""
-        samples, description, owners = prepare_samples(demonstrations, self.adaptable_manifest)
+        samples, description, owners, _ = prepare_samples(demonstrations, self.adaptable_manifest)
         digests = "".join(demonstration.digest for demonstration in demonstrations)
         facts = {
             "num_samples": sum(demonstration.num_steps for demonstration in demonstrations),

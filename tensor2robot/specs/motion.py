@@ -1,8 +1,6 @@
 """Arithmetic on vectors that respects what their columns mean. It needs NumPy alone."""
 
 import dataclasses
-import itertools
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,9 +14,6 @@ from tensor2robot.specs.window import CHUNK_MASK, HISTORY_MASK
 Arrays = Mapping[str, np.ndarray]
 _MAX_COLUMNS = 512  # A longer vector is an embedding or a scan, and no robot's state.
 FEW_LEVELS = 3  # An encoder at rest flickers between as many readings.
-_MIN_STEPS = 20  # Fewer leave doubt about what an action means.
-# An observation of the last command follows it perfectly, and is no pose.
-_NO_POSE = re.compile("action|command|cmd|prev|last|goal|target|vel|speed|effort|torque", re.I)
 
 
 def align(values: np.ndarray, reference: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
@@ -204,97 +199,6 @@ def find_idle_scales(mean: np.ndarray, spread: np.ndarray, levels: np.ndarray) -
     is_idle = (spread < 0.01 * widest) & (is_tiny | is_coarse)
     scales = np.where(is_idle, np.maximum(min(1, widest), 0.1 * np.abs(mean)), 0)
     return np.where(is_tiny & is_coarse & ~is_idle, np.maximum(1, 0.1 * np.abs(mean)), scales)
-
-
-def infer_parts(
-    actions: Sequence[np.ndarray], observations: Sequence[Arrays], description: Description
-) -> list[Part]:
-    """Says which of an action's columns are targets or changes, where episodes leave no doubt.
-
-    A change is in proportion to how an observed column moves next. A target lies close to an
-    observed column, which moves towards it. A column that takes just two values is a gripper.
-
-    Args:
-      actions: Each episode's [steps, columns].
-      observations: Each episode's vectors by record key, as [steps, columns].
-      description: Names the observations' columns, if it can.
-    """
-    action = np.concatenate([episode[:-1] for episode in actions])
-    names, now, moves = [], [], []
-    for key, first in observations[0].items():
-        columns = description.columns.get(key, [""] * first.shape[1])
-        for column in range(first.shape[1]):
-            if not _NO_POSE.search(f"{key} {columns[column]}"):
-                names.append((key, column))
-                now.append(np.concatenate([episode[key][:-1, column] for episode in observations]))
-                moves.append(np.concatenate([np.diff(e[key][:, column]) for e in observations]))
-    if len(action) < _MIN_STEPS or not names:
-        return [Part(action.shape[1])]
-    found = [_infer_column(values, np.array(now), np.array(moves), names) for values in action.T]
-    return _join_parts(_extend_over_idle_columns(found, action, np.array(now), names))
-
-
-def _infer_column(
-    values: np.ndarray, now: np.ndarray, moves: np.ndarray, names: Sequence[tuple[str, int]]
-) -> Part:
-    if not values.std():
-        return Part(1)
-    # A gripper keeps its value for a while. Two values that alternate are something else.
-    is_steady = np.mean(np.diff(values) != 0) < 0.2
-    kind = "binary" if len(np.unique(values)) == 2 and is_steady else "vector"
-    agreement = np.abs(_cosines(moves, values))
-    # Without their means too, since both may just be far from zero.
-    centered = np.abs(_cosines(moves - moves.mean(1)[:, None], values - values.mean()))
-    agreement = np.minimum(agreement, centered)
-    if agreement.max() > 0.85:
-        # A target on its way to 0 is in proportion both to a column and to its moves.
-        if abs(_cosines(now, values)[agreement.argmax()]) > 0.95:
-            return Part(1)
-        key, column = names[agreement.argmax()]
-        return Part(1, control="change", observation=key, start=column)
-    gaps = values - now
-    closeness = np.sqrt(np.mean(gaps**2, 1)) / values.std()
-    best = closeness.argmin()
-    gap, move = gaps[best], moves[best]
-    follows = _cosines(move[None], gap)[0] > 0.3 and move @ gap <= 1.5 * (gap @ gap)
-    is_proportional = abs(_cosines(gap[None], now[best])[0]) > 0.9
-    if closeness[best] < 0.5 and follows and not is_proportional:
-        return Part(1, kind, control="target", observation=names[best][0], start=names[best][1])
-    return Part(1, kind)
-
-
-def _cosines(rows: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    return rows @ vector / np.maximum(np.linalg.norm(rows, axis=1) * np.linalg.norm(vector), 1e-30)
-
-
-def _extend_over_idle_columns(
-    found: list[Part], action: np.ndarray, now: np.ndarray, names: Sequence[tuple[str, int]]
-) -> list[Part]:
-    """A column that never moves shows nothing itself, but the rest of its action may."""
-    controls = {(p.control, p.observation, p.start - n) for n, p in enumerate(found) if p.control}
-    spreads = action.std(0)
-    if len(controls) != 1:
-        return found
-    control, key, offset = controls.pop()
-    tolerance = 0.05 * spreads.max()
-    for column in np.flatnonzero(spreads < 0.01 * spreads.max()):
-        values, name = action[:, column], (str(key), offset + int(column))
-        if control == "change" and np.abs(values).max() <= tolerance:
-            found[column] = Part(1, control="change")
-        if control == "target" and name in names:
-            is_there = np.abs(values - now[names.index(name)]).max() <= tolerance
-            if is_there:
-                found[column] = Part(1, control="target", observation=key, start=name[1])
-    return found
-
-
-def _join_parts(columns: Sequence[Part]) -> list[Part]:
-    def meaning(numbered: tuple[int, Part]) -> tuple[object, ...]:
-        number, part = numbered
-        return part.kind, part.control, part.observation, part.observation and part.start - number
-
-    runs = [list(run) for _, run in itertools.groupby(enumerate(columns), meaning)]
-    return [dataclasses.replace(run[0][1], size=len(run)) for run in runs]
 
 
 def describe_parts(parts: Sequence[Part]) -> str:

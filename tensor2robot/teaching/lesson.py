@@ -23,7 +23,6 @@ from tensor2robot.teaching.streams import Streams, create_specs
 NUM_KERNELS = 2
 _MAX_SAMPLES = 2000
 _FRAMES_AT_ONCE = 32
-_PREVIOUS = "previous_actions"  # A feature that only the fit sees.
 
 
 class Lesson:
@@ -138,19 +137,16 @@ class Lesson:
 
     def _read_samples(self, control: str | None) -> None:
         """Takes the samples that the task itself will adapt on, with the actions before each."""
-        noted = []
-        for demonstration in self.demonstrations:
-            arrays = dict(demonstration.arrays)
-            actions = np.hstack([_to_vectors(arrays[LABELS + key]) for key in self.streams.action])
-            steps = np.arange(len(actions))
-            arrays[FEATURES + _PREVIOUS] = actions[np.maximum(steps[:, None] - [2, 1], 0)]
-            noted.append(dataclasses.replace(demonstration, arrays=arrays))
-        features, labels = create_specs(noted[0], 2 * self.chunk)
+        features, labels = create_specs(self.demonstrations[0], 2 * self.chunk)
         window = EpisodeWindow(chunk=2 * self.chunk)
         manifest = Manifest(features, labels, episode_window=window, max_samples=_MAX_SAMPLES)
-        samples, self.description, self.episodes = prepare_samples(noted, manifest)
+        samples, self.description, self.episodes, steps = prepare_samples(
+            self.demonstrations, manifest
+        )
         self.features, self.labels = under(FEATURES, samples), under(LABELS, samples)
-        self.previous = self.features.pop(_PREVIOUS)
+        recorded = [self._join_actions(demonstration) for demonstration in self.demonstrations]
+        before = zip(self.episodes, np.maximum(steps[:, None] - [2, 1], 0), strict=True)
+        self.previous = np.array([recorded[number][rows] for number, rows in before])
         chunks = [
             self.labels[key].reshape(len(self.episodes), 2 * self.chunk, -1)
             for key in self.streams.action
@@ -167,6 +163,11 @@ class Lesson:
         self.parts = [part for parts in self.parts_by_key.values() for part in parts]
         state = {key: _to_vectors(self.features[key]) for key in self.streams.state}
         self.pose = np.broadcast_to(motion.find_pose(self.parts, state), self.actions[:, 0].shape)
+
+    def _join_actions(self, demonstration: Demonstration) -> np.ndarray:
+        orders = demonstration.description.column_orders(self.description, demonstration.name)
+        pieces = {k: _to_vectors(demonstration.arrays[LABELS + k]) for k in self.streams.action}
+        return np.hstack([own[:, orders.get(key, slice(None))] for key, own in pieces.items()])
 
     def _choose_origin(self) -> np.ndarray:
         """Targets are predicted as they are, or as changes, whichever does better."""
@@ -222,8 +223,8 @@ def embed(inputs: dict[str, np.ndarray], scales: dict[str, np.ndarray]) -> np.nd
 
 
 def _assume_control(part: Part, control: str, key: str) -> Part:
-    """The user's word for the whole action. A gripper that opens and closes keeps its own sense."""
-    if part.kind == "binary":
+    """The user's word for the whole action. A gripper keeps its own sense."""
+    if part.kind == "binary" or (part.control == "target" and not part.observation):
         return part
     if part.control not in (None, control):
         raise ConfigError(

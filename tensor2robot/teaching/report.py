@@ -33,6 +33,8 @@ def describe_streams(lesson: Lesson) -> list[str]:
         lines.append(f"{what}: {weights[key] / (sum(weights.values()) or 1):.0%} of the weight")
     for key, parts in lesson.parts_by_key.items():
         lines.append(f"Action {key!r}, {motion.describe_parts(parts)}")
+    if streams.left_out:
+        lines.append(f"Not used: {', '.join(streams.left_out)}")
     form = ", with targets as changes from the present pose" if lesson.origin.any() else ""
     lines.append(f"It predicts {lesson.chunk} steps at a time{form}.")
     if any(part.control is None and part.kind != "binary" for part in lesson.parts):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import re
 import tempfile
@@ -27,8 +26,8 @@ SIDE = 64  # Of the pictures that a taught task works on.
 _MAX_STATE = 128
 # What a recorder notes about a step, and what would tell a policy the answer or the time.
 _BOOKKEEPING = re.compile(
-    r"(^|[/._])(next|actions?|rewards?|dones?|discount|success|terminated|truncated|index|time|"
-    r"timestamps?|stamp|task|intervention|is_[a-z]+)($|[/._])"
+    r"(^|[/._])(next|actions?|rewards?|timestamps?|is_[a-z]+)($|[/._])|"
+    r"(^|[/._])(dones?|discount|success|terminated|truncated|index|time|stamp|task|intervention)$"
 )
 _OBSERVATION = re.compile(r"(steps/)?obs(ervations?)?[/.]")
 Steps = Mapping[str, np.ndarray]
@@ -41,6 +40,7 @@ class Streams:
     cameras: list[str]
     state: list[str]
     action: list[str]
+    left_out: list[str] = dataclasses.field(default_factory=list, compare=False)
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def open_demonstrations(source: Episodes, size: Sequence[int] | None) -> Iterato
     if isinstance(source, str | os.PathLike) and not fs.is_remote(fs.normalize(source)):
         path = Path(fs.normalize(source))
         is_records = path.is_dir() and any(path.glob("*.tfrecord*"))
-        importer = registry.recognize(path) if path.exists() and not is_records else None
+        importer = None if is_records else registry.recognize(path)
     if importer is None:
         yield source
         return
@@ -97,6 +97,12 @@ def find_streams(
     usable = [key for key in usable if _OBSERVATION.match(key)] or usable
     if cameras is None:
         cameras = [key for key in usable if key in pictures]
+        odd = [k for k in usable if steps[k].dtype == np.uint8 and steps[k].ndim > 2]
+        if odd and not cameras:
+            raise DataError(
+                f"{odd[0]}: expected frames of [height, width, 1 or 3], found "
+                f"{list(steps[odd[0]].shape[1:])}. Convert them, or give --cameras with no key."
+            )
     if state is None:
         state = [k for k in usable if k in vectors and steps[k][0].size <= _MAX_STATE]
     for flag, keys, known in (
@@ -113,7 +119,8 @@ def find_streams(
         raise ConfigError(
             f"Expected a camera or a state, found {list(steps)}. Use --cameras or --state."
         )
-    return Streams(sorted(cameras), sorted(state), sorted(action))
+    left_out = [key for key in steps if key not in (*cameras, *state, *action)]
+    return Streams(sorted(cameras), sorted(state), sorted(action), left_out)
 
 
 def _read_episodes(
@@ -146,7 +153,7 @@ def _is_picture(steps: np.ndarray) -> bool:
 def _make_demonstration(
     name: str, task: str, steps: Steps, description: Description, streams: Streams
 ) -> Demonstration:
-    keys = list(itertools.chain(*dataclasses.astuple(streams)))
+    keys = [*streams.cameras, *streams.state, *streams.action]
     lengths = {key: len(steps.get(key, ())) for key in keys}
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
         raise DataError(

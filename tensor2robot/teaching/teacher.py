@@ -17,6 +17,7 @@ from tensor2robot.predictors.demonstrations import Episodes, read_one_task
 from tensor2robot.specs.description import Description
 from tensor2robot.teaching.streams import SIDE, open_demonstrations, read_demonstrations
 
+_LEROBOT_TASK = "task.tflite"
 _CONTROLS = {"absolute": "target", "relative": "change", None: None}
 
 
@@ -32,6 +33,7 @@ def teach(
     description: Description | Mapping[str, Any] | None = None,
     base: PathLike | None = None,
     add_to: PathLike | None = None,
+    lerobot: bool = False,
     overwrite: bool = False,
     seed: int = 0,
     verbose: bool = True,
@@ -57,6 +59,7 @@ def teach(
       description: What the streams mean, in place of what the data says.
       base: An export that adapts. The task is that model's, and nothing is fitted here.
       add_to: A saved task, which gains these demonstrations. It is also the default `out`.
+      lerobot: Whether `out` is a folder for `lerobot-rollout --policy.path`.
       overwrite: Whether to discard demonstrations that the file at `out` has.
       seed: For the palettes of colours.
       verbose: Whether to print what was found, and how well each demonstration is predicted.
@@ -65,7 +68,13 @@ def teach(
     chosen = {"cameras": cameras, "state": state, "action": action}
     chosen = {kind: [keys] if isinstance(keys, str) else keys for kind, keys in chosen.items()}
     check_choice("actions", actions, _CONTROLS)
-    picture = None
+    if add_to and fs.exists(inside := os.path.join(fs.normalize(add_to), _LEROBOT_TASK)):
+        add_to = inside
+    picture, config = None, None
+    if lerobot and out is not None:
+        out, config = (os.path.join(fs.normalize(out), n) for n in (_LEROBOT_TASK, "config.json"))
+        if fs.exists(config) and not fs.exists(out):
+            raise ConfigError(f"{config} is another policy's. Choose a new folder for --out.")
     if base or add_to:
         if any(value is not None for value in (*chosen.values(), actions, description)):
             raise ConfigError("With --base or --add_to, that model has chosen the streams already")
@@ -94,6 +103,8 @@ def teach(
             picture = report.draw_attention(lesson)
     if out is not None:
         say(f"Saved {taught.save(out, keep_demonstrations=True, overwrite=overwrite)}")
+    if config and not fs.exists(config):
+        fs.write_json(config, {"type": "t2r", "source": _LEROBOT_TASK, "device": "cpu"}, 1)
     if out is not None and picture:
         path = f"{fs.normalize(out)}.png"
         fs.write_bytes(path, picture)

@@ -55,7 +55,7 @@ def test_one_wild_reading_is_left_out_with_the_samples_that_hold_it(key, caplog)
     manifest = Manifest(
         {}, {}, 0, "", t2r.EpisodeWindow(3, 3), {"state": windowed}, {"action": windowed}
     )
-    samples, description, _ = prepare_samples([Demonstration("demo", "", True, arrays)], manifest)
+    samples, description, *_ = prepare_samples([Demonstration("demo", "", True, arrays)], manifest)
     assert len(samples[key]) == 17 and samples[key].max() < 3 and "steps [9]" in caplog.text
     assert max(max(known.high) for known in description.ranges.values()) < 3
 

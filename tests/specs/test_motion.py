@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tensor2robot.errors import ConfigError, DataError, SpecError
 from tensor2robot.specs import ArraySpec, Camera, Description, Part, motion
 from tensor2robot.specs.description import change_columns
+from tensor2robot.specs.inference import infer_parts
 
 POSE = [
     Part(1, "angle"),
@@ -73,7 +74,7 @@ def simulate(control, name="joints"):
             joints.append(joints[-1] + 0.5 * (goal - joints[-1]))
         actions.append(goals if control == "target" else goals - joints)
         observations.append({name: np.array(joints)})
-    return motion.infer_parts(actions, observations, Description())
+    return infer_parts(actions, observations, Description())
 
 
 def test_targets_and_changes_are_told_apart():
@@ -84,7 +85,7 @@ def test_targets_and_changes_are_told_apart():
 
 def test_nothing_is_inferred_where_either_reading_would_explain_the_data():
     states = [np.array([[1.0, -2.0]]) * n * 0.7 ** np.arange(15)[:, None] for n in (1, -2)]
-    found = motion.infer_parts([0.7 * s for s in states], [{"x": s} for s in states], Description())
+    found = infer_parts([0.7 * s for s in states], [{"x": s} for s in states], Description())
     assert found == [Part(2)]
 
 

@@ -9,29 +9,7 @@ from tensor2robot.layers import ColorParts
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.teaching import fitting
 from tensor2robot.teaching.streams import Streams, find_streams
-
-GOALS = np.array([[-60, -50], [60, -40], [50, 60], [-50, 55], [0, 5.0]])
-
-
-def look(to_goal, light=1.0):
-    """A wrist camera over a red disc, with a blue strip of the hand in view."""
-    y, x = np.mgrid[-120:120:90j, -160:160:120j]
-    frame = np.full((90, 120, 3), (120.0, 110, 90))
-    frame[np.hypot(x - to_goal[0], y - to_goal[1]) < 20] = 200, 20, 20
-    frame[:, :8] = 30, 30, 180
-    return (frame * light).astype(np.uint8)
-
-
-def demonstrate(goal, steps=25):
-    """In millimetres. Each action is the target that the hand then moves half of the way to."""
-    hand, rows = np.zeros(2), []
-    for _ in range(steps):
-        target = hand + 0.3 * (goal - hand)
-        rows.append(
-            {"wrist": look(goal - hand), "hand": hand, "action": target, "timestamp": len(rows)}
-        )
-        hand = (hand + target) / 2
-    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+from tests.support.scenes import GOALS, demonstrate, look
 
 
 def miss(task, goal, light=1.0):
@@ -54,7 +32,7 @@ def test_five_demonstrations_teach_a_task_that_looks_and_takes_more(tmp_path, ca
     record("demos", map(demonstrate, GOALS))
     assert run(["teach", "demos", "--out", "task.tflite"]) == 0
     said = capsys.readouterr().out
-    assert "Camera 'wrist', 120×90" in said and "timestamp" not in said
+    assert "Camera 'wrist', 120×90" in said and "Not used: timestamp" in said
     assert "a target for 'hand'" in said and "as changes from the present pose" in said
     taught, _, _, blind, swapped = map(float, said.split("action[0]")[1].split()[:5])
     assert taught < 0.7 * min(blind, swapped)

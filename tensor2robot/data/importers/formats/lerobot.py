@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -216,19 +217,29 @@ def _make_entry(number: int, row: dict[str, Any], table: Path, videos: Any) -> E
 
 
 _TOP_DEPTH_CODE = 4095
+_INTERVENTION = "intervention"
 _STATE = "observation.state"
 
 
 def recognizes(path: Path) -> bool:
-    return (path / "meta" / "info.json").is_file()
+    return (_locate(path) / "meta" / "info.json").is_file()
 
 
-def read_episodes(source: Path) -> Iterator[Episode]:
+def _locate(source: Path) -> Path:
+    """A folder, or else the one in which LeRobot keeps the data set of that id."""
+    hub = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    cached = Path(os.environ.get("HF_LEROBOT_HOME", f"{hub}/lerobot")).expanduser() / source
+    return cached if not source.exists() and cached.exists() else source
+
+
+def read_episodes(source: Path, keep_policy_frames: bool = False) -> Iterator[Episode]:
     """A LeRobot folder (v2.0, v2.1 or v3.0).
 
     Args:
-      source: The folder that holds meta/ and data/.
+      source: The folder that holds meta/ and data/, or the id of a data set in LeRobot's cache.
+      keep_policy_frames: Of a `dagger` recording, also the frames that the person did not drive.
     """
+    source = _locate(source)
     layout = Layout(source)
     tables, num_frames = _Tables(layout), 0
     for number in layout.unlisted:
@@ -240,9 +251,20 @@ def read_episodes(source: Path) -> Iterator[Episode]:
             note(f"no data ({error})" if entry.table.exists() else "no data", entry.number)
             continue
         num_frames += len(rows)
-        yield _read_episode(source, layout, entry, rows, tables.has_changing_tasks)
+        is_whole = keep_policy_frames or _INTERVENTION not in rows.column_names
+        for own in [rows] if is_whole else _split_corrections(rows, entry.number):
+            yield _read_episode(source, layout, entry, own, tables.has_changing_tasks)
     if layout.total_frames not in (None, num_frames):
         note(f"a partial copy: {num_frames:,} frames, where info.json says {layout.total_frames}")
+
+
+def _split_corrections(rows: Any, number: int) -> list[Any]:
+    """Each run of frames that a person drove."""
+    is_driven = np.array(rows[_INTERVENTION].to_pylist(), bool).reshape(len(rows))
+    if not is_driven.all():
+        note("left out the frames that the policy drove; --keep_policy_frames keeps them", number)
+    edges = np.flatnonzero(np.diff(np.r_[0, is_driven, 0])).reshape(-1, 2)
+    return [rows.slice(start, end - start) for start, end in edges.tolist()]
 
 
 class _Tables:
