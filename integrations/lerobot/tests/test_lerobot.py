@@ -13,7 +13,9 @@ from lerobot.scripts import lerobot_record, lerobot_rollout
 from lerobot_policy_t2r.modeling_t2r import T2RPolicy
 from stand_in import HOME, Arm, ArmConfig, world
 
+from tensor2robot import load_predictor
 from tensor2robot.errors import ConfigError, DataError
+from tensor2robot.serving import PolicyServer
 
 ROBOT = ["--robot.type=stand_in", "--play_sounds=false"]
 
@@ -60,6 +62,11 @@ def test_a_recorded_task_rolls_out_with_no_tensorflow_whatever_the_joints_order(
     assert not importlib.util.find_spec("tensorflow")
     assert roll_out(folder, (12, -8)) < 2
     assert roll_out(folder, (-8, 3), "--robot.joints=[lift, pan]") < 2
+
+
+def test_a_served_task_rolls_out(folder):
+    with PolicyServer(load_predictor(folder / "task.tflite"), port=0) as server:
+        assert roll_out(folder, (12, -8), f"--policy.source={server.url}") < 2
 
 
 def test_a_covered_camera_holds_the_pose(folder, monkeypatch):
