@@ -7,7 +7,18 @@ from pathlib import Path
 
 import tensor2robot
 
-SUITES = ("meta", "scaling", "data", "passes", "tasks", "training", "robot", "teaching", "serving")
+SUITES = (
+    "meta",
+    "scaling",
+    "data",
+    "passes",
+    "tasks",
+    "training",
+    "robot",
+    "teaching",
+    "cameras",
+    "serving",
+)
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensor2robot._internal import fs
-from tensor2robot.bin import inspect_text
 from tensor2robot.config import add_gin_arguments, parse_gin_config
 from tensor2robot.errors import ConfigError, DataError
 
@@ -62,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
 def _training_run(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
     """The report and the lines that describe a training folder, if this is one."""
     from tensor2robot._internal import run_folder
+    from tensor2robot.bin import inspect_text
 
     if not run_folder.is_training_folder(path):
         return None
@@ -78,6 +78,7 @@ def _training_run(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
 
 def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
     """The report and the lines that describe an experiment that has ended, or an export."""
+    from tensor2robot.bin import inspect_text
     from tensor2robot.predictors import describe_export
 
     report_path = os.path.join(path, "report.json")
@@ -91,6 +92,7 @@ def _result(path: str) -> tuple[dict[str, Any], Iterable[str]] | None:
 
 
 def _inspect_data(args: argparse.Namespace) -> None:
+    from tensor2robot.bin import inspect_text
     from tensor2robot.data import inspection, previews
     from tensor2robot.data.storage import format_count
 

@@ -19,6 +19,7 @@ from tensor2robot.export import export_model, signatures
 from tensor2robot.export.manifest import FEATURES, LABELS, STATE, under
 from tensor2robot.models import AbstractT2RModel
 from tensor2robot.predictors import load_predictor
+from tensor2robot.specs.keys import NOVELTY_UNIT
 from tensor2robot.training import train_eval_model
 
 _STEPS = 2
@@ -115,7 +116,10 @@ def _check_adapting(model: AbstractT2RModel, predictor: Any, tolerance: float) -
     act = signatures.act_signature(model, state)
     asked = _random_inputs(model, {k: v for k, v in act.inputs.items() if k not in state}, 2)
     features, labels = (under(prefix, demonstrated) for prefix in (FEATURES, LABELS))
-    found = predictor.adapt(features, labels or None).predict(under(FEATURES, asked))
+    task = predictor.adapt(features, labels or None)
+    found = task.predict(under(FEATURES, asked))
+    if (unit := STATE + NOVELTY_UNIT) in state:  # The predictor measures that itself.
+        state[unit] = tf.constant(task.snapshot.state[unit])
     expected = act.function(_tensors(asked) | state)
     _compare(expected, found, tolerance, "The export's prediction after adapting")
 
