@@ -2,6 +2,7 @@
 
 import sys
 
+import gin
 import numpy as np
 import pytest
 
@@ -19,7 +20,9 @@ def reach(tmp_path_factory):
     (folder / "reach.py").write_text(code_blocks(PAGE, "python")[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        yield __import__("reach").Reach
+        with gin.config.interactive_mode():
+            module = __import__("reach")
+        yield module.Reach
     del sys.modules["reach"]
 
 

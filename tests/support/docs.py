@@ -7,6 +7,7 @@ installs, or needs the reader's own data or machines: tests of its subject run i
 """
 
 import contextlib
+import importlib
 import re
 import shlex
 import subprocess
@@ -66,7 +67,11 @@ def run_page(page):
             if file := re.match(r"# (\w+)\.(py|gin)\n", text):
                 Path(f"{file[1]}.{file[2]}").write_text(text, encoding="utf-8")
                 stack.callback(sys.modules.pop, file[1], None)
-            if language == "python":
+            if language == "python" and file:
+                importlib.invalidate_caches()
+                with gin.config.interactive_mode():  # Another test may have imported its classes.
+                    importlib.import_module(file[1])
+            elif language == "python":
                 source = Path(f"example_{number}.py").resolve()  # AutoGraph and tracebacks read it.
                 source.write_text(_PORT.sub(port, text) if port else text, encoding="utf-8")
                 exec(compile(source.read_text(encoding="utf-8"), source, "exec"), vars(module))
