@@ -68,20 +68,6 @@ def prepare_samples(demonstrations: Sequence[Demonstration], manifest: Manifest)
     return Samples(arrays, description, owners, np.concatenate(rows))
 
 
-def measure_novelty_unit(points: np.ndarray, owners: np.ndarray) -> float:
-    """Nearly as far as the demonstrations' embeddings reach from their centre.
-
-    A new episode may start on a side where none of five did, so the unit is their whole reach and
-    not the gaps between them. One that reaches over twice as far as the usual one is left out: it
-    is a distant correction, which must make only its own surroundings known.
-    """
-    radii = np.linalg.norm(points - np.median(points, 0), axis=1)
-    reaches = np.zeros(owners.max() + 1)
-    np.maximum.at(reaches, owners, radii)
-    usual = np.quantile(reaches[owners], 0.5, method="lower")
-    return 0.9 * float(reaches[reaches <= 2 * usual].max())
-
-
 def _read_steps(
     demonstrations: Sequence[Demonstration], manifest: Manifest, vectors: Mapping[str, ArraySpec]
 ) -> tuple[list[_Steps], Description]:

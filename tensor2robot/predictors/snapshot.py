@@ -30,11 +30,10 @@ from tensor2robot.export.reading import read_export
 from tensor2robot.export.runtime import CannotAdaptError, Export, Runtime, solved, state_of
 from tensor2robot.export.versions import version_number
 from tensor2robot.export.writing import publish, write_export
-from tensor2robot.predictors import cameras
+from tensor2robot.predictors import novelty
 from tensor2robot.predictors.checks import FeatureReader, check_finite, one_sample
 from tensor2robot.predictors.samples import (
     THINNED,
-    measure_novelty_unit,
     pair_binary_values,
     prepare_samples,
 )
@@ -109,7 +108,7 @@ class Snapshot:
         if self._binary or self._pose_labels:
             outputs = self._to_robot_terms(outputs, batch)
         if self._views and NOVELTY in outputs:
-            outputs = outputs | cameras.score_views(self._views, batch, outputs[NOVELTY])
+            outputs = outputs | novelty.score_views(self._views, batch, outputs[NOVELTY])
         return one_sample(outputs) if is_single else outputs
 
     def to_graph_inputs(self, batch: Arrays) -> Arrays:
@@ -149,7 +148,7 @@ class Snapshot:
             "num_samples": sum(demonstration.num_steps for demonstration in demonstrations),
             "digest": hashlib.sha256(digests.encode()).hexdigest(),
             "description": description.to_json(),
-            "views": cameras.measure_views(samples),
+            "views": novelty.measure_views(samples),
         }
         adapted = self._adapt(samples, owners, tuple(demonstrations), facts)
         if adapted.manifest.has_diverged:
@@ -219,7 +218,7 @@ class Snapshot:
         check_finite(state, "Adapting diverged, in", " Check the demonstrations and their units.")
         points, unit = state.get(STATE + KNOWN_POINTS, ()), STATE + NOVELTY_UNIT
         if len(points) == len(owners) > 0 and self.runtime.manifest.graph_version >= 3:
-            measured = measure_novelty_unit(np.asarray(points), owners)
+            measured = novelty.measure_unit(np.asarray(points), owners)
             if measured > 0.01 * state[unit]:  # Else most of the samples are one point.
                 state[unit] = np.array(measured, state[unit].dtype)
         report = {key: value.tolist() for key, value in sorted(under(REPORT, outputs).items())}

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tensor2robot as t2r
 from tensor2robot.meta_learning import distances
-from tensor2robot.predictors.samples import measure_novelty_unit
+from tensor2robot.predictors.novelty import measure_unit
 from tensor2robot.specs.keys import NOVELTY_UNIT
 
 STARTS = np.array([[0.9, 0.3], [-0.4, 0.8], [-0.7, -0.5], [0.2, -0.6], [0.5, 0.9]])
@@ -26,7 +26,7 @@ def score(episodes, states):
     points = np.concatenate(episodes)
     owners = np.repeat(np.arange(len(episodes)), list(map(len, episodes)))
     state = distances.fit_novelty(tf.constant(points, tf.float32), True)
-    state[NOVELTY_UNIT] = measure_novelty_unit(points, owners)
+    state[NOVELTY_UNIT] = measure_unit(points, owners)
     return distances.score_novelty(state, tf.constant(states, tf.float32)).numpy()
 
 
@@ -93,3 +93,9 @@ def test_a_predictors_unit_ignores_repeats_and_waiting_and_a_distant_correction(
         np.testing.assert_allclose(found, expected, rtol=1e-3)
     corrected = task.add_episodes([to_episode(reach([4, 4], 16))])
     np.testing.assert_allclose(corrected.predict(far)["novelty"], expected, rtol=0.2)
+
+
+def test_demonstrations_that_keep_together_have_a_narrower_unit():
+    demos = [np.linspace([0, side], [10, side], 50) for side in (-0.2, -0.1, 0, 0.1, 0.2)]
+    beside, far = score(demos, [[5, 0.6], [5, 2.5]])
+    assert beside < 1 < far

@@ -1,4 +1,4 @@
-"""Noticing a camera that is covered, turned or swapped, whatever the model makes of it."""
+"""What a predictor adds to a model's novelty: its unit, and a watch on each camera."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,40 @@ from tensor2robot.export.arrays import Arrays
 from tensor2robot.export.manifest import FEATURES, under
 from tensor2robot.specs.keys import NOVELTY
 
+_GAPS = 5  # The unit, in how far the usual demonstration strays from the others.
+_FEWEST_DEMONSTRATIONS, _MOST_ROWS = 3, 200
 _CELLS, _PIXELS_PER_CELL = 6, 4
 _FEWEST_FRAMES = 10  # Fewer say nothing of how much a view varies.
 _OTHER_LIGHT = 0.15  # How far a tint or a moved lamp takes a thumbnail.
 _FLAT = 1 / 3  # Of the demonstrations' least contrast.
 
 
+def measure_unit(points: np.ndarray, owners: np.ndarray) -> float:
+    """The distance that is a novelty of 1, from the samples' embeddings and their demonstrations.
+
+    A new episode may start on a side where none of five did, so the unit is nearly their whole
+    reach from their centre. Where they keep close to one another, it is as little as a third of
+    that. A demonstration that reaches over twice as far as the usual one is left out: it is a
+    distant correction, which must make only its own surroundings known.
+    """
+    points = points.astype(np.float64) - np.median(points, 0)
+    squares, reaches = np.square(points).sum(1), np.zeros(owners.max() + 1)
+    np.maximum.at(reaches, owners, np.sqrt(squares))
+    is_usual = reaches <= 2 * np.quantile(reaches[owners], 0.5, method="lower")
+    widest, gaps = 0.9 * reaches[is_usual].max(), []
+    numbers = np.intersect1d(np.flatnonzero(is_usual), owners)
+    if len(numbers) < _FEWEST_DEMONSTRATIONS:
+        return float(widest)
+    for number in numbers:
+        own = np.flatnonzero(owners == number)
+        own, others = own[:: 1 + len(own) // _MOST_ROWS], owners != number
+        distances = squares[own, None] + squares[others] - 2 * points[own] @ points[others].T
+        gaps.append(np.sqrt(max(distances.min(1).max(), 0)))
+    return float(np.clip(_GAPS * np.median(gaps), widest / 3, widest))
+
+
 def measure_views(samples: Arrays) -> dict[str, Any]:
-    """For each camera of a task's samples, its usual thumbnail and how far from that it goes."""
+    """Each camera's usual thumbnail and its range, which no training can learn to ignore."""
     features, views = under(FEATURES, samples), {}
     for path, frames in features.items():
         is_picture = frames.dtype == np.uint8 and frames.ndim in (4, 5)
