@@ -37,7 +37,6 @@ class Bundle:
         """Writes the file.
 
         Args:
-          path: A local file.
           separator: Given the archive's size, returns bytes to put before it, for an encoding
             whose own readers would otherwise stumble over the archive.
         """
@@ -55,9 +54,6 @@ class Bundle:
     @classmethod
     def read(cls, path: str) -> "Bundle":
         """Returns what a file holds.
-
-        Args:
-          path: A file that `write` wrote.
 
         Raises:
           ExportError: If it is missing, cut short or damaged, or of a newer format version.

@@ -191,11 +191,7 @@ class Manifest:
         return inputs
 
     def graph_inputs(self, signature: str) -> dict[str, ArraySpec]:
-        """Returns `inputs` as the signature takes them: with noise, and with sentences encoded.
-
-        Args:
-          signature: As for `inputs`.
-        """
+        """Returns `inputs` as the signature takes them: with noise, and with sentences encoded."""
         inputs, prefix = self.inputs(signature), "" if signature == SERVING else FEATURES
         float32 = np.dtype(np.float32)
         for key, fields in self.sentences.items():
@@ -212,11 +208,7 @@ class Manifest:
         return dataclasses.replace(self, feature_spec=features, label_spec=labels)
 
     def frozen(self, adapted_on: Mapping[str, Any]) -> "Manifest":
-        """Returns the manifest of one task's policy.
-
-        Args:
-          adapted_on: The attribute's value.
-        """
+        """Returns the manifest of one task's policy."""
         return dataclasses.replace(
             self.for_samples(),
             sample_feature_spec=None,
@@ -231,10 +223,6 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str | bytes, where: str) -> "Manifest":
         """Returns the manifest that `to_json` wrote.
-
-        Args:
-          text: The JSON.
-          where: Names the file in errors.
 
         Raises:
           ExportError: If the text is damaged, or of a newer format version.

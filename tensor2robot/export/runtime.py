@@ -59,7 +59,6 @@ class Runtime(abc.ABC):
         """Returns a signature's outputs by name. Several threads may call it at once.
 
         Args:
-          signature: The signature's name.
           inputs: A checked batch of any size, with an array for each of the signature's inputs.
         """
 
@@ -67,7 +66,6 @@ class Runtime(abc.ABC):
         """Returns a function that runs a batch. Override it to prepare `state` only once.
 
         Args:
-          signature: The signature's name.
           state: The inputs that are the same in every call. They have no batch axis.
         """
         return lambda batch: self.run(signature, batch | state)
@@ -76,12 +74,8 @@ class Runtime(abc.ABC):
         """Writes the same model again without TensorFlow. A format that adapts must override it.
 
         Args:
-          path: The file to write.
           manifest: Takes the place of the model's own.
           arrays: Likewise.
-
-        Raises:
-          ExportError: Unless it is overridden.
         """
         raise ExportError("This format cannot be saved again. Copy it, or save its SavedModel.")
 
@@ -95,7 +89,7 @@ class Runtime(abc.ABC):
         """The signatures that can be run."""
         if self.signatures is not None:
             return sorted(self.signatures)
-        return [ACT if self.state else SERVING] + [ADAPT] * (self.manifest.learner is not None)
+        return [ACT if self.state else SERVING] + ([ADAPT] if self.manifest.learner else [])
 
 
 def state_of(arrays: Mapping[str, np.ndarray]) -> Arrays:

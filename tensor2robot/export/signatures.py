@@ -66,11 +66,7 @@ class Signature:
         return tf.function(signature, autograph=False).get_concrete_function(*specs)
 
     def run(self, inputs: Arrays) -> Arrays:
-        """Returns the outputs as a robot's CPU computes them. A GPU may round to TensorFloat-32.
-
-        Args:
-          inputs: An array for each input.
-        """
+        """Returns the outputs as a robot's CPU computes them. A GPU may round to TensorFloat-32."""
         with tf.device("/CPU:0"):
             outputs = self.concrete(*(tf.constant(inputs[key]) for key in self.inputs))
         return {key: np.asarray(value.numpy()) for key, value in outputs.items()}

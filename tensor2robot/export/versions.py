@@ -38,11 +38,7 @@ def prune_versions(export_dir: PathLike, keep: int | None) -> None:
     """Deletes old versions.
 
     Args:
-      export_dir: A folder of versions.
       keep: How many of the newest to keep. None keeps all.
-
-    Raises:
-      ConfigError: If `keep` is below 1.
     """
     if keep is None:
         return

@@ -27,7 +27,7 @@ def verify(runtime: Runtime, export: Export) -> None:
         for size in (1, 2):
             batch = made_up_batch(manifest.graph_inputs(name), size, seed=size)
             if problem := _departure(export, name, batch, state, runtime.run(name, batch | state)):
-                hint = " No sample may depend on the others in its batch." * (size > 1)
+                hint = " No sample may depend on the others in its batch." if size > 1 else ""
                 raise ExportError(f"{name} {problem}.{hint}")
     except T2RError as error:
         raise ExportError(

@@ -185,7 +185,6 @@ class LSTMCEMPolicy(CEMPolicy):
         """Acts as `Policy.sample_action` does.
 
         Args:
-          obs: The observation.
           explore_prob: The chance of a random action.
 
         Returns:

@@ -56,7 +56,6 @@ class Policy(abc.ABC):
         """Returns the action for an observation.
 
         Args:
-          state: The observation.
           context: For `pack_features`.
           timestep: Likewise. None: it is counted from `reset`.
 
@@ -70,7 +69,6 @@ class Policy(abc.ABC):
         """Acts as `SelectAction` does, or at random.
 
         Args:
-          obs: The observation.
           explore_prob: The chance of a random action, while `explore` is on.
 
         Returns:

@@ -27,7 +27,7 @@ from tensor2robot.predictors.abstract_predictor import AbstractPredictor, to_dem
 from tensor2robot.predictors.checks import create_generator
 from tensor2robot.predictors.snapshot import Snapshot
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 class Member(Protocol):

@@ -59,16 +59,8 @@ def RandomCropImages(
     """Crops each example at a random place.
 
     Args:
-      images: A list of batches or of images, or one of either.
       input_shape: Starts with their (height, width).
       target_shape: Starts with the crop's (height, width).
-
-    Returns:
-      The crops, in the form given.
-
-    Raises:
-      SpecError: If the images have another size.
-      ConfigError: If the crop does not fit in them.
     """
     batches = as_batches(images)
     _margins(batches, input_shape, target_shape)
@@ -82,16 +74,8 @@ def CenterCropImages(
     """Crops the middle.
 
     Args:
-      images: A list of batches or of images, or one of either.
       input_shape: Starts with their (height, width).
       target_shape: Starts with the crop's (height, width).
-
-    Returns:
-      The crops, in the form given.
-
-    Raises:
-      SpecError: If the images have another size.
-      ConfigError: If the crop does not fit in them.
     """
     batches = as_batches(images)
     top, left = (margin // 2 for margin in _margins(batches, input_shape, target_shape))
@@ -108,17 +92,9 @@ def CustomCropImages(
     """Crops around given pixels, moving a crop inwards where it would cross the border.
 
     Args:
-      images: A list of batches or of images, or one of either.
       input_shape: Starts with their (height, width).
       target_shape: Starts with the crop's (height, width).
       target_locations: For each batch, the [batch, 2] rows and columns of its crops' centres.
-
-    Returns:
-      The crops, in the form given.
-
-    Raises:
-      SpecError: If the images have another size.
-      ConfigError: If the crop does not fit in them.
     """
     batches = as_batches(images)
     margins = _margins(batches, input_shape, target_shape)
@@ -166,16 +142,7 @@ def _margins(
 
 @gin.configurable
 def ApplyRandomFlips(images: Images, left_right: bool = True, up_down: bool = True) -> Images:
-    """Mirrors half of the examples along each chosen axis.
-
-    Args:
-      images: A list of batches or of images, or one of either.
-      left_right: Whether to mirror the width.
-      up_down: Whether to mirror the height.
-
-    Returns:
-      The images, in the form given.
-    """
+    """Mirrors half of the examples along each chosen axis."""
     batches = as_batches(images)
     for axis in [-2] * left_right + [-3] * up_down:
         flip = draw_uniform(batches[0], 0.0, 1.0) < 0.5
@@ -214,7 +181,6 @@ def ApplyPhotometricImageDistortions(
     images have no saturation or hue to change. The noise is Gaussian, its level the deviation.
 
     Args:
-      images: A list of batches or of images, or one of either.
       random_brightness: Whether to add a number to every value.
       max_delta_brightness: The most that is added or taken away.
       random_saturation: Whether to multiply the saturation.
@@ -227,9 +193,6 @@ def ApplyPhotometricImageDistortions(
       upper_contrast: The greatest factor.
       random_noise_level: The noise's deviation. 0: no noise.
       random_noise_apply_probability: The share of examples that get noise.
-
-    Returns:
-      The distorted images, in the form given.
 
     Raises:
       SpecError: If the images are not floats.
@@ -286,9 +249,6 @@ def ApplyDepthImageDistortions(
       min_depth_allowed: The least depth in the result.
       max_depth_allowed: The greatest.
 
-    Returns:
-      The distorted images, in the form given.
-
     Raises:
       SpecError: If the images are not floats.
     """
@@ -314,9 +274,6 @@ def mixup(batch: Any, alpha: float) -> Any:
     Args:
       batch: Any structure of tensors with one batch axis, such as (features, labels).
       alpha: Above 0. The larger, the more even the blends.
-
-    Returns:
-      The same structure, blended.
     """
     size = tf.shape(next(x for x in tf.nest.flatten(batch) if x is not None))[0]
     # Two Gamma(alpha) draws, as logarithms: for a small alpha the draws themselves underflow.

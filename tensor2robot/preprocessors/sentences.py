@@ -47,9 +47,6 @@ class SentenceEncoder:
     def __call__(self, sentences: str | Sequence[str]) -> np.ndarray:
         """Encodes text.
 
-        Args:
-          sentences: One, or a list.
-
         Returns:
           Each sentence's mean token, of unit length: [size] for one, and [N, size] for a list.
         """

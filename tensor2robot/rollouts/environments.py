@@ -19,7 +19,7 @@ from tensor2robot.policies import Policy
 from tensor2robot.policies.mapping import leaves
 from tensor2robot.specs.array_spec import ArraySpec
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 for _wrapper in list(vars(gymnasium.wrappers).values()):
     if isinstance(_wrapper, type) and issubclass(_wrapper, gymnasium.Wrapper):

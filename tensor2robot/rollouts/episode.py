@@ -12,7 +12,7 @@ from tensor2robot.policies.transitions import success_of
 
 _SUSPICIOUSLY_LONG = 20_000
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 def run_episode(
@@ -26,7 +26,6 @@ def run_episode(
     """Runs until the environment ends the episode, or the policy does with an action of None.
 
     Args:
-      env: A Gymnasium environment.
       policy: Has `sample_action`, and may have `reset`.
       seed: For the environment's `reset`.
       explore_prob: The chance of a random action at each step.

@@ -16,7 +16,7 @@ from tensor2robot.rollouts.session import COLLECT, EVAL
 
 NUM_VIDEOS = 4
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 @gin.configurable
@@ -31,7 +31,6 @@ def collect_eval_loop(
     continuous: bool = False,
     min_collect_eval_step: int = 0,
     max_steps: int | None = None,
-    pre_collect_eval_fn: Callable[[], Any] | None = None,
     record_eval_env_video: bool = False,
     init_with_random_variables: bool = False,
     *,
@@ -52,7 +51,6 @@ def collect_eval_loop(
       continuous: Whether to wait for newer policies, rather than stop after one.
       min_collect_eval_step: Policies from before this training step are passed over.
       max_steps: Stop after a policy of this step or later. None: never.
-      pre_collect_eval_fn: Called once, before anything else.
       record_eval_env_video: Whether each evaluation leaves a GIF.
       init_with_random_variables: Whether to use untrained weights while there are no others. It
         needs a `CheckpointPredictor`, whose `timeout` of 0 keeps it from waiting for them.
@@ -79,8 +77,6 @@ def collect_eval_loop(
             "collect_eval_loop needs a root_dir, a policy_class (in gin, @Name with no brackets), "
             "and a collect_env or an eval_env with episodes to run"
         )
-    if pre_collect_eval_fn:
-        pre_collect_eval_fn()
     policy = policy_class()
     run = run_agent_fn or (run_meta_env if hasattr(policy, "adapt") else run_env)
     last = None

@@ -25,7 +25,7 @@ Step = dict[str, Column]
 _NEXT, _OBSERVATION = "next/", "observation"
 _RESERVED = {*OUTCOMES, "action", "is_demo", "task", "next", ""}
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 class EpisodeRecorder:
@@ -125,11 +125,9 @@ class EpisodeRecorder:
 class TransitionRecorder:
     """Writes the protos that a function makes of each episode, to one file for each task."""
 
-    def __init__(
-        self, prefix: str, to_protos: Callable[[list[Transition]], Iterable[Any]], writer: Any
-    ) -> None:
+    def __init__(self, prefix: str, to_protos: Callable[[list[Transition]], Iterable[Any]]) -> None:
         self._prefix, self._to_protos = prefix, to_protos
-        self._writer, self._is_open = writer or TFRecordReplayWriter(), False
+        self._writer, self._is_open = TFRecordReplayWriter(), False
 
     def write(self, transitions: list[Transition], task: str, is_demo: bool) -> None:
         protos = list(self._to_protos(transitions))

@@ -19,9 +19,6 @@ def summarize(values: Iterable[Any]) -> dict[str, Any]:
     Numbers get Student's interval, and `ci95` is None for a single one. Booleans get Wilson's,
     which is lopsided; `ci95` is its longer side, so that 20 successes of 20 is 1 ± 0.16.
 
-    Args:
-      values: Numbers or booleans, one for each trial.
-
     Raises:
       DataError: If there are none, or they are something else.
       NonFiniteError: If one is NaN or infinite.

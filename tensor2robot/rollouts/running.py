@@ -25,7 +25,6 @@ def run_env(
     policy: Any = None,
     explore_schedule: Any = None,
     episode_to_transitions_fn: ToProtos | None = None,
-    replay_writer: Any = None,
     root_dir: PathLike | None = None,
     task: int = 0,
     global_step: int | None = None,
@@ -45,13 +44,11 @@ def run_env(
     `is_success`, the share of episodes in which that was ever true.
 
     Args:
-      env: A Gymnasium environment.
       policy: None: `RandomPolicy`.
       explore_schedule: The chance of a random action at each step: a number, a function of the
         training step, or an object whose `value` is one.
       episode_to_transitions_fn: Turns an episode's transitions into protos, to be written under
         `<root_dir>/policy_<tag>` in place of the usual episodes.
-      replay_writer: Writes those. None: `TFRecordReplayWriter`.
       root_dir: Gets the episodes, and `reports/` for the report and the GIF. None: write nothing.
       task: This worker's number, which keeps its files and its seeds apart from others'.
       global_step: The training step to report. None: the policy's.
@@ -82,9 +79,7 @@ def run_env(
         seed=seed,
         num_videos=num_videos,
     )
-    session.record(
-        record, record_next, t2r_model, episode_to_transitions_fn, replay_writer, f"policy_{tag}"
-    )
+    session.record(record, record_next, t2r_model, episode_to_transitions_fn, f"policy_{tag}")
     notes: dict[str, Any] = {"is_demo": True} if isinstance(policy, DemonstrationPolicy) else {}
     with session.running(num_episodes):
         for number in range(num_episodes):
@@ -97,10 +92,8 @@ def run_env(
 def run_meta_env(
     env: Any,
     policy: Any = None,
-    demo_policy_cls: Callable[[Any], Any] | None = None,
     explore_schedule: Any = None,
     episode_to_transitions_fn: ToProtos | None = None,
-    replay_writer: Any = None,
     root_dir: PathLike | None = None,
     task: int = 0,
     global_step: int | None = None,
@@ -109,7 +102,6 @@ def run_meta_env(
     num_adaptations_per_task: int = 2,
     num_episodes_per_adaptation: int = 1,
     num_demos: int = 1,
-    break_after_one_task: bool = False,
     tag: str = "collect",
     write_tf_summary: bool = False,
     *,
@@ -124,36 +116,21 @@ def run_meta_env(
     Before each later round the policy adapts anew on all the task's episodes so far. Round i has
     the metrics `step_<i>_reward`, `_length`, `_success` and, over the round before, `_improvement`.
     The demonstrations have `demo_...`. Intervals are over tasks. Beside a policy's episodes, the
-    GIF shows only the first demonstration of each task.
+    GIF shows only the first demonstration of each task. The report, and the other arguments, are
+    as in `run_env`.
 
     Args:
       env: Has `reset_task()` or `reset_task(seed)`, which may return the task's name. It gives
         demonstrations if it has `get_demonstration()`, or episodes in a dict `task_data` under
         keys that start with `condition_ep`.
       policy: One without `adapt` runs unchanged. None: only demonstrations are run.
-      demo_policy_cls: Takes `env` and returns the demonstrator. None: `DemonstrationPolicy`.
-      explore_schedule: As in `run_env`.
       episode_to_transitions_fn: As in `run_env`. Each task's protos get one file in `root_dir`.
-      replay_writer: As in `run_env`.
-      root_dir: As in `run_env`.
-      task: This worker's number, as in `run_env`.
-      global_step: As in `run_env`.
       num_episodes: Not used. It is here so that `collect_eval_loop` can call either function.
       num_tasks: How many tasks.
       num_adaptations_per_task: How many rounds.
       num_episodes_per_adaptation: How many episodes in each.
       num_demos: How many demonstrations of each task.
-      break_after_one_task: As `num_tasks=1`.
-      tag: As in `run_env`.
-      write_tf_summary: As in `run_env`.
-      t2r_model: As in `run_env`.
-      record: As in `run_env`.
-      num_videos: As in `run_env`.
       seed: As in `run_env`. It also decides the tasks.
-      record_next: As in `run_env`.
-
-    Returns:
-      A report like `run_env`'s.
 
     Raises:
       ConfigError: If the environment has no tasks, or there is nothing to run.
@@ -176,13 +153,12 @@ def run_meta_env(
             f"{env} has no reset_task(), so it has one task. Use run_env, or no task flags, with a "
             "policy that is adapted already: see `t2r adapt`."
         )
-    has_expert = num_demos and (demo_policy_cls or method_of(env, "get_demonstration"))
+    has_expert = num_demos and method_of(env, "get_demonstration")
     num_shown = num_demos if has_expert else 0
     num_rounds = 0 if policy is None else num_adaptations_per_task
     if not num_shown and not num_rounds:
         raise ConfigError("run_meta_env has nothing to run: it needs a policy, or demonstrations")
-    session.record(record, record_next, t2r_model, episode_to_transitions_fn, replay_writer)
-    num_tasks = 1 if break_after_one_task else num_tasks
+    session.record(record, record_next, t2r_model, episode_to_transitions_fn)
     by_task = []
     with session.running(num_tasks * (num_shown + num_rounds * num_episodes_per_adaptation)):
         session.seed_env()
@@ -192,7 +168,7 @@ def run_meta_env(
                 policy.reset_task()
             episodes = [] if has_expert else _stored_demonstrations(env)[:num_demos]
             for index in range(num_shown):
-                expert = (demo_policy_cls or DemonstrationPolicy)(env)
+                expert = DemonstrationPolicy(env)
                 # More than one would crowd the policy out of the video.
                 title = None if index and num_rounds else f"task {number}, demonstration"
                 episodes.append(session.episode(expert, title, name, is_demo=True))

@@ -21,7 +21,7 @@ from tensor2robot.rollouts.video import Video
 
 EVAL, COLLECT = "eval", "collect"
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 def check_counts(least: int, **counts: Any) -> None:
@@ -84,12 +84,9 @@ class Session:
         record_next: bool,
         t2r_model: Any,
         to_protos: Any,
-        writer: Any,
         folder: str = "",
     ) -> None:
         """Sets up the records. Those that `to_protos` makes go in `folder`, under the root."""
-        if writer is not None and to_protos is None:
-            raise ConfigError("replay_writer needs an episode_to_transitions_fn. Or drop both.")
         if (record or to_protos) and not self._root:
             raise ConfigError("Recording episodes needs a root_dir")
         if not (self._root and (self._tag == COLLECT or to_protos) if record is None else record):
@@ -102,7 +99,7 @@ class Session:
             )
         else:
             prefix = os.path.join(self._root, folder, f"gs{self._step}_t{self._task}")
-            self._recorder = TransitionRecorder(prefix, to_protos, writer)
+            self._recorder = TransitionRecorder(prefix, to_protos)
 
     @contextlib.contextmanager
     def running(self, total: int) -> Iterator[None]:

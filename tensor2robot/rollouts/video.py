@@ -15,7 +15,7 @@ _MAX_FRAMES = 120  # For each episode.
 _PAUSE_MS, _SHORTEST_MS = 800, 20  # Browsers slow down frames that are shorter still.
 _LINE = 15
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 class Video:
@@ -50,13 +50,14 @@ class Video:
         """Captions the open episode's frames, and pauses on the last, which tells the result.
 
         Args:
-          title: The caption's first line.
           result: The episode's `reward`, and its `success` if that is known.
         """
         verdict = {True: ", success", False: ", failure", None: ""}[result.get("success")]
         for step, image in self._open.items():
             is_last = step == self._steps - 1
-            note = f"step {step}" + f": reward {result['reward']:.3g}{verdict}" * is_last
+            note = f"step {step}"
+            if is_last:
+                note += f": reward {result['reward']:.3g}{verdict}"
             duration = max(self._step_ms * self._stride, _PAUSE_MS if is_last else _SHORTEST_MS)
             self._frames.append((_captioned(image, [title, note]), round(duration)))
         self._open, self._steps, self._stride = {}, 0, 1

@@ -28,7 +28,7 @@ from tensor2robot.specs.window import HISTORY_MASK, EpisodeWindow
 _MAX_VALUES = 1000  # Suggesting a name for a missing key takes time for each key that there is.
 
 _ALOHA_STEPS = 25  # Its client plays as many, whatever the server says.
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 class OpenpiPolicy:

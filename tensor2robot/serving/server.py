@@ -19,7 +19,7 @@ from tensor2robot.serving.session import Limits, Session
 
 _INTERNAL_ERROR = 1011  # The close code that openpi's server gives with any refusal.
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 # The library logs a traceback for every stray connection, such as a check that the port is open.
 _quiet = logging.Logger("tensor2robot.serving", logging.CRITICAL)
 

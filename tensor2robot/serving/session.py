@@ -21,7 +21,7 @@ from tensor2robot.serving.protocol import Message
 
 MAX_BATCH = 4096  # A small message can hold more samples than the model has memory for.
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)

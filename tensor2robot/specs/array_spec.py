@@ -73,11 +73,7 @@ class ArraySpec:
             raise SpecError(f"Expected a spec of known rank and dtype, found {spec!r}") from error
 
     def replace(self, **changes: Any) -> "ArraySpec":
-        """Returns a copy with some fields changed.
-
-        Args:
-          **changes: The new values, by field.
-        """
+        """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     def to_json(self) -> dict[str, Any]:

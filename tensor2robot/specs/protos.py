@@ -17,9 +17,6 @@ def build_messages(messages: Mapping[str, Sequence[Field]]) -> list[Any]:
     Args:
       messages: Each message's fields as (name, number, type). A type is a scalar's or another of
         these messages. `*type` is repeated, and `{type` is a map from strings.
-
-    Returns:
-      The classes, in the order given.
     """
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="t2r.proto", package="t2r", syntax="proto2")

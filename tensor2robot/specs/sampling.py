@@ -38,11 +38,7 @@ def make_placeholders(spec_structure: Structure, batch_size: int | None = None) 
     """Makes a graph-mode placeholder for each spec, named as the spec is.
 
     Args:
-      spec_structure: Any structure of specs.
       batch_size: The size of axis 0. None: unknown. 0: no batch axis.
-
-    Returns:
-      The placeholders, in the specs' structure.
     """
     batch = [None] if batch_size is None else _batch_axis(batch_size)
 
@@ -63,13 +59,8 @@ def make_constant_numpy(
     """Makes a filled array for each spec.
 
     Args:
-      spec_structure: Any structure of specs.
-      constant_value: What fills them.
       batch_size: The size of axis 0. None or 0: no batch axis.
       sequence_length: The size of time and of unknown axes.
-
-    Returns:
-      The arrays, in the specs' structure.
     """
 
     def constant(shape: list[int], spec: ExtendedTensorSpec) -> np.ndarray:
@@ -90,13 +81,9 @@ def make_random_numpy(
     """Makes an array for each spec, uniform in [0, 1), or in [0, 255) for integers.
 
     Args:
-      spec_structure: Any structure of specs.
       batch_size: The size of axis 0. None or 0: no batch axis.
       sequence_length: The size of time and of unknown axes.
       seed: Fixes the values. None: new ones each time.
-
-    Returns:
-      The arrays, in the specs' structure.
     """
     generator = np.random.default_rng(seed)
 

@@ -20,9 +20,6 @@ gin.register(EpisodeWindow)
 def specs_to_json(spec_structure: Structure) -> dict[str, dict[str, Any]]:
     """Describes specs as plain data, ready for `json.dump`.
 
-    Args:
-      spec_structure: Any structure of specs.
-
     Returns:
       `{path: {"shape": [...], "dtype": "float32", ...}}`. Keys keep their order, an unknown size is
         None, and fields at their default are left out.
@@ -46,12 +43,6 @@ def specs_from_json(specs: Mapping[str, Mapping[str, Any]]) -> TensorSpecStruct:
 
     Args:
       specs: Each spec's fields, by path. A missing dtype is float32.
-
-    Returns:
-      A flat struct of specs.
-
-    Raises:
-      SpecError: If a field is unknown or its value is not valid.
     """
     return TensorSpecStruct((key, _from_json(key, fields)) for key, fields in specs.items())
 
@@ -79,12 +70,6 @@ def convert_to_tensorspecstruct(inputs: Mapping[str, Any]) -> TensorSpecStruct:
 
     Args:
       inputs: That dict. A missing dtype is float32.
-
-    Returns:
-      A flat struct of specs.
-
-    Raises:
-      SpecError: If a leaf describes no spec.
     """
     specs = TensorSpecStruct()
     for key, value in inputs.items():

@@ -94,14 +94,10 @@ def flatten_spec_structure(spec_structure: Structure, filter_none: bool = True) 
     """Keys a structure's leaves by their `a/b/c` paths.
 
     Args:
-      spec_structure: Any structure of specs, tensors or arrays.
       filter_none: Whether to drop leaves that are None.
 
     Returns:
       A new struct: in the order given if that was flat, and otherwise as `tf.nest` sorts.
-
-    Raises:
-      SpecError: As `assert_valid_spec_structure` does.
     """
     assert_valid_spec_structure(spec_structure)
     flat = is_flat_spec_or_tensors_structure(spec_structure)
@@ -119,7 +115,6 @@ def pack_flat_sequence_to_spec_structure(spec_structure: Structure, flat: Mappin
     """Arranges flat tensors as their specs are arranged.
 
     Args:
-      spec_structure: Any structure of specs.
       flat: Tensors by path. Those with no spec are dropped.
 
     Returns:

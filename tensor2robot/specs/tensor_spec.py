@@ -152,11 +152,7 @@ class ExtendedTensorSpec(tf.TensorSpec):
 
     @classmethod
     def from_tensor(cls, tensor: tf.Tensor, name: str | None = None) -> ExtendedTensorSpec:
-        """Returns a spec with all of `tensor`'s axes, named `name` or else after its graph op.
-
-        Raises:
-          SpecError: If it is no tensor.
-        """
+        """Returns a spec with all of `tensor`'s axes, named `name` or else after its graph op."""
         if not tf.is_tensor(tensor):
             raise SpecError(f"from_tensor: expected a tensor, found {type(tensor).__name__}")
         name = name or (tensor.op.name if tf.is_symbolic_tensor(tensor) else None)
@@ -164,11 +160,7 @@ class ExtendedTensorSpec(tf.TensorSpec):
 
     @classmethod
     def to_spec(cls, instance: Any) -> ExtendedTensorSpec:
-        """Returns the spec of `instance`, which is a spec, a tensor or an array.
-
-        Raises:
-          SpecError: If it is none of those.
-        """
+        """Returns the spec of `instance`, which is a spec, a tensor or an array."""
         if isinstance(instance, cls):
             return instance
         if isinstance(instance, tf.TensorSpec):

@@ -33,13 +33,9 @@ def copy_tensorspec(
     """Copies specs under new names.
 
     Args:
-      spec_structure: Any structure of specs.
       prefix: Each name becomes `prefix/name`. An unnamed spec is read from the record key that
         equals its path, so it becomes `prefix/path`.
       batch_size: If positive, prepends an axis of that size; if negative, an unknown axis.
-
-    Returns:
-      The copies, in the same structure.
     """
 
     def copy(path: str, spec: ExtendedTensorSpec) -> ExtendedTensorSpec:
@@ -50,11 +46,7 @@ def copy_tensorspec(
 
 
 def filter_required_flat_tensor_spec(flat_tensor_spec: Structure) -> TensorSpecStruct:
-    """Returns the flat dict `flat_tensor_spec` without its optional specs.
-
-    Raises:
-      SpecError: If the dict is nested.
-    """
+    """Returns the flat dict `flat_tensor_spec` without its optional specs."""
     if not is_flat_spec_or_tensors_structure(flat_tensor_spec):
         raise SpecError("Expected a flat dict of specs; pass it through flatten_spec_structure")
     specs = flatten_spec_structure(flat_tensor_spec).items()
@@ -90,9 +82,6 @@ def cast_float32_to_bfloat16(tensor_spec_struct: Any, output_spec: Structure) ->
     Args:
       tensor_spec_struct: Tensors by path.
       output_spec: Only tensors that are bfloat16 here are cast.
-
-    Returns:
-      The struct that was given.
     """
     for key, spec in flat_specs(output_spec).items():
         tensor = tensor_spec_struct.get(key)

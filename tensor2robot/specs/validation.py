@@ -17,7 +17,9 @@ from tensor2robot.specs.tensor_spec import ExtendedTensorSpec, describe
 
 def _mismatch(expected: Any, actual: Any, ignore_batch: bool) -> str | None:
     want, have = ExtendedTensorSpec.to_spec(expected), ExtendedTensorSpec.to_spec(actual)
-    axes = ["batch"] * ignore_batch + ["time"] * (want.is_sequence and have.is_extracted)
+    axes = ["batch"] if ignore_batch else []
+    if want.is_sequence and have.is_extracted:
+        axes.append("time")
     shape = tf.TensorShape([None] * len(axes)).concatenate(want.shape)
     if want.dtype == have.dtype and shape.is_compatible_with(have.shape):
         return None
@@ -45,12 +47,7 @@ def assert_equal(expected: Any, actual: Any, ignore_batch: bool = False) -> None
     """Checks that two structures have the same keys, dtypes and shapes.
 
     Args:
-      expected: Any structure of specs.
-      actual: Tensors, arrays or specs.
       ignore_batch: Whether the tensors have a batch axis that the specs lack.
-
-    Raises:
-      SpecError: With every mismatch.
     """
     _check(expected, actual, ignore_batch, exact=True, what="The tensors")
 
@@ -61,13 +58,7 @@ def assert_required(
     """Like `assert_equal`, but allows extra tensors and absent optional ones.
 
     Args:
-      expected: Any structure of specs.
-      actual: Tensors, arrays or specs.
       ignore_batch: Whether the tensors have a batch axis that the specs lack.
-      what: Names the tensors at the start of the error.
-
-    Raises:
-      SpecError: With every mismatch.
     """
     _check(expected, actual, ignore_batch, exact=False, what=what)
 
@@ -82,16 +73,10 @@ def validate_and_flatten(
     """Checks tensors with `assert_required`, and flattens them.
 
     Args:
-      expected_spec: Any structure of specs.
-      actual_tensors_or_spec: Tensors, arrays or specs.
       ignore_batch: Whether the tensors have a batch axis that the specs lack.
-      what: Names the tensors at the start of the error.
 
     Returns:
       A flat struct, which keeps any extra tensors.
-
-    Raises:
-      SpecError: With every mismatch.
     """
     assert_required(expected_spec, actual_tensors_or_spec, ignore_batch, what=what)
     return flatten_spec_structure(actual_tensors_or_spec)
@@ -107,16 +92,10 @@ def validate_and_pack(
     """Checks tensors with `assert_required`, and arranges them as the specs are.
 
     Args:
-      expected_spec: Any structure of specs.
-      actual_tensors_or_spec: Tensors, arrays or specs.
       ignore_batch: Whether the tensors have a batch axis that the specs lack.
-      what: Names the tensors at the start of the error.
 
     Returns:
       The specs' structure, with None for each absent optional tensor.
-
-    Raises:
-      SpecError: With every mismatch.
     """
     flat = validate_and_flatten(expected_spec, actual_tensors_or_spec, ignore_batch, what=what)
     return pack_flat_sequence_to_spec_structure(expected_spec, flat)

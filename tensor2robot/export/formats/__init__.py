@@ -27,7 +27,7 @@ from tensor2robot.errors import ConfigError
 GROUP = "tensor2robot.export_formats"
 SAVED_MODEL, LITERT = "savedmodel", "litert"
 
-_log = logging.getLogger("tensor2robot")
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
