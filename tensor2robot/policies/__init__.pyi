@@ -1,4 +1,5 @@
 from .cem import CEMPolicy, LSTMCEMPolicy
+from .corrections import CorrectablePolicy
 from .exploration import (
     OUExploreRegressionPolicy,
     PerEpisodeSwitchPolicy,
@@ -10,6 +11,7 @@ from .transitions import Transition
 
 __all__ = [
     "CEMPolicy",
+    "CorrectablePolicy",
     "LSTMCEMPolicy",
     "OUExploreRegressionPolicy",
     "PerEpisodeSwitchPolicy",

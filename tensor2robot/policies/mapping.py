@@ -172,6 +172,10 @@ class History:
     def add(self, observation: Any) -> Arrays:
         """Adds a step, and returns its features. One that is refused changes nothing."""
         self._steps.append(self._read(observation))
+        return self.latest
+
+    @property
+    def latest(self) -> Arrays:
         return self._steps[-1]
 
     def features(self) -> Arrays:

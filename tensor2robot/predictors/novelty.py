@@ -10,6 +10,7 @@ from tensor2robot.export.manifest import FEATURES, under
 from tensor2robot.specs.keys import NOVELTY
 
 _GAPS = 5  # The unit, in how far the usual demonstration strays from the others.
+_FURTHER = 1.25  # A correction that starts at a novelty of 1 reaches at least this much further.
 _FEWEST_DEMONSTRATIONS, _MOST_ROWS = 3, 200
 _CELLS, _PIXELS_PER_CELL = 6, 4
 _FEWEST_FRAMES = 10  # Fewer say nothing of how much a view varies.
@@ -22,13 +23,13 @@ def measure_unit(points: np.ndarray, owners: np.ndarray) -> float:
 
     A new episode may start on a side where none of five did, so the unit is nearly their whole
     reach from their centre. Where they keep close to one another, it is as little as a third of
-    that. A demonstration that reaches over twice as far as the usual one is left out: it is a
-    distant correction, which must make only its own surroundings known.
+    that. A demonstration that reaches much further than the usual one is left out: it may be a
+    correction, which must make only its own surroundings known.
     """
     points = points.astype(np.float64) - np.median(points, 0)
     squares, reaches = np.square(points).sum(1), np.zeros(owners.max() + 1)
     np.maximum.at(reaches, owners, np.sqrt(squares))
-    is_usual = reaches <= 2 * np.quantile(reaches[owners], 0.5, method="lower")
+    is_usual = reaches <= _FURTHER * np.quantile(reaches[owners], 0.5, method="lower")
     widest, gaps = 0.9 * reaches[is_usual].max(), []
     numbers = np.intersect1d(np.flatnonzero(is_usual), owners)
     if len(numbers) < _FEWEST_DEMONSTRATIONS:

@@ -99,3 +99,9 @@ def test_demonstrations_that_keep_together_have_a_narrower_unit():
     demos = [np.linspace([0, side], [10, side], 50) for side in (-0.2, -0.1, 0, 0.1, 0.2)]
     beside, far = score(demos, [[5, 0.6], [5, 2.5]])
     assert beside < 1 < far
+
+
+def test_a_correction_from_just_where_it_became_unsure_leaves_the_unit():
+    corrected = [*DEMOS, reach([1.7, -0.6])]
+    assert score(DEMOS, [[1.7, -0.6]]) > 1
+    np.testing.assert_allclose(score(corrected, FAR[1:3]), score(DEMOS, FAR[1:3]), rtol=0.1)
