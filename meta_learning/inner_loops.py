@@ -384,5 +384,5 @@ def _regress(x: tf.Tensor, y: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
 def _regularize(rows: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
     """The rows' Gram matrix, with `penalty` added to its diagonal."""
     order = tf.range(rows.shape[0] or tf.shape(rows)[0])
-    identity = tf.cast(order[:, None] == order, rows.dtype)
+    identity = tf.cast(tf.equal(order[:, None], order), rows.dtype)
     return precise_matmul(rows, tf.transpose(rows)) + penalty * identity

@@ -189,7 +189,7 @@ class InnerLoopLearner(Learner):
 
         first = stack(descent.first.weights)
         order = tf.range(first.shape[0])
-        unchanged = tf.cast(order[:, None] == order, first.dtype), first
+        unchanged = tf.cast(tf.equal(order[:, None], order), first.dtype), first
         state = context.solve(_SOLUTION, *choose(descent.is_informed, descent.system, unchanged))
         state[_SOLUTION] = stack(descent.kept.weights)  # TensorFlow has it from float64 products.
         report = {"best_step": tf.constant(1), "diverged": tf.constant(False)}

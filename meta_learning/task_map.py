@@ -184,14 +184,14 @@ def _sum_groups(run: Any, tasks: Tensors, count: Any, chunk: int | None) -> dict
     masks = {key: tasks[key] for key in (CONDITION_MASK, INFERENCE_MASK) if key in tasks}
     rest = {key: value for key, value in tasks.items() if key not in masks}
     rows = tf.concat([tf.cast(mask, tf.bool) for mask in masks.values()], 1)
-    is_alike = tf.cast(tf.reduce_all(rows[:, None] == rows, -1), tf.int32)
+    is_alike = tf.cast(tf.reduce_all(tf.equal(rows[:, None], rows), -1), tf.int32)
     keys = count * tf.argmax(is_alike, 1, tf.int32)
     if chunk is not None:
         keys += tf.linalg.diag_part(tf.cumsum(is_alike, 1, exclusive=True)) // chunk
     distinct, _ = tf.unique(keys)
 
     def group_total(number: tf.Tensor) -> dict[str, tf.Tensor]:
-        members = tf.cast(tf.where(keys == distinct[number])[:, 0], tf.int32)
+        members = tf.cast(tf.where(tf.equal(keys, distinct[number]))[:, 0], tf.int32)
         _, shared = _at(masks, members[0])
         results = _vectorize(lambda pair: run((pair[0], {**pair[1], **shared})))(_at(rest, members))
         return {key: tf.reduce_sum(value, 0) for key, value in results.items()}

@@ -124,7 +124,7 @@ class OmniglotModel(AbstractT2RModel):
 
     def model_eval_fn(self, features: Any, labels: Any, inference_outputs: Any, *_: Any) -> Any:
         guesses = tf.argmax(inference_outputs["inference_output"], -1)
-        return {"accuracy": tf.cast(guesses == tf.argmax(labels.label, -1), tf.float32)}
+        return {"accuracy": tf.cast(tf.equal(guesses, tf.argmax(labels.label, -1)), tf.float32)}
 
 
 _VALIDATION = ("Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)")

@@ -38,7 +38,7 @@ def find_regions(images: tf.Tensor, count: int = 6, contrast: float = 0.25) -> t
     areas, largest = tf.math.top_k(tf.reshape(areas, [-1, slots]), count)
     is_found = tf.cast(areas >= _FEWEST_PIXELS, tf.float32)[..., None]
 
-    masks = tf.cast(labels[:, None] == largest[..., None], tf.float32)
+    masks = tf.cast(tf.equal(labels[:, None], largest[..., None]), tf.float32)
     masks *= is_found / tf.cast(tf.maximum(areas, 1), tf.float32)[..., None]
     pixels = np.indices((height, width), np.float32)[::-1].reshape(2, -1).T
     centres, colors = masks @ pixels, masks @ tf.reshape(images, [-1, height * width, 3])
@@ -102,7 +102,7 @@ def _labels(images: tf.Tensor, contrast: float) -> tf.Tensor:
     def spread(labels: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         x = tf.maximum(labels, tf.reduce_max(tf.gather(labels, joined), 0))
         x = tf.gather(x, x)  # Taking the label of the pixel that it names doubles a label's reach.
-        return x, tf.reduce_any(x != labels)
+        return x, tf.reduce_any(tf.not_equal(x, labels))
 
     last = tf.while_loop(lambda _, has_changed: has_changed, spread, (own, True))[0]
     labels = tf.scatter_nd(pixels[:, None], tf.gather(pixels, last) % (height * width) + 1, [size])
@@ -120,7 +120,7 @@ def _shapes(labels: tf.Tensor, wanted: tf.Tensor, centres: tf.Tensor) -> list[tf
     nearest = tf.round(centres)
     x, y = tf.unstack(tf.cast(nearest, tf.int32)[..., None], axis=2)
     around = tf.gather(padded, (y + offsets[:, 1]) * stride + x + offsets[:, 0], batch_dims=1)
-    weights = tf.cast(around == wanted[..., None], tf.float32)
+    weights = tf.cast(tf.equal(around, wanted[..., None]), tf.float32)
     weights /= tf.maximum(tf.reduce_sum(weights, -1, keepdims=True), 1)
 
     x, y = tf.unstack((nearest - centres)[..., None] + np.float32(offsets.T - _REACH), axis=2)

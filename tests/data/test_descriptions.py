@@ -87,8 +87,8 @@ def test_record_generators_reorder_each_folder(folders, kind, is_sequence):
         {"q": t2r.ExtendedTensorSpec(3, "float32", "joints", is_sequence=is_sequence)}
     )
     for mode in ("train", "eval"):
-        features, _ = next(generator.create_dataset(mode).as_numpy_iterator())
-        assert np.all(features["q"] == [1, 2, 3])
+        features, _ = next(iter(generator.create_dataset(mode)))
+        assert np.all(features["q"].numpy() == [1, 2, 3])
 
 
 def test_a_models_description_decides_the_order(folders):

@@ -36,8 +36,9 @@ def both(tmp_path_factory):
         pytest.skip("T2R_DEFAULT_PYTHON does not name a Python that has the newest TensorFlow")
     folder, model, hook = tmp_path_factory.mktemp("both"), other_stack.create_model(), LastLoss()
     train(model, folder / "run", 1, OneBatch(), hooks=[hook])
-    export_saved_model(model, folder / "run", folder / "by_estimator")
-    t2r.export_model(model, folder / "run", folder / "by_export_model")
+    first = folder / "run/model.ckpt-0"  # The one step is so long that adapting then diverges.
+    export_saved_model(model, first, folder / "by_estimator")
+    t2r.export_model(model, first, folder / "by_export_model")
     command = [python, "-m", other_stack.__name__, folder]
     subprocess.run(command, cwd=ROOT, check=True, timeout=600)
     with np.load(folder / "found.npz") as found:
@@ -55,5 +56,6 @@ def test_the_engines_agree_on_the_loss_and_the_meta_gradient(both):
 
 @pytest.mark.parametrize("export", ["by_estimator", "by_export_model"])
 def test_an_export_predicts_and_adapts_on_the_newest_tensorflow(both, export):
-    expected = both.model.predict_fn(other_stack.FEATURES)["inference_output"][0]
+    t2r.restore_model(model := other_stack.create_model(), both.folder / "run/model.ckpt-0")
+    expected = model.predict_fn(other_stack.FEATURES)["inference_output"][0]
     np.testing.assert_allclose(both.found[export], [expected, expected], atol=1e-4)
