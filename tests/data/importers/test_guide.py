@@ -69,7 +69,12 @@ def run(block):
 def unexplained(policy, episodes):
     """The policy's squared error on some episodes, as a share of their actions' variance."""
     steps = [episode.steps for episode in data.load_episodes(episodes)]
-    states, actions = (np.concatenate([s[key] for s in steps]) for key in ("state", "action"))
+    # A task rightly does not wait at the start, as the person did.
+    spans = [slice(*np.flatnonzero(s["action"].any(1))[[0, -1]]) for s in steps]
+    states, actions = (
+        np.concatenate([s[key][span] for s, span in zip(steps, spans, strict=True)])
+        for key in ("state", "action")
+    )
     predicted = tensor2robot.load_predictor(policy).predict({"state": states})["action"]
     return np.square(predicted - actions).mean() / actions.var(0).mean()
 

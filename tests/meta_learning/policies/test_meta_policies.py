@@ -124,7 +124,7 @@ def test_a_new_version_adapts_and_waits_for_the_next_episode(tmp_path_factory, t
             time.sleep(0.2)  # The new version gets ready during some episode, and must not show.
             assert act(policy) == expected
         assert policy.global_step == 5
-        policy.reset_task()
+        policy.adapt([])
         policy.reset()
         assert act(policy, [1, 1]) == [2, 2]
 
