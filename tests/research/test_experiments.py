@@ -31,7 +31,7 @@ TINY = {
             "STEPS = 2",
             "CLONING_STEPS = 2",
             "run_pick_place.num_demos = 2",
-            "run_pick_place.num_trials = 2",
+            "run_pick_place.num_trials = 3",
             "run_pick_place.num_corpus_tasks = 2",
         ],
         ["success", "success_blind", "success_cloned", "success_maml"],

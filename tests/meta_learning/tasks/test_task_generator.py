@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tensor2robot.checkpoints import save_model
 from tensor2robot.errors import ConfigError, DataError
 from tensor2robot.meta_learning.tasks import (
     FunctionTaskInputGenerator,
@@ -221,3 +222,10 @@ def test_a_function_gives_seeded_tasks_condition_first():
     assert not set(tasks_in(batches(generator, mode="eval", seed=1))) & set(tasks_in(found))
     with pytest.raises(DataError, match="expected 2 samples, found 7"):
         batches(FunctionTaskInputGenerator(lambda *_: scenes.samples(0, 7)), 1)
+
+
+def test_a_run_that_was_trained_with_no_split_cannot_gain_one(tmp_path):
+    (model := scenes.meta_model()).build()
+    save_model(model, tmp_path, 0)
+    with pytest.raises(ConfigError, match="held no task out"):
+        TaskInputGenerator(arrays=ARRAYS, split=TaskSplit(test=1), **SIZES).prepare(str(tmp_path))
