@@ -89,7 +89,7 @@ def run_pusht(
         for trial in runs.progress(num_trials, f"Testing {head}"):
             is_filmed = trial < len(filmed)
             played = trials.play(env, policy, runs.derive_seed(seed, subset, trial), is_filmed)
-            best = max(step.reward for step in played.steps)
+            best = max((step.reward for step in played.steps), default=0.0)
             results.setdefault(f"max_reward{suffix}", []).append(best)
             results.setdefault(f"success{suffix}", []).append(played.success)
             if is_filmed:

@@ -19,7 +19,7 @@ def write_store(path, action_size=2):
     """In two episodes, the agent goes right and is told to."""
     zarr = pytest.importorskip("zarr")
     store, steps = zarr.open_group(str(path), mode="w"), np.arange(24) % 12
-    state = np.float32([[100 + 5 * n, 100, 300 + n, 300, 1] for n in steps])
+    state = np.float32([[30 + 40 * n, 100, 300 + n, 300, 1] for n in steps])
     store["data/state"], store["data/action"] = state, state[:, :action_size] + 10
     store["data/img"] = RANDOM.integers(256, size=(24, 96, 96, 3)).astype(np.float32)
     store["meta/episode_ends"] = np.array([12, 24])
