@@ -33,7 +33,7 @@ MODULES = {
 }
 LINES = [
     shlex.split(line, comments=True)
-    for line in code_blocks("../README.md", "console")[1].splitlines()
+    for line in code_blocks("../README.md", "console")[2].splitlines()
 ]
 
 

@@ -27,7 +27,7 @@ class PickPlaceEnv(TabletopEnv):
       colors: Of the block, the mat and a third thing, which lies aside.
     """
 
-    view = RayCamera(pitch=40, distance=0.75, size=160)
+    view = RayCamera(pitch=40, distance=0.5, size=160)
     horizon = 80
 
     def __init__(self, colors: tuple[str, ...] = ("red", "green", "blue")) -> None:
