@@ -180,6 +180,8 @@ def import_episodes(
     check_choice("turn", turn, (0, 90, 180, 270))
     if pad and size is None:
         raise ConfigError("pad: expected a size to pad the pictures to, found none. Give --size.")
+    if importer == "lerobot" and isinstance(sources, Path):  # So that its files are fingerprinted.
+        sources = inspect.getmodule(function).locate(sources)  # type: ignore[union-attr]
     quality, given = check_quality(jpeg_quality), to_description(description)
     settings = Settings(parse_size(size), image_format, quality, exact_floats, pad, turn)
     choices = (sorted(options.items()), selection, settings, given)

@@ -226,12 +226,14 @@ def test_only_the_frames_that_a_person_drove_are_demonstrations(v3, tmp_path, mo
         driven = (3, 5, 6)  # The first episode has rows 0 to 2.
         return [row | {"intervention": [row["state"][0] in driven]} for row in rows]
 
-    for path in v3.glob("data/*/*.parquet"):
+    for path in v3.glob("data/*.parquet"):
         change_rows(path, mark)
     change_feature(v3, "intervention", dtype="bool", shape=[1])
     monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path.parent))
     assert t2r.run(["import", "lerobot", f"{tmp_path.name}/source", "--out", f"{tmp_path}/a"]) == 0
     assert [levels(episode) for episode in data.load_episodes(tmp_path / "a")] == [[3], [5, 6]]
+    change_feature(v3, "state", names=["x", "y"])  # The cached files count as the source.
+    assert t2r.run(["import", "lerobot", f"{tmp_path.name}/source", "--out", f"{tmp_path}/a"]) == 1
     flags = ["--out", f"{tmp_path}/b", "--keep_policy_frames"]
     assert t2r.run(["import", "lerobot", str(v3), *flags]) == 0
     assert [len(levels(episode)) for episode in data.load_episodes(tmp_path / "b")] == [3, 5]
