@@ -43,13 +43,13 @@ def test_an_action_stays_in_range_and_within_a_step_of_the_pose():
 def test_an_unsure_policy_holds_as_the_description_says():
     predictor = make_predictor(always([13, 1, 8], novelty=5))
     policy = RegressionPolicy(predictor)
-    assert (policy.SelectAction([12, 5]).tolist(), policy.status) == ([12, 0, 5], "unsure")
+    assert (policy.SelectAction([12, 7.5]).tolist(), policy.status) == ([12, 0, 8], "unsure")
     predictor.function = always([13, 1, 8])
     policy.SelectAction([12, 5])
     predictor.function = always([19, 1, 0], novelty=5)
     assert policy.SelectAction([12.5, 6]).tolist() == [13, 0, 8]  # It neither sags nor lets go.
     policy.drop_plan()
-    assert policy.SelectAction([18, 6]).tolist() == [18, 0, 6]
+    assert policy.SelectAction([18, 0.5]).tolist() == [18, 0, 0]
 
 
 @pytest.mark.parametrize("novelty", [0, 5])

@@ -126,7 +126,8 @@ def test_demonstrations_may_be_stored_or_come_from_a_policy_that_stops():
         def SelectAction(self, *args):
             return super().SelectAction(*args) if self.env.time < 2 else None
 
-    assert run_meta_env(Offset(), None, TwoSteps)["metrics"]["demo_length"]["mean"] == 2
+    env = Offset()
+    assert run_env(env, TwoSteps(env), num_episodes=2)["metrics"]["length"]["mean"] == 2
 
 
 @pytest.mark.parametrize(("steps", "frames"), [(3, 4), (300, 76)])
