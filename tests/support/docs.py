@@ -19,6 +19,7 @@ from unittest import mock
 import gin
 
 import tensor2robot
+import tensor2robot.meta_learning.experiments  # As `t2r run` does, for its gin files.
 from tensor2robot.bin import t2r
 
 ROOT = Path(__file__).parents[2]
