@@ -44,13 +44,14 @@ def infer_parts(
                 names.append((name, column))
                 now.append(np.concatenate([own[:-1] for own in episodes]))
                 moves.append(_wrap(np.concatenate([np.diff(own) for own in episodes]), period))
+    poses, changes = np.array(now), np.array(moves)
     found, labels = [], description.columns.get(key, [""] * action.shape[1])
     for column, values in enumerate(action.T):
         part = _find_angle([episode[:, column] for episode in actions]) or Part(1)
         if names and values.std():
-            part = _find_control(part, values, np.array(now), np.array(moves), names)
+            part = _find_control(part, values, poses, changes, names)
         found.append(_mark_gripper(part, action, column, labels[column]))
-    return _join_parts(_extend_over_idle_columns(found, action, np.array(now), names))
+    return _join_parts(_extend_over_idle_columns(found, action, poses, names))
 
 
 def _find_angle(episodes: Sequence[np.ndarray]) -> Part | None:

@@ -170,6 +170,8 @@ def import_episodes(
     """
     function, options = registry.load(importer), dict(options or {})
     sources = local_paths(source)
+    if isinstance(sources, Path):  # Here, so that the files of a cached data set are fingerprinted.
+        sources = registry.locate(function, sources)
     try:
         inspect.signature(function).bind(sources, **options)
     except TypeError as error:
@@ -180,8 +182,6 @@ def import_episodes(
     check_choice("turn", turn, (0, 90, 180, 270))
     if pad and size is None:
         raise ConfigError("pad: expected a size to pad the pictures to, found none. Give --size.")
-    if importer == "lerobot" and isinstance(sources, Path):  # So that its files are fingerprinted.
-        sources = inspect.getmodule(function).locate(sources)  # type: ignore[union-attr]
     quality, given = check_quality(jpeg_quality), to_description(description)
     settings = Settings(parse_size(size), image_format, quality, exact_floats, pad, turn)
     choices = (sorted(options.items()), selection, settings, given)

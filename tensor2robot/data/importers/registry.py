@@ -64,6 +64,12 @@ def recognize(path: Path) -> str | None:
     return None
 
 
+def locate(importer: "Importer", path: Path) -> Path:
+    """Where the data of that name is, if the importer's module has a `locate_source(path)`."""
+    module = sys.modules.get(importer.__module__)
+    return module.locate_source(path) if module and hasattr(module, "locate_source") else path
+
+
 def options_of(importer: "Importer") -> list[Option]:
     """The path and then the other arguments, from the signature and the docstring's `Args`."""
     text, options = inspect.getdoc(importer) or "", []

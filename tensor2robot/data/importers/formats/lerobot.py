@@ -222,10 +222,10 @@ _STATE = "observation.state"
 
 
 def recognizes(path: Path) -> bool:
-    return (locate(path) / "meta" / "info.json").is_file()
+    return (locate_source(path) / "meta" / "info.json").is_file()
 
 
-def locate(source: Path) -> Path:
+def locate_source(source: Path) -> Path:
     """A folder, or else the one in which LeRobot keeps the data set of that id."""
     hub = os.environ.get("HF_HOME", "~/.cache/huggingface")
     cached = Path(os.environ.get("HF_LEROBOT_HOME", f"{hub}/lerobot")).expanduser() / source
@@ -239,7 +239,7 @@ def read_episodes(source: Path, keep_policy_frames: bool = False) -> Iterator[Ep
       source: The folder that holds meta/ and data/, or the id of a data set in LeRobot's cache.
       keep_policy_frames: Of a `dagger` recording, also the frames that the person did not drive.
     """
-    source = locate(source)
+    source = locate_source(source)
     layout = Layout(source)
     tables, num_frames = _Tables(layout), 0
     for number in layout.unlisted:
