@@ -1,7 +1,7 @@
 """Kernel regression and nearest neighbours, each on a meta-learned embedding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gin
@@ -14,6 +14,7 @@ from tensor2robot.meta_learning import Learner, TaskContext, precise_matmul, squ
 from tensor2robot.models import Batch, Outputs, TaskState
 
 _PROJECTION, _SKIP, _RIDGE = "kernel/projection", "kernel/skip", "kernel/log_ridge"
+_GATE, _GATE_BIAS = "kernel/gate", "kernel/gate_bias"
 _TEMPERATURE = "nearest_neighbor/log_temperature"
 _SMALLEST_RIDGE = 1e-3
 
@@ -40,6 +41,8 @@ class KernelLearner(Learner):
       use_prior: If False, f is zero and the base model only embeds.
       max_samples: The most demonstrated samples that it solves with. More are thinned evenly, and
         the predictor says so. Memory grows with its square, and the time to adapt with its cube.
+      gated: If True, a softmax g of h says which kernels hold at a sample, and k is the sum of
+        √(g g′) times each. So one kernel can watch the object, and a later one the goal.
     """
 
     adjustable_settings = ("max_samples",)
@@ -52,6 +55,7 @@ class KernelLearner(Learner):
         ridge: float = 0.05,
         use_prior: bool = True,
         max_samples: int = 2000,
+        gated: bool = False,
     ) -> None:
         if min(embedding_size, num_kernels, max_samples) < 1 or not ridge > _SMALLEST_RIDGE:
             raise ConfigError(
@@ -60,7 +64,7 @@ class KernelLearner(Learner):
                 f"{num_kernels}, {max_samples} and {ridge}"
             )
         self._size, self._num_kernels, self._ridge = embedding_size, num_kernels, ridge
-        self._use_prior, self.max_samples = use_prior, max_samples
+        self._use_prior, self.max_samples, self._gated = use_prior, max_samples, gated
 
     def create_variables(self, context: TaskContext, features: Batch) -> dict[str, Any]:
         def matrix(rows: int, gain: float) -> Any:
@@ -68,8 +72,11 @@ class KernelLearner(Learner):
             return context.create_variable(start, (rows, self._size * self._num_kernels))
 
         # It starts near kernel regression on the plain numbers, if there are any.
-        inputs = context.inputs(features).shape[1]
-        variables = {_PROJECTION: matrix(context.embed(features).shape[1], 0.5 if inputs else 1.0)}
+        inputs, hidden = context.inputs(features).shape[1], context.embed(features).shape[1]
+        variables = {_PROJECTION: matrix(hidden, 0.5 if inputs else 1.0)}
+        if self._gated:
+            variables[_GATE] = context.create_variable(0.0, (hidden, self._num_kernels))
+            variables[_GATE_BIAS] = context.create_variable(0.0, (self._num_kernels,))
         if inputs:
             variables[_SKIP] = matrix(inputs, 1.0)
         return variables | {
@@ -83,7 +90,8 @@ class KernelLearner(Learner):
         return embeddings
 
     def adapt(self, context: TaskContext, features: Batch, labels: Batch) -> TaskState:
-        embeddings = self.embed(context, features)
+        places = self._place(context, features)
+        embeddings = places["embeddings"]
         residuals = context.targets(labels) - self._prior(context, features)
         mean = tf.reduce_mean(residuals, 0)
         # Rounding in the distances grows with the embeddings' spread, and must not outweigh λ.
@@ -92,25 +100,42 @@ class KernelLearner(Learner):
         ridge = tf.exp(context.variables[_RIDGE]) + _SMALLEST_RIDGE + tf.stop_gradient(rounding)
         order = tf.range(tf.shape(embeddings)[0])
         identity = tf.cast(tf.equal(order[:, None], order), embeddings.dtype)
-        matrix = self._kernel(context, embeddings, embeddings) + ridge * identity
+        matrix = self._kernel(context, places, places) + ridge * identity
         solved = context.solve("coefficients", matrix, residuals - mean)
-        return {"embeddings": embeddings, "mean": mean, **solved}
+        return {**places, "mean": mean, **solved}
 
     def act(self, context: TaskContext, state: TaskState, features: Batch) -> Outputs:
-        similarities = self._kernel(context, self.embed(context, features), state["embeddings"])
+        similarities = self._kernel(context, self._place(context, features), state)
         fitted = precise_matmul(similarities, state["coefficients"]) + state["mean"]
         return context.outputs(self._prior(context, features) + fitted)
 
     def _prior(self, context: TaskContext, features: Batch) -> tf.Tensor | float:
         return context.predict(features) if self._use_prior else 0.0
 
-    def _kernel(self, context: TaskContext, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-        parts = (tf.split(embeddings, self._num_kernels, -1) for embeddings in (first, second))
-        squares = [squared_distances(*pair) for pair in zip(*parts, strict=True)]
-        # An export has no use for a gradient, and would store this one.
-        if context.mode == "infer":
-            return _mean_kernel(*squares)[0]
-        return tf.custom_gradient(_mean_kernel)(*squares)
+    def _place(self, context: TaskContext, features: Batch) -> TaskState:
+        """All that the kernel needs to know of some samples."""
+        places = {"embeddings": self.embed(context, features)}
+        if self._gated:
+            logits = context.embed(features) @ context.variables[_GATE]
+            places["gates"] = tf.sqrt(tf.nn.softmax(logits + context.variables[_GATE_BIAS]) + 1e-12)
+        return places
+
+    def _kernel(self, context: TaskContext, first: TaskState, second: TaskState) -> tf.Tensor:
+        def split(key: str) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
+            parts = (tf.split(places[key], self._num_kernels, -1) for places in (first, second))
+            return zip(*parts, strict=True)
+
+        def average(*squares: tf.Tensor) -> tf.Tensor:
+            # An export has no use for a gradient, and would store this one.
+            if context.mode == "infer":
+                return _mean_kernel(*squares)[0]
+            return tf.custom_gradient(_mean_kernel)(*squares)
+
+        squares = [squared_distances(*pair) for pair in split("embeddings")]
+        if not self._gated:
+            return average(*squares)
+        gated = zip(squares, split("gates"), strict=True)
+        return tf.add_n([average(own) * a * tf.transpose(b) for own, (a, b) in gated])
 
 
 def _mean_kernel(*squares: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:

@@ -1,8 +1,5 @@
 """Meta-World through two cameras and the hand's own state, and what may change at test time."""
 
-import atexit
-import functools
-import importlib
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -11,42 +8,29 @@ import mujoco
 import numpy as np
 from PIL import Image
 
-from tensor2robot.errors import MissingExtraError, check_choice
+from tensor2robot.errors import check_choice
 from tensor2robot.research.metaworld.few_shot.scene import FewShotEnv
+from tensor2robot.research.teaching.rendering import HIDDEN_GROUP, Renderer, simplify_mesh
 
 CHANGES = ("dim", "tinted", "moved_light", "clutter", "noisy")
 # Each stream's camera and the side of its frames.
 CAMERAS = {"wrist": ("gripperPOV", 64), "corner": ("corner2", 96)}
 # "corner2" is turned upright, and moved to where PRISE and QueST have it.
 _CORNER_PLACE, _CORNER_EULER = (0.75, 0.075, 0.7), (3.9, 2.3, 0.6 + np.pi)
+# The arm is behind the wrist camera, and its meshes are slow to draw.
 _ARM = ("right_l", "right_arm", "head", "pedestal")
-_ARM_GROUP = 5  # The arm is behind the wrist camera, and its meshes are slow to draw.
-
-
-@functools.cache
-def _create_context() -> Any:
-    """One GL context for all scenes. It renders in software, so it needs no display or GPU."""
-    try:
-        osmesa = importlib.import_module("mujoco.osmesa")
-    except (ImportError, AttributeError) as error:  # PyOpenGL fails either way without it.
-        raise MissingExtraError(
-            f"Rendering Meta-World needs the system's OSMesa library, which does not load ({error})"
-            ". On Debian or Ubuntu, run: sudo apt-get install libosmesa6"
-        ) from error
-    atexit.register(_create_context.cache_clear)  # Any later, and its library is gone.
-    return osmesa.GLContext(128, 128)
+_DETAILED, _MESH_CELL = (*_ARM, "right_hand"), 0.02
 
 
 class CameraEnv(FewShotEnv):
     """One task type. It observes `hand`, which is its position and opening, and the cameras.
-
-    Pictures have no shadows, reflections or antialiasing, which would be far slower.
 
     Attributes:
       cameras: Which of `CAMERAS` are observed.
       change: One of `CHANGES`, drawn anew for each episode, or None.
       frame_skip: Cameras give a new frame once in this many steps, for a policy that looks no more
         often than that.
+      takes_targets: Whether an action has the hand's target in metres, in place of its move.
     """
 
     def __init__(
@@ -55,22 +39,19 @@ class CameraEnv(FewShotEnv):
         super().__init__(task_type, horizon)
         self.cameras, self.frame_skip = [check_choice("cameras", c, CAMERAS) for c in cameras], 1
         self.change: str | None = None
+        self.takes_targets = False
         model = self._env.model
         corner = model.cam("corner2")
         corner.pos = _CORNER_PLACE
         mujoco.mju_euler2Quat(corner.quat, np.array(_CORNER_EULER), "xyz")
-        model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
-        model.vis.global_.offwidth = model.vis.global_.offheight = 128
         for geom in np.flatnonzero(model.geom_group < 3):
-            if model.body(model.geom_bodyid[geom]).name.startswith(_ARM):
-                model.geom_group[geom] = _ARM_GROUP
+            if (name := model.body(model.geom_bodyid[geom]).name).startswith(_ARM):
+                model.geom_group[geom] = HIDDEN_GROUP
+            if model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_MESH and name.startswith(_DETAILED):
+                simplify_mesh(model, model.geom_dataid[geom], _MESH_CELL)
         self._lamps = model.light_diffuse.copy(), model.light_dir.copy()
         self._headlight = model.vis.headlight.diffuse.copy(), model.vis.headlight.ambient.copy()
-        self._scene = mujoco.MjvScene(model, 1000)
-        for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
-            self._scene.flags[flag] = False
-        _create_context().make_current()
-        self._buffers = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
+        self._renderer = Renderer(model, self._env.data)
         self._clutter: list[tuple[np.ndarray, np.ndarray]] = []
         self._frames: dict[str, np.ndarray] = {}
 
@@ -83,28 +64,21 @@ class CameraEnv(FewShotEnv):
         self._env._freeze_rand_vec = True
         return super().reset(seed=seed)
 
+    def step(self, action: Any) -> Any:
+        if self.takes_targets:
+            action = np.r_[
+                (action[:3] - self._env.data.mocap_pos[0]) / self._env.action_scale, action[3]
+            ]
+        *results, info = super().step(action)
+        return *results, info | {
+            "target": np.r_[self._env.data.mocap_pos[0], np.clip(action[3], -1, 1)]
+        }
+
     def render(self, camera: str = "corner", side: int = 128) -> np.ndarray:
-        model, view, options = self._env.model, mujoco.MjvCamera(), mujoco.MjvOption()
-        view.type, view.fixedcamid = (
-            mujoco.mjtCamera.mjCAMERA_FIXED,
-            model.cam(CAMERAS[camera][0]).id,
-        )
-        options.geomgroup[_ARM_GROUP] = camera != "wrist"
-        everything, whole = mujoco.mjtCatBit.mjCAT_ALL, mujoco.MjrRect(0, 0, side, side)
-        mujoco.mjv_updateScene(model, self._env.data, options, None, view, everything, self._scene)
-        for place, color in self._clutter:
-            geom, box = self._scene.geoms[self._scene.ngeom], mujoco.mjtGeom.mjGEOM_BOX
-            mujoco.mjv_initGeom(geom, box, np.full(3, 0.02), place, np.eye(3).ravel(), color)
-            self._scene.ngeom += 1
-        # Or it would draw into the buffer of whichever scene rendered last.
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._buffers)
-        mujoco.mjr_render(whole, self._scene, self._buffers)
-        pixels = np.empty((side, side, 3), np.uint8)
-        mujoco.mjr_readPixels(pixels, None, whole, self._buffers)
-        return pixels[::-1].copy()
+        return self._renderer.render(CAMERAS[camera][0], side, camera != "wrist", self._clutter)
 
     def close(self) -> None:
-        self._buffers.free()
+        self._renderer.close()
 
     def _observe(self) -> dict[str, np.ndarray]:
         if self._steps % self.frame_skip == 0:

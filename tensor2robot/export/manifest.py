@@ -52,7 +52,8 @@ class Manifest:
       sample_label_spec: The labels of one sample.
       adapts_with_labels: Whether `adapt` takes those labels.
       adapted_on: For one task's policy, the `report` of adapting, `num_samples`, a `digest` of
-        the demonstrations, their `description`, and their cameras' usual `views`.
+        the demonstrations, their `description`, the `unit` of novelty, the steps of the `longest`,
+        and their cameras' usual `views`.
       teachable: Whether that task's export still has `adapt` and `act`.
       noise_shape: The shape of the standard normal noise that the model takes with each sample.
       sentences: For each string feature that predictors encode, its `data_format` and `size`.
@@ -60,6 +61,8 @@ class Manifest:
       description: What the training data's streams mean, and their ranges.
       binary_values: For a label with columns that the model only opens or closes: each such
         column, with the two values that the model gives.
+      max_doubt: The default limit on a policy's `doubt`, if there is one. It is a distance between
+        embeddings, and not in the task's `unit`, so that no correction can raise it.
       graph_version: The format version that the signatures were written in. Before 3, they also
         report `diverged` for a loss that rose a little after its best step.
     """
@@ -79,6 +82,7 @@ class Manifest:
     max_samples: int | None = None
     description: Description = dataclasses.field(default_factory=Description)
     binary_values: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
+    max_doubt: float | None = None
     graph_version: int = FORMAT_VERSION
 
     @functools.cached_property

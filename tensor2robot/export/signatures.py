@@ -99,6 +99,7 @@ def manifest_of(model: Any, global_step: int) -> Manifest:
         sample_label_spec=specs_to_json(samples.get_in_label_specification("infer")),
         adapts_with_labels=model.adapts_with_labels,
         max_samples=getattr(model, "max_samples", None),
+        max_doubt=getattr(model, "max_doubt", None),
     )
 
 

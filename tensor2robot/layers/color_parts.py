@@ -10,13 +10,14 @@ import tensorflow as tf
 from tensor2robot.layers.configurable import check_sizes, configurable_layer
 
 _FLOOR = 0.03  # Added before the logarithm, so that noise in the dark stays small.
-# Shading changes a surface's brightness and not its hue, so brightness counts half.
-_METRIC = (np.eye(3) - 1 / 6).astype(np.float32)
-_FITTED_WIDTH, _START_WIDTH = 0.1, 0.3
+_GREY = 0.05  # Added to every channel, so that a dark pixel has no hue to speak of.
+_BRIGHTNESS = 0.2  # Shading changes a surface's brightness and not its hue, so that counts little.
+_FITTED_WIDTH, _START_WIDTH = 0.15, 0.3
 _UNKNOWN = 1e-3  # The weight of "no part", which takes a colour that is unlike them all.
 _FEW_PIXELS = 2.0  # A part that has fewer is hardly seen, and its centre fades to the middle.
-_LIGHT_WIDTHS = (0.3, 0.2, 0.12, 0.12)
+_LIGHT_WIDTHS = (0.3, 0.2, 0.12, 0.08)
 _LIGHT_PIXELS, _FIT_PIXELS = 300, 15_000
+_NO_COLOR = 10.0  # No pixel is near it, so until `fit` every gain is 1.
 NUMBERS_PER_PART = 5
 
 
@@ -26,8 +27,9 @@ class ColorParts(keras.layers.Layer):
 
     Each pixel is shared among a palette's nearest colours. A part becomes its centre, the square
     root of its area, and its spread across and down, all of which move smoothly with the objects.
-    Before that, each channel gets the gain that best matches the picture to the palette, which
-    undoes a change of light. `fit` finds the colours in some pictures. Training can refine them.
+    Before that, each channel gets the gain that best matches the picture to its usual colours,
+    which undoes a change of light. `fit` finds the colours in some pictures, and training can
+    refine them.
 
     >>> images = np.zeros((1, 9, 9, 3), np.float32)
     >>> images[0, :3, 6:] = 1, 0, 0
@@ -43,7 +45,7 @@ class ColorParts(keras.layers.Layer):
         [batch, num_palettes × num_parts × 5].
     """
 
-    def __init__(self, num_parts: int = 16, num_palettes: int = 3, **kwargs: Any) -> None:
+    def __init__(self, num_parts: int = 16, num_palettes: int = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_sizes("ColorParts", num_parts=num_parts, num_palettes=num_palettes)
         self.num_parts, self.num_palettes = num_parts, num_palettes
@@ -52,7 +54,13 @@ class ColorParts(keras.layers.Layer):
         self.colors = self.add_weight(
             name="colors",
             shape=(self.num_palettes, self.num_parts, 3),
-            initializer=keras.initializers.RandomUniform(math.log(0.1), 0),
+            initializer=keras.initializers.RandomUniform(0, 1.4),
+        )
+        self.usual_colors = self.add_weight(
+            name="usual_colors",
+            shape=(self.num_parts, 3),
+            initializer=keras.initializers.Constant(_NO_COLOR),
+            trainable=False,
         )
         start = keras.initializers.Constant(math.log(_START_WIDTH))
         self.log_width = self.add_weight(name="log_width", shape=(), initializer=start)
@@ -63,67 +71,91 @@ class ColorParts(keras.layers.Layer):
         if not self.built:
             self.build(images.shape)
         random, pixels = np.random.default_rng(seed), images.reshape(-1, images.shape[-1])
-        palettes = []
-        for _ in range(self.num_palettes):
-            drawn = pixels[random.integers(len(pixels), size=_FIT_PIXELS)] * np.ones(3, np.float32)
-            palettes.append(_cluster(np.log(drawn + _FLOOR) @ _METRIC, self.num_parts, random))
-        self.colors.assign((np.stack(palettes) @ np.linalg.inv(_METRIC)).astype(np.float32))
+
+        draws = random.integers(len(pixels), size=(self.num_palettes + 1, _FIT_PIXELS))
+        drawn = (pixels[draws] * np.ones(3)).astype(np.float32)
+        hues = np.asarray(_to_hues(tf.constant(drawn[1:].swapaxes(1, 2))))
+        self.colors.assign(np.stack([_cluster(own.T, self.num_parts, random) for own in hues]))
+        self.usual_colors.assign(_cluster(np.log(drawn[0] + _FLOOR), self.num_parts, random))
         self.log_width.assign(np.float32(math.log(_FITTED_WIDTH)))
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        height, width = images.shape[1:3]
-        y, x = np.mgrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j].reshape(2, -1)
-        basis = tf.constant(np.stack([np.ones_like(x), x, y, x * x, y * y], 1), tf.float32)
-        sums = tf.matmul(self.share_pixels(images), basis[None], transpose_a=True)
-        area, moments = sums[..., :1], sums[..., 1:] / (sums[..., :1] + _FEW_PIXELS)
-        centers = moments[..., :2]
-        spreads = tf.sqrt(tf.nn.relu(moments[..., 2:] - centers * centers) + 1e-4)
-        sizes = 2 * tf.sqrt(area / (height * width) + 1e-6)
-        parts = tf.concat([centers, sizes, spreads], -1)
-        parts = tf.reshape(parts, [-1, self.num_palettes, self.num_parts + 1, NUMBERS_PER_PART])
-        return tf.reshape(parts[:, :, :-1], [-1, self.compute_output_shape([None])[1]])
+        parts = _measure_parts(tf.cast(images, tf.float32), *self._read_weights())
+        return tf.reshape(parts, [-1, self.compute_output_shape([None])[1]])
 
-    def share_pixels(self, images: tf.Tensor) -> tf.Tensor:
-        """Each pixel's share in a palette's parts and then in none: [batch, pixels, shares]."""
-        count = images.shape[1] * images.shape[2]
-        pixels = tf.reshape(tf.cast(images, tf.float32), [-1, count, images.shape[-1]])
-        if images.shape[-1] == 1:
-            pixels = tf.concat([pixels] * 3, -1)
-        colors = tf.cast(tf.convert_to_tensor(self.colors), tf.float32)
-        logs = tf.math.log(pixels * _find_gains(pixels, colors[0]) + _FLOOR)
-        width = tf.exp(tf.cast(tf.convert_to_tensor(self.log_width), tf.float32))
-        shares = _share(tf.reshape(logs, [-1, 3]) @ _METRIC, colors @ _METRIC, width, _UNKNOWN)
-        return tf.reshape(shares, [-1, count, self.num_palettes * (self.num_parts + 1)])
+    def share_pixels(self, images: np.ndarray) -> np.ndarray:
+        """Each pixel's share in each part: [batch, height, width, palettes, parts]."""
+        odds, totals = _match_colors(tf.constant(images, tf.float32), *self._read_weights())
+        shape = *images.shape[:3], self.num_palettes, self.num_parts
+        return np.moveaxis(np.asarray(odds) / np.asarray(totals), -1, 1).reshape(shape)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return input_shape[0], self.num_palettes * self.num_parts * NUMBERS_PER_PART
 
+    def _read_weights(self) -> list[tf.Tensor]:
+        weights = self.colors, self.usual_colors, self.log_width
+        return [tf.cast(tf.convert_to_tensor(weight), tf.float32) for weight in weights]
 
-def _share(points: tf.Tensor, palettes: tf.Tensor, width: Any, unknown: float) -> tf.Tensor:
-    """Gaussian shares of [N, 3] points in [P, K, 3] colours and in none, as [N × P, K + 1]."""
+
+# Below, pixels lie along the last axis, which makes every op several times quicker.
+
+
+@tf.function(autograph=False)  # An export calls it from many graphs, and so traces it only once.
+def _measure_parts(images: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+    height, width = images.shape[1:3]
+    y, x = np.mgrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j].reshape(2, -1)
+    basis = tf.constant(np.stack([np.ones_like(x), x, y, x * x, y * y]), tf.float32)
+    odds, totals = _match_colors(images, *weights)
+    sums = tf.matmul(odds, basis / totals, transpose_b=True)
+    area, moments = sums[..., :1], sums[..., 1:] / (sums[..., :1] + _FEW_PIXELS)
+    centers = moments[..., :2]
+    spreads = tf.sqrt(tf.nn.relu(moments[..., 2:] - centers * centers) + 1e-4)
+    return tf.concat([centers, 2 * tf.sqrt(area / (height * width) + 1e-6), spreads], -1)
+
+
+def _match_colors(
+    images: tf.Tensor, colors: tf.Tensor, usual_colors: tf.Tensor, log_width: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The [batch, palettes, parts, pixels] odds of each part, and their total with "no part"."""
+    count, channels = images.shape[1] * images.shape[2], images.shape[3]
+    pixels = tf.transpose(tf.reshape(images, [-1, count, channels]), [0, 2, 1])
+    pixels = tf.concat([pixels] * (3 // channels), 1)
+    hues = _to_hues(pixels * _find_gains(pixels, usual_colors))
+    odds = _compare_colors(hues, tf.reshape(colors, [-1, 3]), tf.exp(log_width))
+    odds = tf.reshape(odds, [-1, *colors.shape[:2], count])
+    return odds, tf.reduce_sum(odds, 2, keepdims=True) + _UNKNOWN
+
+
+def _to_hues(pixels: tf.Tensor) -> tf.Tensor:
+    """[batch, 3, pixels] colours at one brightness, with a little of their own."""
+    pixels += _GREY
+    square = tf.reduce_mean(pixels * pixels, 1, keepdims=True)
+    return pixels * tf.math.rsqrt(square) + _BRIGHTNESS / 2 * tf.math.log(square)
+
+
+def _compare_colors(points: tf.Tensor, colors: tf.Tensor, width: Any) -> tf.Tensor:
+    """The [batch, K, N] Gaussians between [batch, 3, N] points and [K, 3] colours."""
     # −|x − c|² / 2w² as one product with (x, |x|², 1), which is far quicker than broadcasting.
-    squares = tf.reduce_sum(palettes * palettes, -1, keepdims=True)
-    rows = tf.concat([2 * palettes, -tf.ones_like(squares), -squares], -1) / (2 * width * width)
-    none = np.tile(np.array([0, 0, 0, 0, math.log(unknown)], np.float32), (palettes.shape[0], 1, 1))
-    rows = tf.reshape(tf.concat([rows, none], 1), [-1, 5])
-    own = tf.reduce_sum(points * points, -1, keepdims=True)
-    logits = tf.matmul(tf.concat([points, own, tf.ones_like(own)], -1), rows, transpose_b=True)
-    return tf.nn.softmax(tf.reshape(logits, [-1, palettes.shape[1] + 1]))
+    squares = tf.reduce_sum(colors * colors, 1, keepdims=True)
+    rows = tf.concat([2 * colors, -tf.ones_like(squares), -squares], 1) / (2 * width * width)
+    own = tf.reduce_sum(points * points, 1, keepdims=True)
+    logits = tf.matmul(rows[None], tf.concat([points, own, tf.ones_like(own)], 1))
+    return tf.exp(tf.maximum(logits, -30.0))  # Any smaller number would be slow to multiply.
 
 
-def _find_gains(pixels: tf.Tensor, palette: tf.Tensor) -> tf.Tensor:
-    """The [batch, 1, 3] gains that bring some of the pixels nearest to their colours."""
-    step = max(1, pixels.shape[1] // _LIGHT_PIXELS) | 1  # Odd, so as to take no single column.
-    some, gains = pixels[:, ::step], tf.ones_like(pixels[:, :1])
+def _find_gains(pixels: tf.Tensor, colors: tf.Tensor) -> tf.Tensor:
+    """The [batch, 3, 1] gains that bring some of the pixels nearest to the usual colours."""
+    step = max(1, pixels.shape[2] // _LIGHT_PIXELS) | 1  # Odd, so as to take no single column.
+    some, gains = pixels[:, :, ::step], tf.ones_like(pixels[:, :, :1])
     for width in _LIGHT_WIDTHS:
         lit = some * gains
         logs = tf.math.log(lit + _FLOOR)
-        shares = _share(tf.reshape(logs, [-1, 3]), palette[None], width, 0.01)[:, :-1]
-        known = tf.reshape(tf.reduce_sum(shares, -1), [-1, some.shape[1], 1])
-        gaps = tf.reshape(shares @ palette, [-1, some.shape[1], 3]) - known * logs
-        slopes = known * lit / (lit + _FLOOR)
-        total = tf.reduce_sum(slopes * slopes, 1, keepdims=True) + 1
-        gains *= tf.exp(tf.reduce_sum(gaps * slopes, 1, keepdims=True) / total)
+        odds = _compare_colors(logs, colors, width)
+        total = tf.reduce_sum(odds, 1, keepdims=True)
+        gaps = (tf.matmul(tf.transpose(colors)[None], odds) - total * logs) / (total + 0.01)
+        slopes = total / (total + 0.01) * lit / (lit + _FLOOR)
+        curvature = tf.reduce_sum(slopes * slopes, 2, keepdims=True) + 1
+        gains *= tf.exp(tf.reduce_sum(gaps * slopes, 2, keepdims=True) / curvature)
     return tf.stop_gradient(gains)
 
 

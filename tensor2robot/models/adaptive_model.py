@@ -55,6 +55,8 @@ class AdaptiveT2RModel(AbstractT2RModel):
         """Whether `adapt_fn` needs labels. One that learns from video alone does not."""
         return True
 
+    max_doubt: float | None = None  # For the policies of its tasks: see `RegressionPolicy`.
+
     @property
     def max_samples(self) -> int | None:
         """The most samples that `adapt_fn` uses, if it has a limit. More are thinned evenly."""

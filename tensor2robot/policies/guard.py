@@ -1,22 +1,17 @@
-"""What an action may be: within what the data did, and still when the policy is unsure."""
+"""What an action may be: within its space, and within what the data did."""
 
 import copy
-import dataclasses
-import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensor2robot.errors import ConfigError, NoActionError, SpecError
-from tensor2robot.export.manifest import under
 from tensor2robot.policies.mapping import find, leaves
 from tensor2robot.predictors.checks import check_finite
 from tensor2robot.specs import motion
-from tensor2robot.specs.array_spec import ArraySpec
 from tensor2robot.specs.description import QUATERNIONS, Description, Part, slice_parts
-from tensor2robot.specs.keys import NOVELTY
 
 # An array, a choice, or a dict or tuple of those.
 Action = np.ndarray | np.generic | Mapping[str, Any] | tuple[Any, ...]
@@ -149,17 +144,9 @@ class ActionLimits:
         return parts if isinstance(self._space, Mapping) else tuple(parts.values())
 
 
-Hold = Literal["zero", "last"] | Callable[[Any, Action | None], Action] | None
-OnUnsure = Callable[[Any, float], Action | None] | None
-Status = Literal["acting", "unsure", "waiting"]
 Arrays = Mapping[str, np.ndarray]
 MARGIN = 0.1
-_FAR = 3  # How many times its own size an observation lies outside its range at a novelty of 1.
-_HOLDS = (
-    '"zero" for relative actions, "last" for absolute ones, or a function of the observation and '
-    "the last action"
-)
-_log = logging.getLogger(__name__)
+FAR = 3  # How many times its own size an observation lies outside its range at a novelty of 1.
 
 
 class ActionBounds:
@@ -252,7 +239,7 @@ class ActionBounds:
         pose = motion.find_pose(self.parts, observed)
         usual = motion.align(pose, _fill(self._middle, pose), self.parts)
         outside = np.maximum(self._low - usual, usual - self._high)
-        is_wild = (outside > _FAR * self._reach) & ~self._is_binary
+        is_wild = (outside > FAR * self._reach) & ~self._is_binary
         if is_wild.any() and not self._is_free:
             column = int(is_wild.argmax())
             raise NoActionError(
@@ -265,125 +252,3 @@ class ActionBounds:
 
 def _fill(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), others, values)
-
-
-class ObservationWatch:
-    """Notices a vector that is far outside its range, which a model with no `novelty` would not."""
-
-    def __init__(self, description: Description, vectors: Mapping[str, ArraySpec]) -> None:
-        self._vectors = {path: str(spec.name) for path, spec in vectors.items()}
-        self._known = {}
-        for name in set(self._vectors.values()) & description.ranges.keys():
-            low, high, middle, _ = map(np.array, dataclasses.astuple(description.ranges[name]))
-            size = max(np.max(high - low), np.abs([low, high]).max())
-            if size:
-                self._known[name] = low, high, middle, description.parts.get(name, ()), size
-
-    def read(self, step: Arrays) -> dict[str, np.ndarray]:
-        """One step's vectors, by record key."""
-        return {
-            name: np.atleast_1d(step[path]) for path, name in self._vectors.items() if path in step
-        }
-
-    def score(self, observed: Arrays) -> tuple[float, str]:
-        """The largest novelty of any vector, and its key."""
-        scores = [(0.0, "")]
-        for name, (low, high, middle, parts, size) in self._known.items():
-            if name in observed and observed[name].shape[-1] == len(low):
-                values = motion.align(observed[name], middle, parts)
-                scores.append(
-                    (float(np.maximum(low - values, values - high).max() / size / _FAR), name)
-                )
-        return max(scores)
-
-
-class Caution:
-    """Keeps a policy's novelty and status. `RegressionPolicy` describes the arguments."""
-
-    def __init__(self, max_novelty: float | None, on_unsure: OnUnsure, hold: Hold) -> None:
-        if not (
-            hold is None or callable(hold) or (isinstance(hold, str) and hold in ("zero", "last"))
-        ):
-            raise ConfigError(f"hold: expected {_HOLDS}; found {hold!r}")
-        if on_unsure is not None and not callable(on_unsure):
-            raise ConfigError(
-                f"on_unsure: expected a function of the observation and the novelty, found "
-                f"{on_unsure!r}. To hold still, set hold."
-            )
-        is_number = isinstance(max_novelty, int | float | np.floating)
-        if max_novelty is not None and not (is_number and max_novelty >= 0):
-            raise ConfigError(f"max_novelty: expected a number such as 1, found {max_novelty!r}")
-        self._asked_for, self.max_novelty = max_novelty, 1.0 if max_novelty is None else max_novelty
-        is_asked_for = max_novelty is not None or on_unsure is not None
-        self._needs_novelty = is_asked_for and self.max_novelty < math.inf
-        self.on_unsure, self._hold = on_unsure, hold
-        self.reset()
-
-    def reset(self) -> None:
-        self._predicted: float | None = None
-        self._strange: list[str] = []
-        self.novelty: float | None = None
-        self.status: Status = "acting"
-
-    def read(self, outputs: Arrays, predictor: Any) -> None:
-        """Takes the novelty of a predictor's new predictions."""
-        if self._asked_for is None and hasattr(predictor, "manifest"):
-            self.max_novelty = predictor.manifest.max_novelty
-        self._predicted = float(np.max(outputs[NOVELTY])) if NOVELTY in outputs else None
-        cameras = under(f"{NOVELTY}/", outputs)
-        self._strange = [key for key, score in cameras.items() if np.max(score) > 1]
-        if self._predicted is None and self._needs_novelty:
-            raise SpecError(
-                f"max_novelty and on_unsure need the prediction {NOVELTY!r}, found "
-                f"{sorted(outputs)}. Adapt a model whose learner has an embedding, such as "
-                "KernelLearner."
-            )
-
-    def find_doubt(self, score: float, key: str) -> str | None:
-        """Why the policy is unsure, if it is, given what `ObservationWatch.score` returns."""
-        is_far = score > max(1, self._predicted or 0)
-        self.novelty = score if is_far else self._predicted
-        if self.novelty is None or self.novelty <= self.max_novelty:
-            return None
-        causes = [f"the camera {name!r} is unlike the demonstrations" for name in self._strange]
-        if score > 1:
-            causes.append(f"{key!r} is far outside its data")
-        cause = f"{' and '.join(causes)}: " if causes else ""
-        return (
-            f"The policy is unsure ({cause}novelty {self.novelty:.3g}, above {self.max_novelty:g})"
-        )
-
-    def hold_still(
-        self,
-        status: Status,
-        reason: str,
-        observation: Any,
-        last: Action | None,
-        zero: Action,
-        by_description: Callable[[], Action | None],
-    ) -> Action:
-        """The action that keeps the robot still: as the user said, or else as the data does."""
-        is_new, self.status = self.status != status, status
-        if self._hold is None:
-            action = by_description()
-        elif callable(self._hold):
-            action = self._hold(observation, last)
-        else:
-            action = zero if self._hold == "zero" else last
-        if action is None and self._hold is not None:
-            raise NoActionError(
-                f"{reason}, and hold has no action to give, as at an episode's first step. Make it "
-                "a function that returns the action for the present pose."
-            )
-        if action is None:
-            other_fix = {
-                "unsure": "To act regardless, set max_novelty=math.inf.",
-                "waiting": "A chunk should last twice as long as a prediction takes.",
-            }
-            raise NoActionError(
-                f"{reason}, and its data does not say how to hold still. Describe the action's "
-                f"parts when you record, or set hold: {_HOLDS}. {other_fix[status]}"
-            )
-        if is_new:
-            _log.warning("%s. Holding still.", reason)
-        return action

@@ -3,24 +3,16 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tensor2robot._internal.optional import configurable
 from tensor2robot.errors import ConfigError
+from tensor2robot.policies.caution import Caution, Hold, ObservationWatch, OnUnsure, Status
 from tensor2robot.policies.chunks import BackgroundPlayer, ChunkPlayer
-from tensor2robot.policies.guard import (
-    MARGIN,
-    Action,
-    ActionBounds,
-    Caution,
-    Hold,
-    ObservationWatch,
-    OnUnsure,
-    Status,
-)
+from tensor2robot.policies.guard import MARGIN, Action, ActionBounds
 from tensor2robot.policies.mapping import (
     DEFAULT_OUTPUT,
     ActionOutputs,
@@ -61,6 +53,8 @@ class RegressionPolicy(Policy):
       join_steps: Over how many steps such a chunk fades in. None: 4, or 0 for discrete actions.
       max_novelty: The policy is unsure above this `novelty`. None: 1. With `math.inf` it acts
         regardless.
+      max_doubt: It is also unsure above this `doubt`. None: the task's own limit, which only
+        `t2r.teach` sets.
       on_unsure: Called with (observation, novelty) at each unsure step. What it returns is the
         action; after None, the policy holds still.
       hold: How to hold still while unsure, or when the background's actions run out: "zero" for
@@ -86,6 +80,7 @@ class RegressionPolicy(Policy):
         background: bool = False,
         join_steps: int | None = None,
         max_novelty: float | None = None,
+        max_doubt: float | None = None,
         on_unsure: OnUnsure = None,
         hold: Hold = None,
         margin: float = MARGIN,
@@ -106,7 +101,7 @@ class RegressionPolicy(Policy):
         self._output_keys = output_keys(output_key)
         self._replan_every, self._blend = replan_every, blend
         self._background, self._join_steps = background, join_steps
-        self._caution = Caution(max_novelty, on_unsure, hold)
+        self._caution = Caution(max_novelty, on_unsure, hold, max_doubt)
         self._history: History | None = None
         self._player, self._outputs = ChunkPlayer(), ActionOutputs((), {})
         self._description = Description()
@@ -132,12 +127,14 @@ class RegressionPolicy(Policy):
             self._prepare(predictor)
         assert self._history is not None
         timestep = self._timestep if timestep is None else timestep
-        observed = self._watch.read(self._history.add(self.pack(state, context, timestep)))
+        step = self._history.add(self.pack(state, context, timestep))
+        observed = self._watch.read(step)
         self._timestep += 1
         features = functools.partial(self._features, self._history)
         outputs = self._player.fetch(predictor.predict, features)
         if outputs is not None:
             self._plan(predictor, outputs)
+        self._caution.watch(predictor, step, observed)
         action = self._limits(self._choose(state, observed))
         self._last = copy.deepcopy(action)  # The caller may change the one that it gets.
         return action
@@ -153,6 +150,28 @@ class RegressionPolicy(Policy):
     def novelty(self) -> float | None:
         """That of the latest prediction. None before the first, or if the model gives none."""
         return self._caution.novelty
+
+    @property
+    def doubt(self) -> float:
+        """The recent mean of the novelty, which counts most while the robot hardly moves."""
+        return self._caution.episode.doubt if self._caution.episode else 0.0
+
+    def calibrate(self, runs: Iterable[Iterable[Any]]) -> float:
+        """Sets and returns the least `max_doubt` that stops none of some successful runs.
+
+        Each run is its observations, in order. After n runs, about one in n + 1 more is stopped.
+        """
+        replay, doubts = copy.copy(self), []
+        replay._caution = Caution(math.inf)
+        for observations in runs:
+            replay.reset()
+            for observation in observations:
+                replay.SelectAction(observation)
+                doubts.append(replay.doubt)
+        if not any(doubts):
+            raise ConfigError("calibrate: expected runs, and a task that was taught from episodes")
+        self._caution.max_doubt = max(doubts)
+        return max(doubts)
 
     @property
     def status(self) -> Status:
@@ -187,12 +206,12 @@ class RegressionPolicy(Policy):
         """This step's action before the action space's limits."""
         assert self._bounds is not None
         caution = self._caution
-        doubt = caution.find_doubt(*self._watch.score(observed))
-        if doubt and not self._may_act_unadapted:  # With no demonstrations, everything is new.
+        reason = caution.find_reason(*self._watch.score(observed))
+        if reason and not self._may_act_unadapted:  # With no demonstrations, everything is new.
             self._player.clear()
             action = caution.on_unsure(state, caution.novelty or 0) if caution.on_unsure else None
             if action is None:
-                action = self._hold_still("unsure", doubt, state, observed)
+                action = self._hold_still("unsure", reason, state, observed)
             caution.status = "unsure"
         elif (planned := self._player.pop()) is None:
             reason = "The actions ran out before the next chunk came"
@@ -215,7 +234,7 @@ class RegressionPolicy(Policy):
 
     def drop_plan(self) -> None:
         self._player.restart()
-        self._last_joined = None  # Someone may have moved the robot since.
+        self._last_joined = self._caution.episode = None  # Someone may have moved the robot since.
 
     def _perturbed(self, action: np.ndarray) -> np.ndarray:
         return action

@@ -30,7 +30,7 @@ from tensor2robot.export.reading import read_export
 from tensor2robot.export.runtime import CannotAdaptError, Export, Runtime, solved, state_of
 from tensor2robot.export.versions import version_number
 from tensor2robot.export.writing import publish, write_export
-from tensor2robot.predictors import novelty
+from tensor2robot.predictors import novelty, views
 from tensor2robot.predictors.checks import FeatureReader, check_finite, one_sample
 from tensor2robot.predictors.samples import (
     THINNED,
@@ -108,7 +108,7 @@ class Snapshot:
         if self._binary or self._pose_labels:
             outputs = self._to_robot_terms(outputs, batch)
         if self._views and NOVELTY in outputs:
-            outputs = outputs | novelty.score_views(self._views, batch, outputs[NOVELTY])
+            outputs = outputs | views.score_views(self._views, batch, outputs[NOVELTY])
         return one_sample(outputs) if is_single else outputs
 
     def to_graph_inputs(self, batch: Arrays) -> Arrays:
@@ -148,8 +148,10 @@ class Snapshot:
             "num_samples": sum(demonstration.num_steps for demonstration in demonstrations),
             "digest": hashlib.sha256(digests.encode()).hexdigest(),
             "description": description.to_json(),
-            "views": novelty.measure_views(samples),
+            "views": views.measure_views(under(FEATURES, samples), owners),
         }
+        if lengths := [own.num_steps for own in demonstrations if own.is_episode]:
+            facts["longest"] = max(lengths)
         adapted = self._adapt(samples, owners, tuple(demonstrations), facts)
         if adapted.manifest.has_diverged:
             raise DataError(
@@ -218,9 +220,10 @@ class Snapshot:
         check_finite(state, "Adapting diverged, in", " Check the demonstrations and their units.")
         points, unit = state.get(STATE + KNOWN_POINTS, ()), STATE + NOVELTY_UNIT
         if len(points) == len(owners) > 0 and self.runtime.manifest.graph_version >= 3:
-            measured = novelty.measure_unit(np.asarray(points), owners)
+            measured, _ = novelty.measure_unit(np.asarray(points), owners)
             if measured > 0.01 * state[unit]:  # Else most of the samples are one point.
                 state[unit] = np.array(measured, state[unit].dtype)
+            facts = facts | {"unit": float(state[unit])}
         report = {key: value.tolist() for key, value in sorted(under(REPORT, outputs).items())}
         manifest = self.adaptable_manifest.frozen({**facts, "report": report})
         return dataclasses.replace(

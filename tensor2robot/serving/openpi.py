@@ -8,7 +8,8 @@ import numpy as np
 
 from tensor2robot.errors import ConfigError, NoActionError, NonFiniteError, SpecError
 from tensor2robot.export.manifest import SERVING
-from tensor2robot.policies.guard import MARGIN, ActionBounds, Caution, ObservationWatch
+from tensor2robot.policies.caution import Caution, ObservationWatch
+from tensor2robot.policies.guard import MARGIN, ActionBounds
 from tensor2robot.policies.mapping import (
     DEFAULT_OUTPUT,
     ActionOutputs,
@@ -50,7 +51,7 @@ class OpenpiPolicy:
         self._is_sequence = any(spec.is_sequence for spec in predictor.label_specs.values())
         self._takes_tasks = predictor.manifest.takes_tasks
         self._keys, self._max_novelty = output_keys(output_key), max_novelty
-        Caution(max_novelty, None, None)  # It checks the number.
+        Caution(max_novelty)  # It checks the number.
         names = [name for key, spec in self._specs.items() for name in (key, spec.name) if name]
         if unknown := [name for name in rename.values() if name not in names]:
             raise ConfigError(f"rename: expected the model's features {names}, found {unknown}")
@@ -105,13 +106,13 @@ class OpenpiPolicy:
         vectors = {path: np.asarray(features[path]) for path in predictor.manifest.vectors[0]}
         has_steps = self._window.history or self._is_sequence
         observed = watch.read({k: v[-1] if has_steps and v.ndim else v for k, v in vectors.items()})
-        caution = Caution(self._max_novelty, None, None)
+        caution = Caution(self._max_novelty)
         caution.read(outputs, predictor)
-        if doubt := caution.find_doubt(*watch.score(observed)):
+        if reason := caution.find_reason(*watch.score(observed)):
             held = bounds.hold(observed, None)
             if held is None:
                 raise NoActionError(
-                    f"{doubt}, and its data does not say how to hold still. To act regardless, "
+                    f"{reason}, and its data does not say how to hold still. To act regardless, "
                     "serve with --max_novelty inf."
                 )
             return np.tile(held, (length, 1)).astype(chunk.dtype)

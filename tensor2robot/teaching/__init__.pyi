@@ -1,3 +1,4 @@
+from .palettes import fit_color_parts
 from .teacher import teach
 
-__all__ = ["teach"]
+__all__ = ["fit_color_parts", "teach"]

@@ -13,16 +13,17 @@ from tensor2robot.export.manifest import FEATURES, LABELS, Manifest, under
 from tensor2robot.layers import ColorParts
 from tensor2robot.meta_learning import KernelLearner, TaskModel
 from tensor2robot.models import GeneralRegressionModel
+from tensor2robot.predictors.novelty import measure_unit
 from tensor2robot.predictors.samples import prepare_samples
 from tensor2robot.specs import motion
 from tensor2robot.specs.description import Description, Part, slice_parts
 from tensor2robot.specs.window import EpisodeWindow
-from tensor2robot.teaching import fitting
+from tensor2robot.teaching import fitting, relighting
 from tensor2robot.teaching.streams import Streams, create_specs
 
-NUM_KERNELS = 2
 _MAX_SAMPLES = 2000
-_FRAMES_AT_ONCE = 32
+_AT_ONCE, _RELIT_FRAMES = 8, 200
+_NUMBERS_PER_CAMERA = 24  # Its parts move together, so these few directions hold all that counts.
 
 
 class Lesson:
@@ -32,7 +33,7 @@ class Lesson:
       demonstrations: With small pictures, as `read_demonstrations` returns them.
       streams: Their record keys.
       control: "target" or "change", for the action's columns that the data says nothing of.
-      seed: For the palettes.
+      seed: For the palettes and the relit copies.
 
     Attributes:
       chunk: How many actions the task predicts at once: about a 25th of an episode.
@@ -42,8 +43,9 @@ class Lesson:
       actions: Each sample's next [2 × chunk, columns] actions.
       previous: Its last two actions before those.
       pose: Its present pose where the action is a target, and else NaN.
-      inputs: For each kernel, each stream's [samples, size] numbers.
-      scales: For each kernel, what multiplies each of those.
+      filters: For each stream, the matrix that turns its numbers or parts into `inputs`.
+      inputs: Each stream's [samples, size] numbers, at the scale that fitting starts from.
+      kernel: Compares those, joined in the order of their keys.
       origin: What the kernel predicts the action's change from: zeros, or the pose.
     """
 
@@ -59,42 +61,34 @@ class Lesson:
         length = np.median([demonstration.num_steps for demonstration in self.demonstrations])
         self.chunk = int(np.clip(round(length / 25), 2, 16))
         self._read_samples(control)
-        self.encoders = {key: ColorParts(num_palettes=NUM_KERNELS) for key in streams.cameras}
-        self.inputs = [
-            {k: _to_vectors(self.features[k]) for k in streams.state} for _ in range(NUM_KERNELS)
-        ]
-        for key, encoder in self.encoders.items():
-            for inputs, own in zip(
-                self.inputs, _encode(encoder, self.features[key], seed), strict=True
-            ):
-                inputs[key] = own
-        self.scales = [self.find_first_scales(inputs) for inputs in self.inputs]
+        self.encoders = {key: ColorParts() for key in streams.cameras}
+        self.filters, self.inputs = {}, {}
+        for key in sorted([*streams.cameras, *streams.state]):
+            if key in self.encoders:
+                values, matrix = self._fit_camera(key, seed)
+            else:
+                values = _to_vectors(self.features[key])
+                matrix = np.diag(fitting.scale_state(values))
+            # The state has as much weight as the cameras have together.
+            alike = streams.cameras if key in self.encoders else streams.state
+            self.filters[key] = matrix / math.sqrt(len(alike))
+            self.inputs[key] = values @ self.filters[key]
         self.origin = self._choose_origin()
-        self.scales = [self.fit_scales(inputs) for inputs in self.inputs]
+        self.kernel = self.fit_kernel(self.inputs)
 
     @property
     def can_leave_out(self) -> bool:
         return len(np.unique(self.episodes)) > 1
 
-    def find_first_scales(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The state has as much weight as the cameras have together."""
-        scales = {}
-        for key, values in inputs.items():
-            if key in self.encoders:
-                scales[key] = fitting.scale_parts(values, self.episodes) / math.sqrt(
-                    len(self.encoders)
-                )
-            else:
-                scales[key] = fitting.scale_state(values) / math.sqrt(len(self.streams.state))
-        return scales
+    def fit_kernel(self, inputs: dict[str, np.ndarray]) -> fitting.Kernel:
+        targets = ((self.actions - self.origin) / self.find_spread(self.origin))[:, : self.chunk]
+        streams = np.repeat(np.arange(len(inputs)), [own.shape[1] for own in inputs.values()])
+        return fitting.fit_kernel(join(inputs), _to_vectors(targets), self.episodes, streams)
 
-    def fit_scales(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        first, sizes = self.find_first_scales(inputs), [v.shape[1] for v in inputs.values()]
-        targets = _to_vectors((self.actions - self.origin) / self.find_spread(self.origin))
-        streams = np.repeat(np.arange(len(sizes)), sizes)
-        factors = fitting.fit_scales(embed(inputs, first), targets, self.episodes, streams)
-        pieces = np.split(factors, np.cumsum(sizes)[:-1])
-        return {key: first[key] * piece for key, piece in zip(inputs, pieces, strict=True)}
+    def split(self, columns: np.ndarray) -> dict[str, np.ndarray]:
+        """Each stream's share of the last axis."""
+        ends = np.cumsum([own.shape[1] for own in self.inputs.values()])
+        return dict(zip(self.inputs, np.split(columns, ends[:-1], -1), strict=True))
 
     def find_spread(self, origin: np.ndarray) -> np.ndarray:
         """How much each column varies, so that errors in any units can be added."""
@@ -114,26 +108,70 @@ class Lesson:
             features,
             labels,
             hidden_sizes=[],
-            image_encoder=ColorParts(num_palettes=NUM_KERNELS) if self.encoders else None,
+            image_encoder=ColorParts() if self.encoders else None,
             action_parts=self._find_relative_parts() if self.origin.any() else None,
             episode_window=EpisodeWindow(chunk=self.chunk),
         )
         if base.preprocessor.needs_fit:
             chunks = {key: value[:, : self.chunk] for key, value in self.labels.items()}
             base.preprocessor.fit([(self.features, chunks)])
-        size = sum(len(scales) for scales in self.scales[0].values())
-        learner = KernelLearner(size, NUM_KERNELS, fitting.RIDGE, False, _MAX_SAMPLES)
+        values = self._create_variables()
+        size = values["kernel/projection"].shape[1] // fitting.NUM_PHASES
+        learner = KernelLearner(size, fitting.NUM_PHASES, fitting.RIDGE, False, _MAX_SAMPLES, True)
         model = TaskModel(base, learner)
         model.description = dataclasses.replace(self.description, ranges={})
+        model.max_doubt = self._find_max_doubt()
         model.build()
         for key, encoder in self.encoders.items():
             base.network["towers"][key].set_weights(encoder.get_weights())
-        for path, variable in model.named_variables.items():
-            if path.endswith("kernel/projection"):
-                variable.assign(self._create_projection())
-            elif path.endswith("kernel/skip"):  # The projection has the state too.
-                variable.assign(np.zeros(variable.shape, np.float32))
+        for path, variable in model.pure.learned.items():
+            if path in values:
+                variable.assign(np.broadcast_to(values[path], variable.shape).astype(np.float32))
         return model
+
+    def _find_max_doubt(self) -> float | None:
+        """On Meta-World's validation types, this stops 2 in 100 trials that would succeed."""
+        points = np.hstack([join(self.inputs) * scales for scales in self.kernel.scales])
+        unit, gap = measure_unit(points, self.episodes)
+        return None if gap is None else max(gap / 2, unit / 10)
+
+    def _create_variables(self) -> dict[str, Any]:
+        """The learner's, for a base model that joins its features in the order of their keys."""
+        projections = []
+        for scales in self.kernel.scales:
+            blocks = []
+            for key, own in self.split(scales).items():
+                block = self.filters[key] * own
+                if key in self.encoders:
+                    directions = np.linalg.eigh(np.cov((self.inputs[key] * own).T, ddof=0))[1]
+                    block = block @ directions[:, -_NUMBERS_PER_CAMERA:]
+                blocks.append(block)
+            projections.append(_join_diagonally(blocks))
+        return {
+            "kernel/projection": np.hstack(projections),
+            "kernel/skip": 0,  # The projection has the state too.
+            "kernel/gate": _join_diagonally(list(self.filters.values())) @ self.kernel.gate[:-1],
+            "kernel/gate_bias": self.kernel.gate[-1],
+        }
+
+    def _fit_camera(self, key: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Fits its encoder. Returns the samples' parts, and the filter that steadies them."""
+        encoder, frames, random = (
+            self.encoders[key],
+            self.features[key],
+            np.random.default_rng(seed),
+        )
+        encoder.fit(frames[:: max(1, len(frames) // 300)] / np.float32(255), seed)
+        parts, rows = (
+            _encode(encoder, frames),
+            np.arange(_RELIT_FRAMES) * len(frames) // _RELIT_FRAMES,
+        )
+        shares = encoder.share_pixels(frames[rows] / np.float32(255))[..., 0, :]
+        pairs = zip(frames[rows], shares, strict=True)
+        copies = np.array([relighting.relight(*pair, random) for pair in pairs])
+        parts, changes = parts.astype(np.float64), _encode(encoder, copies) - parts[rows]
+        matrix = relighting.find_filter(parts, changes)
+        return parts, matrix * fitting.scale_parts(parts @ matrix, self.episodes)
 
     def _read_samples(self, control: str | None) -> None:
         """Takes the samples that the task itself will adapt on, with the actions before each."""
@@ -177,7 +215,9 @@ class Lesson:
                 relative[:, 0, columns] = self.pose[:, columns]
         if not relative.any() or not self.can_leave_out:
             return relative
-        left_out = fitting.LeftOut(list(map(embed, self.inputs, self.scales)), self.episodes)
+        inputs = join(self.inputs)
+        plain = fitting.Kernel(np.ones((1, inputs.shape[1])), np.zeros((inputs.shape[1] + 1, 1)))
+        left_out = fitting.LeftOut(plain, inputs, self.episodes)
 
         def measure_error(origin: np.ndarray) -> float:
             errors = self.predict_left_out(left_out, origin) - self.actions[:, : self.chunk]
@@ -204,22 +244,15 @@ class Lesson:
                 found.setdefault(key, []).append(settings)
         return found
 
-    def _create_projection(self) -> np.ndarray:
-        """From the base model's joined features, in the order of their keys, to each kernel's."""
-        blocks = []
-        for number, scales in enumerate(self.scales):
-            factors, is_own = [], []
-            for key in sorted(scales):
-                for palette in range(NUM_KERNELS) if key in self.encoders else [number]:
-                    factors.append(scales[key])
-                    is_own += [palette == number] * len(scales[key])
-            blocks.append(np.diag(np.concatenate(factors))[:, is_own])
-        return np.hstack(blocks).astype(np.float32)
+
+def join(inputs: dict[str, np.ndarray]) -> np.ndarray:
+    return np.hstack(list(inputs.values()))
 
 
-def embed(inputs: dict[str, np.ndarray], scales: dict[str, np.ndarray]) -> np.ndarray:
-    """The points between which one kernel measures."""
-    return np.hstack([values * scales[key] for key, values in inputs.items()])
+def _join_diagonally(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    return np.block(
+        [[a if a is b else np.zeros((len(a), b.shape[1])) for b in blocks] for a in blocks]
+    )
 
 
 def _assume_control(part: Part, control: str, key: str) -> Part:
@@ -238,11 +271,8 @@ def _to_vectors(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), -1).astype(np.float64)
 
 
-def _encode(encoder: ColorParts, frames: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Fits the encoder, and returns each palette's parts of each frame."""
-    encoder.fit(frames[:: max(1, len(frames) // 300)] / np.float32(255), seed)
-    batches = np.array_split(frames, -(-len(frames) // _FRAMES_AT_ONCE))
-    parts = np.concatenate(
-        [encoder(batch / np.float32(255)) for batch in batches], dtype=np.float64
-    )
-    return np.split(parts, NUM_KERNELS, 1)
+def _encode(encoder: ColorParts, frames: np.ndarray) -> np.ndarray:
+    """A few frames at a time, so that their pixels' shares stay in the cache."""
+    batches = np.resize(frames, (-(-len(frames) // _AT_ONCE), _AT_ONCE, *frames.shape[1:]))
+    parts = [encoder.call(batch / np.float32(255)) for batch in batches]
+    return np.concatenate(parts)[: len(frames)]

@@ -6,10 +6,11 @@ import numpy as np
 from PIL import Image
 
 from tensor2robot._internal.text import format_table
+from tensor2robot.layers.color_parts import NUMBERS_PER_PART
 from tensor2robot.specs import motion
 from tensor2robot.specs.description import slice_parts
 from tensor2robot.teaching.fitting import LeftOut
-from tensor2robot.teaching.lesson import NUM_KERNELS, Lesson, embed
+from tensor2robot.teaching.lesson import Lesson, join
 
 _TAUGHT, _BLIND = "taught", "no camera"
 _MOMENTS, _SHOWN_SIDE = 6, 160
@@ -21,15 +22,12 @@ def describe_streams(lesson: Lesson) -> list[str]:
     steps = sum(demonstration.num_steps for demonstration in lesson.demonstrations)
     rate = f", at {description.fps:g} steps a second" if description.fps else ""
     lines = [f"Demonstrations: {len(lesson.demonstrations)}, with {steps:,} steps{rate}"]
-    weights = dict.fromkeys(lesson.inputs[0], 0.0)
-    for inputs, scales in zip(lesson.inputs, lesson.scales, strict=True):
-        for key, values in inputs.items():
-            weights[key] += (values * scales[key]).var(0).sum()
+    weights = {key: own.sum() for key, own in _weigh_columns(lesson).items()}
     for key in (*streams.cameras, *streams.state):
         if key in streams.cameras:
             what = "Camera {!r}, {}×{}".format(key, *description.cameras[key].size[::-1])
         else:
-            what = f"State {key!r}, {lesson.inputs[0][key].shape[1]} numbers"
+            what = f"State {key!r}, {lesson.inputs[key].shape[1]} numbers"
         lines.append(f"{what}: {weights[key] / (sum(weights.values()) or 1):.0%} of the weight")
     for key, parts in lesson.parts_by_key.items():
         lines.append(f"Action {key!r}, {motion.describe_parts(parts)}")
@@ -43,6 +41,11 @@ def describe_streams(lesson: Lesson) -> list[str]:
             "the actions are with --actions absolute or --actions relative."
         )
     return lines
+
+
+def _weigh_columns(lesson: Lesson) -> dict[str, np.ndarray]:
+    """How much of the distance between samples each of a stream's inputs makes."""
+    return lesson.split(join(lesson.inputs).var(0) * np.square(lesson.kernel.scales).mean(0))
 
 
 def assess(lesson: Lesson) -> list[str]:
@@ -63,7 +66,7 @@ def assess(lesson: Lesson) -> list[str]:
 
 
 def _predict(lesson: Lesson) -> dict[str, np.ndarray]:
-    left_out = LeftOut(list(map(embed, lesson.inputs, lesson.scales)), lesson.episodes)
+    left_out = LeftOut(lesson.kernel, join(lesson.inputs), lesson.episodes)
     found = {_TAUGHT: lesson.predict_left_out(left_out, lesson.origin)}
     still, moving = np.full((2, *found[_TAUGHT].shape), np.nan)
     before, last = lesson.previous[:, :1], lesson.previous[:, 1:]
@@ -79,14 +82,12 @@ def _predict(lesson: Lesson) -> dict[str, np.ndarray]:
     found |= {"holding still": still, "constant velocity": moving}
     if not lesson.encoders:
         return found
-    state = {key: lesson.inputs[0][key] for key in lesson.streams.state}
-    points = embed(state, lesson.fit_scales(state)) if state else np.zeros((len(still), 1))
-    found[_BLIND] = lesson.predict_left_out(LeftOut([points], lesson.episodes), lesson.origin)
+    state = {k: v for k, v in lesson.inputs.items() if k not in lesson.encoders}
+    state = state or {"nothing": np.zeros((len(still), 1))}
+    blind = LeftOut(lesson.fit_kernel(state), join(state), lesson.episodes)
+    found[_BLIND] = lesson.predict_left_out(blind, lesson.origin)
     others = _pair_with_other_episodes(lesson.episodes)
-    swapped = [
-        embed({k: v[others] if k in lesson.encoders else v for k, v in inputs.items()}, scales)
-        for inputs, scales in zip(lesson.inputs, lesson.scales, strict=True)
-    ]
+    swapped = join({k: v[others] if k in lesson.encoders else v for k, v in lesson.inputs.items()})
     return found | {
         "another episode's pictures": lesson.predict_left_out(left_out, lesson.origin, swapped)
     }
@@ -139,20 +140,15 @@ def draw_attention(lesson: Lesson) -> bytes:
     """A PNG of one demonstration's frames, each above a copy that is bright where parts count."""
     own = np.flatnonzero(lesson.episodes == lesson.episodes[0])
     rows = own[np.linspace(0, len(own) - 1, _MOMENTS).astype(int)]
-    weights = {}
-    for key, encoder in lesson.encoders.items():
-        spreads = [
-            (inputs[key] * scales[key]).var(0)
-            for inputs, scales in zip(lesson.inputs, lesson.scales, strict=True)
-        ]
-        by_part = np.reshape(spreads, (NUM_KERNELS, encoder.num_parts, -1)).sum(-1)
-        weights[key] = np.pad(by_part, [(0, 0), (0, 1)]).ravel()
-    strips = []
+    columns, strips = _weigh_columns(lesson), []
     for key, encoder in lesson.encoders.items():
         frames = lesson.features[key][rows] * np.ones(3, np.float32) / 255
-        shares = np.asarray(encoder.share_pixels(frames))
+        shares = encoder.share_pixels(frames).reshape(
+            len(frames), -1, len(columns[key]) // NUMBERS_PER_PART
+        )
+        weights = columns[key].reshape(-1, NUMBERS_PER_PART).sum(1)
         # A part's weight is spread over its pixels, so that a wide background stays dark.
-        density = shares @ (weights[key] / np.sqrt(shares.sum(1).mean(0) + 10))
+        density = shares @ (weights / np.sqrt(shares.sum(1).mean(0) + 10))
         light = np.sqrt(density / (density.max() or 1)).reshape(*frames.shape[:3], 1)
         strips += [np.hstack(list(frames)), np.hstack(list(light * (0.3 + 0.7 * frames)))]
     picture = Image.fromarray(np.rint(255 * np.vstack(strips)).astype(np.uint8))

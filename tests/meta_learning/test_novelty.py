@@ -26,7 +26,7 @@ def score(episodes, states):
     points = np.concatenate(episodes)
     owners = np.repeat(np.arange(len(episodes)), list(map(len, episodes)))
     state = distances.fit_novelty(tf.constant(points, tf.float32), True)
-    state[NOVELTY_UNIT] = measure_unit(points, owners)
+    state[NOVELTY_UNIT] = measure_unit(points, owners)[0]
     return distances.score_novelty(state, tf.constant(states, tf.float32)).numpy()
 
 

@@ -7,6 +7,7 @@ import tensor2robot as t2r
 from tensor2robot.errors import DataError, ExportError
 from tensor2robot.policies import RegressionPolicy
 from tensor2robot.policies.guard import ActionBounds
+from tensor2robot.predictors import views
 from tensor2robot.specs import Description, Part
 from tensor2robot.specs.description import Range
 from tensor2robot.specs.inference import infer_parts
@@ -63,15 +64,14 @@ def test_a_gripper_that_squeezes_something_is_not_held_at_its_width():
     assert bounds.hold({"width": np.array([0.03])}, np.zeros(1)) == 0
 
 
-def test_a_strange_camera_is_named_and_holds_the_pose(caplog):
-    task = t2r.teach(list(map(demonstrate, GOALS)), verbose=False)
+def test_a_strange_camera_is_named_and_holds_the_pose(reach, caplog):
     usual, hand = look([30, 20]), np.array([5.0, 5])
     for frame in (0 * usual, np.full_like(usual, 60), usual[..., ::-1]):
-        policy = RegressionPolicy(task)
+        policy = RegressionPolicy(reach)
         np.testing.assert_allclose(policy.SelectAction({"wrist": frame, "hand": hand}), hand)
         assert policy.status == "unsure"
     assert "the camera 'wrist' is unlike the demonstrations" in caplog.text
-    assert task.predict({"wrist": look([30, 20], 0.75), "hand": hand})["novelty"] < 1
+    assert reach.predict({"wrist": look([30, 20], 0.75), "hand": hand})["novelty"] < 1
 
 
 def test_recordings_of_ticks_in_two_orders_are_added_and_never_change_the_order(tmp_path):
@@ -96,3 +96,54 @@ def test_recordings_of_ticks_in_two_orders_are_added_and_never_change_the_order(
     with pytest.raises(ExportError, match="may hold demonstrations"):
         task.save(path)
     assert path.read_bytes() == damaged
+
+
+@pytest.fixture(scope="module")
+def reach():
+    return t2r.teach(list(map(demonstrate, GOALS)), verbose=False)
+
+
+def play(policy, see, steps=40, gain=0.5):
+    hand, observations, statuses = np.zeros(2), [], []
+    policy.reset()
+    for _ in range(steps):
+        observations.append({"wrist": see(hand), "hand": hand})
+        hand = hand + gain * (policy.SelectAction(observations[-1]) - hand)
+        statuses.append(policy.status)
+    return observations, statuses
+
+
+def test_a_frozen_camera_is_named_within_a_second_of_motion(reach, caplog):
+    policy, goal = RegressionPolicy(reach, max_doubt=np.inf), np.array([30, 20])
+    assert set(play(policy, lambda hand: look(goal - hand))[1]) == {"acting"}
+    statuses = play(policy, lambda _: look(goal), gain=0.2)[1]
+    assert statuses[10] == "acting" and set(statuses[30:]) == {"unsure"}
+    assert "the camera 'wrist' has frozen" in caplog.text
+    policy.SelectAction({"wrist": look([10, 5]), "hand": np.array([20.0, 15])})
+    assert policy.status == "acting"
+
+
+def test_lingering_where_little_is_known_is_unsure_until_runs_show_it_to_be_usual(reach, caplog):
+    policy = RegressionPolicy(reach)
+    stuck, statuses = play(policy, lambda _: look([0, -55]), gain=0)
+    assert policy.novelty < 1 and (statuses[0], statuses[-1]) == ("acting", "unsure")
+    assert "it lingers where no demonstration went" in caplog.text
+    policy.drop_plan()
+    assert policy.doubt == 0
+    policy.calibrate([stuck])
+    assert set(play(policy, lambda _: look([0, -55]), gain=0)[1]) == {"acting"}
+
+
+def test_each_fault_of_a_camera_is_novel_and_other_light_is_not():
+    random = np.random.default_rng(0)
+    scenes = {key: random.uniform(40, 200, (4, 4, 3)).repeat(6, 0).repeat(6, 1) for key in "ab"}
+    frames = {k: np.uint8(v + random.normal(0, 4, (20, 24, 24, 3))) for k, v in scenes.items()}
+    known, usual = views.measure_views(frames, np.zeros(20)), frames["a"][:1]
+
+    def score(frame):
+        return views.score_views(known, {"a": frame, "b": frames["b"][:1]}, np.zeros(1))["novelty"]
+
+    for frame in usual[:, ::-1], usual[:, ::-1, ::-1], usual[..., ::-1], frames["b"][:1]:
+        assert score(frame) > 1
+    for light in 0.75, 1.25, [1.15, 1, 0.85]:
+        assert score(np.uint8(np.minimum(usual * light, 255))) == 0

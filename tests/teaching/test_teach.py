@@ -112,10 +112,21 @@ def test_leaving_out_equals_fitting_without_and_scales_find_what_matters():
     distances = np.linalg.norm(inputs[:, None] - inputs[rest], axis=-1)
     kernel, mean = (1 + distances) * np.exp(-distances), targets[rest].mean()
     weights = np.linalg.solve(kernel[rest] + fitting.RIDGE * np.eye(60), targets[rest] - mean)
-    found = fitting.LeftOut([inputs], episodes).predict(targets)
+    plain = fitting.Kernel(np.ones((2, 3)), np.zeros((4, 2)))
+    found = fitting.LeftOut(plain, inputs, episodes).predict(targets)
     np.testing.assert_allclose(found[~rest], mean + kernel[~rest] @ weights, atol=1e-6)
-    scales = fitting.fit_scales(inputs, targets, episodes, np.arange(3))
-    assert scales[0] > 3 * scales[1:].max()
+    scales = fitting.fit_kernel(inputs, targets, episodes, np.arange(3)).scales
+    assert (scales[:, 0] > 3 * scales[:, 1:].max(1)).all()
+
+
+def test_each_phase_finds_what_matters_in_it():
+    random, time = np.random.default_rng(0), np.tile(np.linspace(-1, 1, 60), 4)
+    inputs = np.c_[time, random.normal(0, 0.5, (240, 2))]
+    targets = np.where(time < 0, inputs[:, 1], inputs[:, 2])[:, None] * 2
+    kernel = fitting.fit_kernel(inputs, targets, np.repeat(np.arange(4), 60), np.arange(3))
+    first, last = kernel.scales[[0, -1]]
+    assert first[1] > 2 * first[2] and last[2] > 2 * last[1]
+    assert kernel.find_phases(inputs[[0, -1]]).argmax(1).tolist() == [0, 3]
 
 
 def test_color_parts_meta_train_through_a_kernel():
@@ -125,7 +136,8 @@ def test_color_parts_meta_train_through_a_kernel():
         [],
         image_encoder=ColorParts(4, 1),
     )
-    model = t2r.meta_learning.TaskModel(base, t2r.meta_learning.KernelLearner(4, use_prior=False))
+    learner = t2r.meta_learning.KernelLearner(4, 2, use_prior=False, gated=True)
+    model = t2r.meta_learning.TaskModel(base, learner)
     random = np.random.default_rng(0)
     frames, actions = (
         np.float32(random.random((2, 1, 5, 8, 8, 3))),
@@ -139,3 +151,6 @@ def test_color_parts_meta_train_through_a_kernel():
     found = model.compute_gradients(features, {"action": actions[1]})
     (colors,) = [gradient for gradient in found.gradients if gradient.shape == (1, 4, 3)]
     assert np.isfinite(colors).all() and np.any(colors)
+    assert np.any(
+        dict(zip(model.named_trainable_variables, found.gradients, strict=True))["kernel/gate"]
+    )

@@ -21,6 +21,8 @@ from tensor2robot.models import GeneralRegressionModel, weighted_mean
 from tensor2robot.research.metaworld.acting import Arrays, BaselinePredictor, Fit, Predict
 from tensor2robot.research.metaworld.few_shot import scene
 from tensor2robot.research.metaworld.few_shot.training_data import FewShotTrainingData, MixedTypes
+from tensor2robot.research.teaching.trials import HAND_AND_GRIP
+from tensor2robot.teaching import teach
 
 Adapt = Callable[[list[scene.Episode]], Any]
 
@@ -79,9 +81,17 @@ def meta_learned(
         model, FunctionTaskInputGenerator(task, num_condition, num_inference), folder, lab.seed
     )
     predictor = runs.export(model, folder)
-    return lambda demos: predictor.adapt_to_episodes(
-        [{"state": demo.states, "action": demo.actions[:, 0]} for demo in demos]
-    )
+    return lambda demos: predictor.adapt_to_episodes(_to_episodes(demos))
+
+
+@gin.configurable
+def taught(lab: Lab) -> Adapt:
+    """`t2r.teach`: a kernel with fitted scales, which has no use for the other types."""
+    return lambda demos: teach(_to_episodes(demos), description=HAND_AND_GRIP, verbose=False)
+
+
+def _to_episodes(demos: list[scene.Episode]) -> list[Arrays]:
+    return [{"state": demo.states, "action": demo.actions[:, 0]} for demo in demos]
 
 
 @gin.configurable
