@@ -88,7 +88,7 @@ $(ESTIMATOR): pyproject.toml
 # Meta-World pins an older MuJoCo, and needs Python 3.11 or newer.
 $(METAWORLD): pyproject.toml
 	$(PYTHON) -m venv --clear .venv-metaworld
-	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,test]"
+	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,ogbench,test]"
 	touch $@
 
 # Old versions have wheels for Python 3.10 and 3.11 only. pip cannot choose the lowest, and uv can.
@@ -106,7 +106,8 @@ $(ROBOT): requirements-robot.txt
 
 $(LEROBOT): requirements-robot.txt integrations/lerobot/pyproject.toml
 	$(LEROBOT_PYTHON) -m venv --clear .venv-lerobot
-	.venv-lerobot/bin/pip install -q -r requirements-robot.txt -e integrations/lerobot deepdiff pytest
+	.venv-lerobot/bin/pip install -q -r requirements-robot.txt -e integrations/lerobot deepdiff pytest \
+		"lerobot[pusht,training]"
 	.venv-lerobot/bin/pip install -q --no-deps $(EDITABLE) .
 	touch $@
 

@@ -20,7 +20,7 @@ MODULES = {
     "lite": "ai_edge_litert.interpreter",
     "onnx": "onnxruntime tf2onnx",
     "serve": "msgpack websockets",
-    "lerobot": "av pyarrow.parquet",
+    "lerobot": "av huggingface_hub pyarrow.parquet",
     "hdf5": "h5py",
     "zarr": "imagecodecs zarr",
     "rosbag": "rosbags.highlevel",
@@ -28,6 +28,7 @@ MODULES = {
     "language": "huggingface_hub onnxruntime tokenizers",
     "pretrained": "huggingface_hub safetensors",
     "metaworld": "metaworld",
+    "ogbench": "ogbench",
     "pusht": "gym_pusht.envs",
     "estimator": "tensor2robot.training.estimator",
 }

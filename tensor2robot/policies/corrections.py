@@ -38,20 +38,21 @@ class CorrectablePolicy(RegressionPolicy):
         self._driven: list[dict[str, np.ndarray]] = []
 
     def reset(self) -> None:
-        self._learn()
+        self.learn()
         super().reset()
 
     def SelectAction(self, state: Any, context: Any = None, timestep: int | None = None) -> Any:
         action = self._person(state, self.status == "unsure")
         if action is None:
-            self._learn()
+            self.learn()
             return super().SelectAction(state, context, timestep)
         with contextlib.suppress(NoActionError):  # It keeps watching, and its history.
             super().SelectAction(state, context, timestep)
         assert self._history is not None
         label = action_labels(self.acting_predictor.label_specs)[0]
         labels = action if isinstance(action, Mapping) else {label: action}
-        self._driven.append({k: np.array(v) for k, v in {**self._history.latest, **labels}.items()})
+        step = {path: self._shrink(path, value) for path, value in self._history.latest.items()}
+        self._driven.append(step | {key: np.array(value) for key, value in labels.items()})
         self.drop_plan()
         self._last, self._last_joined = action, self._outputs.joined_like(action, self._zero)
         return action
@@ -67,8 +68,15 @@ class CorrectablePolicy(RegressionPolicy):
         else:
             raise ConfigError("There is no correction to undo")
 
-    def _learn(self) -> None:
-        """If adding fails, the steps stay for another try, or for `undo`."""
+    def _shrink(self, path: str, value: np.ndarray) -> np.ndarray:
+        """A camera's own frames would fill the memory, and keep the robot waiting at the end."""
+        spec = self.acting_predictor.feature_specs[path]
+        camera, size = self._description.cameras.get(spec.name or path), spec.shape[-3:-1]
+        is_large = camera is not None and value.shape[-3:-1] == camera.size != size
+        return camera.prepare(value, [side or 0 for side in size]) if camera and is_large else value
+
+    def learn(self) -> None:
+        """Adds the steps that were driven. If that fails, they stay for another try or `undo`."""
         if self._driven:
             episode = {key: np.stack([own[key] for own in self._driven]) for key in self._driven[0]}
             self._predictor = self.acting_predictor.add_episodes(episode)

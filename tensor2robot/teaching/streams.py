@@ -14,6 +14,7 @@ import numpy as np
 from tensor2robot._internal import fs
 from tensor2robot.data import load_episodes, read_description
 from tensor2robot.data.importers import import_episodes, registry
+from tensor2robot.data.importers.formats.lerobot import is_hub_id
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.export.demonstrations import Demonstration
 from tensor2robot.export.manifest import FEATURES, LABELS, add_prefix
@@ -51,6 +52,7 @@ def open_demonstrations(source: Episodes, size: Sequence[int] | None) -> Iterato
         path = Path(fs.normalize(source))
         is_records = path.is_dir() and any(path.glob("*.tfrecord*"))
         importer = None if is_records else registry.recognize(path)
+        importer = importer or ("lerobot" if is_hub_id(path) else None)
     if importer is None:
         yield source
         return

@@ -15,9 +15,9 @@ from tensor2robot.export.reading import check_nothing_is_lost
 from tensor2robot.predictors import AbstractPredictor, load_predictor
 from tensor2robot.predictors.demonstrations import Episodes, read_one_task
 from tensor2robot.specs.description import Description
-from tensor2robot.teaching.streams import SIDE, open_demonstrations, read_demonstrations
+from tensor2robot.teaching import lerobot_folder
+from tensor2robot.teaching.streams import SIDE, Streams, open_demonstrations, read_demonstrations
 
-_LEROBOT_TASK = "task.tflite"
 _CONTROLS = {"absolute": "target", "relative": "change", None: None}
 
 
@@ -61,20 +61,16 @@ def teach(
       add_to: A saved task, which gains these demonstrations. It is also the default `out`.
       lerobot: Whether `out` is a folder for `lerobot-rollout --policy.path`.
       overwrite: Whether to discard demonstrations that the file at `out` has.
-      seed: For the palettes of colours.
+      seed: For the palettes of colours, and the relit copies.
       verbose: Whether to print what was found, and how well each demonstration is predicted.
     """
     say: Callable[[str], None] = print if verbose else lambda _: None
     chosen = {"cameras": cameras, "state": state, "action": action}
     chosen = {kind: [keys] if isinstance(keys, str) else keys for kind, keys in chosen.items()}
     check_choice("actions", actions, _CONTROLS)
-    if add_to and fs.exists(inside := os.path.join(fs.normalize(add_to), _LEROBOT_TASK)):
-        add_to = inside
-    picture, config = None, None
+    add_to, picture, config = add_to and lerobot_folder.find_task(add_to), None, None
     if lerobot and out is not None:
-        out, config = (os.path.join(fs.normalize(out), n) for n in (_LEROBOT_TASK, "config.json"))
-        if fs.exists(config) and not fs.exists(out):
-            raise ConfigError(f"{config} is another policy's. Choose a new folder for --out.")
+        out, config = lerobot_folder.choose_paths(out)
     if base or add_to:
         if any(value is not None for value in (*chosen.values(), actions, description)):
             raise ConfigError("With --base or --add_to, that model has chosen the streams already")
@@ -85,31 +81,40 @@ def teach(
             found, streams = read_demonstrations(episodes, task, chosen)
         if out is not None and not overwrite:
             check_nothing_is_lost(out, {demonstration.digest for demonstration in found})
-        from tensor2robot.export import export_model
-        from tensor2robot.teaching import report
-        from tensor2robot.teaching.lesson import Lesson
-
         found = [_add_meaning(own, description) for own in found]
-        lesson = Lesson(found, streams, _CONTROLS[actions], seed)
-        say("\n".join(report.describe_streams(lesson)))
-        if verbose:
-            say("\n".join(report.assess(lesson)))
-        is_litert = out is not None and formats.choose(None, out).name == formats.LITERT
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "learner.tflite" if is_litert else "learner")
-            learner = load_predictor(export_model(lesson.create_model(), None, path))
-        taught = learner.adapt_to_demonstrations(found)
-        if out is not None and streams.cameras:
-            picture = report.draw_attention(lesson)
+        taught, picture = _fit(found, streams, _CONTROLS[actions], seed, out, verbose)
     if out is not None:
         say(f"Saved {taught.save(out, keep_demonstrations=True, overwrite=overwrite)}")
-    if config and not fs.exists(config):
-        fs.write_json(config, {"type": "t2r", "source": _LEROBOT_TASK, "device": "cpu"}, 1)
-    if out is not None and picture:
-        path = f"{fs.normalize(out)}.png"
-        fs.write_bytes(path, picture)
-        say(f"What it looks at: {path}")
+        if config:
+            lerobot_folder.write_config(config, taught)
+        if picture:
+            fs.write_bytes(path := f"{fs.normalize(out)}.png", picture)
+            say(f"What it looks at: {path}")
     return taught
+
+
+def _fit(
+    demonstrations: Sequence[Demonstration],
+    streams: Streams,
+    control: str | None,
+    seed: int,
+    out: PathLike | None,
+    verbose: bool,
+) -> tuple[AbstractPredictor, bytes | None]:
+    """The task, in a form that can be saved at `out`, and a picture of what it looks at."""
+    from tensor2robot.export import export_model
+    from tensor2robot.teaching import report
+    from tensor2robot.teaching.lesson import Lesson
+
+    lesson = Lesson(demonstrations, streams, control, seed)
+    if verbose:
+        print(*report.describe_streams(lesson), *report.assess(lesson), sep="\n")
+    is_litert = out is not None and formats.choose(None, out).name == formats.LITERT
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "learner.tflite" if is_litert else "learner")
+        learner = load_predictor(export_model(lesson.create_model(), None, path))
+    picture = report.draw_attention(lesson) if out is not None and streams.cameras else None
+    return learner.adapt_to_demonstrations(demonstrations), picture
 
 
 def _adapt(

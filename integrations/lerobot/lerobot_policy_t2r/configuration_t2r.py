@@ -1,9 +1,10 @@
-"""The `config.json` of a task's folder."""
+"""The `config.json` of a task's folder, and the name of the strategy."""
 
 import dataclasses
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 from lerobot.configs.policies import PreTrainedConfig
+from lerobot.rollout.configs import RolloutStrategyConfig
 
 from tensor2robot.errors import ConfigError
 
@@ -18,10 +19,12 @@ class T2RConfig(PreTrainedConfig):
     Args:
       source: The task's file in this folder, or the address of `t2r serve`.
       max_novelty: The policy holds its pose above this. None: the task's own limit.
+      max_doubt: And above this.
     """
 
     source: str = "task.tflite"
     max_novelty: float | None = None
+    max_doubt: float | None = None
     format_version: int = 1
     action_feature_names: list[str] | None = None
     state_feature_names: list[str] | None = None
@@ -41,3 +44,11 @@ class T2RConfig(PreTrainedConfig):
 
     def get_scheduler_preset(self) -> None:
         return None
+
+
+@RolloutStrategyConfig.register_subclass("t2r")
+@dataclasses.dataclass
+class HandoverConfig(RolloutStrategyConfig):
+    """Hands over when the policy is unsure, adds the correction to its task, and hands back."""
+
+    requires_teleop: ClassVar[bool] = True

@@ -1,5 +1,6 @@
-"""LeRobot's batches of tensors, through one `RegressionPolicy` for each environment."""
+"""LeRobot's batches of tensors, through one policy of ours for each environment."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,11 +14,17 @@ from lerobot.utils.constants import ACTION, OBS_STATE
 from lerobot_policy_t2r.configuration_t2r import NO_TRAINING, T2RConfig
 from tensor2robot import load_predictor
 from tensor2robot.errors import ConfigError
-from tensor2robot.policies import RegressionPolicy
+from tensor2robot.policies import CorrectablePolicy, RegressionPolicy
+from tensor2robot.teaching.lerobot_folder import list_features
 
 
 class T2RPolicy(PreTrainedPolicy):
-    """Has no PyTorch weights. It bounds its actions, and holds its pose when it is unsure."""
+    """Has no PyTorch weights. It bounds its actions, and holds its pose when it is unsure.
+
+    Attributes:
+      path: The task's file, or None if it is served.
+      policies: One for each environment.
+    """
 
     config_class, name = T2RConfig, "t2r"
 
@@ -25,22 +32,19 @@ class T2RPolicy(PreTrainedPolicy):
         super().__init__(config)
         config.validate_features()
         is_served = config.source.startswith(("ws://", "wss://"))
-        path = config.source if is_served else Path(config.pretrained_path or "", config.source)
-        self._task = load_predictor(path)
-        self._policies: list[RegressionPolicy] = []
+        self.path = None if is_served else Path(config.pretrained_path or "", config.source)
+        self._task = load_predictor(self.path or config.source)
+        self.policies: list[RegressionPolicy] = []
+        for side, features in list_features(self._task).items():
+            typed = {
+                k: PolicyFeature(FeatureType(f["type"]), f["shape"]) for k, f in features.items()
+            }
+            setattr(config, side, typed)
+        self._settings: dict[str, Any] = {
+            "max_novelty": config.max_novelty,
+            "max_doubt": config.max_doubt,
+        }
         description = self._task.description
-        labels = {spec.name or key: spec for key, spec in self._task.label_specs.items()}
-        if ACTION not in labels:
-            raise ConfigError(f"{path}: expected a task that predicts 'action', found {[*labels]}")
-        size = labels[ACTION].shape[-1]
-        config.output_features = {ACTION: PolicyFeature(FeatureType.ACTION, (size,))}
-        config.input_features = {}
-        for key, spec in self._task.feature_specs.items():
-            if (name := spec.name or key) in description.cameras:
-                shape = (spec.shape[-1], *description.cameras[name].size)
-                config.input_features[name] = PolicyFeature(FeatureType.VISUAL, shape)
-            elif name.startswith("observation."):
-                config.input_features[name] = PolicyFeature(FeatureType.STATE, spec.shape[-1:])
         config.action_feature_names = list(description.columns.get(ACTION, ())) or None
         config.state_feature_names = list(description.columns.get(OBS_STATE, ())) or None
         config.fps = description.fps
@@ -51,12 +55,17 @@ class T2RPolicy(PreTrainedPolicy):
     ) -> "T2RPolicy":
         return cls(config or PreTrainedConfig.from_pretrained(pretrained_name_or_path))
 
+    def take_corrections(self, person: Callable[[Any, bool], Any]) -> CorrectablePolicy:
+        """From now on, the one robot does what `person` returns, and its task learns from that."""
+        self.policies = [policy := CorrectablePolicy(self._task, person, **self._settings)]
+        return policy
+
     def reset(self) -> None:
-        for policy in self._policies:
+        for policy in self.policies:
             policy.reset()
 
     def drop_queued_actions(self) -> None:
-        for policy in self._policies:
+        for policy in self.policies:
             policy.drop_plan()
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> torch.Tensor:
@@ -67,9 +76,9 @@ class T2RPolicy(PreTrainedPolicy):
             )
         arrays = {key: _to_array(batch[key], feature.type) for key, feature in features.items()}
         rows = [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
-        while len(self._policies) < len(rows):
-            self._policies.append(RegressionPolicy(self._task, max_novelty=self.config.max_novelty))
-        pairs = zip(self._policies, rows, strict=False)
+        while len(self.policies) < len(rows):
+            self.policies.append(RegressionPolicy(self._task, **self._settings))
+        pairs = zip(self.policies, rows, strict=False)
         return torch.from_numpy(np.stack([policy.SelectAction(row) for policy, row in pairs]))
 
     def predict_action_chunk(self, batch: dict[str, Any], **_: Any) -> NoReturn:

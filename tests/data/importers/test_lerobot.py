@@ -1,6 +1,12 @@
+import hashlib
+import http.server
 import io
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -237,3 +243,64 @@ def test_only_the_frames_that_a_person_drove_are_demonstrations(v3, tmp_path, mo
     flags = ["--out", f"{tmp_path}/b", "--keep_policy_frames"]
     assert t2r.run(["import", "lerobot", str(v3), *flags]) == 0
     assert [len(levels(episode)) for episode in data.load_episodes(tmp_path / "b")] == [3, 5]
+
+
+def test_a_hub_id_is_downloaded_once_and_a_slip_in_a_local_path_is_not_sent(v3, tmp_path):
+    names = [path.relative_to(v3).as_posix() for path in v3.rglob("*") if path.is_file()]
+    fetched, asked = [], []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            if name:
+                body = (v3 / name).read_bytes()
+                fetched.extend([name] * (self.command == "GET"))
+            elif "/tree/" in self.path:
+                sizes = {name: (v3 / name).stat().st_size for name in names}
+                body = [
+                    {"type": "file", "path": k, "size": n, "oid": "b" * 40}
+                    for k, n in sizes.items()
+                ]
+            else:
+                body = {
+                    "id": "me/cube",
+                    "sha": "a" * 40,
+                    "siblings": [{"rfilename": n} for n in names],
+                }
+            body = body if name else json.dumps(body).encode()
+            self.send_response(200 if "me/cube" in self.path else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    def run(source, out):
+        env = {k: v for k, v in os.environ.items() if not k.upper().startswith(("HF_", "HTTP"))}
+        env |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        command = [
+            sys.executable,
+            "-m",
+            "tensor2robot.bin.t2r",
+            "import",
+            "lerobot",
+            source,
+            "--out",
+            out,
+        ]
+        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+
+    pytest.importorskip("huggingface_hub")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        results = [run("me/cube", "a"), run("me/cube", "b"), run("me/cub", "c"), run("a/typo", "d")]
+        server.shutdown()
+    assert [result.returncode for result in results] == [0, 0, 1, 1], results
+    assert sorted(fetched) == sorted(names)
+    assert [len(levels(episode)) for episode in data.load_episodes(tmp_path / "b")] == [3, 5]
+    assert "or on the Hub; found none" in results[2].stderr
+    assert not any("typo" in path for path in asked)

@@ -69,16 +69,32 @@ class Arm(Device, Robot):
 @TeleoperatorConfig.register_subclass("stand_in")
 @dataclasses.dataclass
 class LeaderConfig(TeleoperatorConfig):
-    pass
+    has_motors: bool = False
+    starts_near: bool = False  # As when a person has lined the leader up with the arm.
 
 
 class Leader(Device, Teleoperator):
     config_class, name = LeaderConfig, "stand_in"
     action_features = types.MappingProxyType({"pan.pos": float, "lift.pos": float})
-    feedback_features = types.MappingProxyType({})
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.has_motors, self.is_stiff = config.has_motors, False
+        self.is_near = config.starts_near
+
+    @property
+    def feedback_features(self):
+        return self.action_features if self.has_motors else {}
+
+    def enable_torque(self):
+        self.is_stiff = True
+
+    def disable_torque(self):
+        self.is_stiff = False
 
     def get_action(self):
-        target = world.joints + 0.3 * (world.ball - world.joints)
+        share, self.is_near = 0 if self.is_stiff else 0.02 if self.is_near else 0.3, False
+        target = world.joints + share * (world.ball - world.joints)
         return dict(zip(self.action_features, target.tolist(), strict=True))
 
     def send_feedback(self, feedback):

@@ -7,6 +7,7 @@ import glob
 import io
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -219,24 +220,50 @@ def _make_entry(number: int, row: dict[str, Any], table: Path, videos: Any) -> E
 _TOP_DEPTH_CODE = 4095
 _INTERVENTION = "intervention"
 _STATE = "observation.state"
+_log = logging.getLogger(__name__)
 
 
 def recognizes(path: Path) -> bool:
-    return (locate_source(path) / "meta" / "info.json").is_file()
+    return (_find_local(path) / "meta" / "info.json").is_file()
+
+
+def is_hub_id(source: Path) -> bool:
+    """Whether it is spelled as USER/NAME, and is no slip in the name of something in a folder."""
+    is_spelled = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.as_posix(), re.ASCII)
+    return bool(is_spelled) and not source.parent.exists()
 
 
 def locate_source(source: Path) -> Path:
-    """A folder, or else the one in which LeRobot keeps the data set of that id."""
-    hub = os.environ.get("HF_HOME", "~/.cache/huggingface")
-    cached = Path(os.environ.get("HF_LEROBOT_HOME", f"{hub}/lerobot")).expanduser() / source
+    """A folder, or the one in which LeRobot keeps the data set of that id, or else its download."""
+    if (local := _find_local(source)).exists() or not is_hub_id(source):
+        return local
+    hub = import_extra("huggingface_hub", "lerobot", "Downloading a LeRobot data set")
+    _log.info("There is no folder %s, so it is taken from the Hugging Face Hub.", source)
+    try:
+        cache = _find_cache() / "hub"  # LeRobot's own downloads are there too.
+        return Path(hub.snapshot_download(source.as_posix(), repo_type="dataset", cache_dir=cache))
+    except Exception as error:  # Its HTTP client's errors have no base in common.
+        raise DataError(
+            f"{source}: expected a folder, or a data set in {_find_cache()} or on the Hub; found "
+            f"none ({type(error).__name__}). Check the name. A private one needs `hf auth login`."
+        ) from error
+
+
+def _find_local(source: Path) -> Path:
+    cached = _find_cache() / source
     return cached if not source.exists() and cached.exists() else source
+
+
+def _find_cache() -> Path:
+    hub = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    return Path(os.environ.get("HF_LEROBOT_HOME", f"{hub}/lerobot")).expanduser()
 
 
 def read_episodes(source: Path, keep_policy_frames: bool = False) -> Iterator[Episode]:
     """A LeRobot folder (v2.0, v2.1 or v3.0).
 
     Args:
-      source: The folder that holds meta/ and data/, or the id of a data set in LeRobot's cache.
+      source: The folder that holds meta/ and data/, or a Hub id. LeRobot's cache comes first.
       keep_policy_frames: Of a `dagger` recording, also the frames that the person did not drive.
     """
     source = locate_source(source)
