@@ -107,7 +107,7 @@ $(ROBOT): requirements-robot.txt
 $(LEROBOT): requirements-robot.txt integrations/lerobot/pyproject.toml
 	$(LEROBOT_PYTHON) -m venv --clear .venv-lerobot
 	.venv-lerobot/bin/pip install -q -r requirements-robot.txt -e integrations/lerobot deepdiff pytest \
-		"lerobot[pusht,training]"
+		"lerobot[pusht]"
 	.venv-lerobot/bin/pip install -q --no-deps $(EDITABLE) .
 	touch $@
 

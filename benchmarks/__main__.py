@@ -9,6 +9,7 @@ import tensor2robot
 
 SUITES = (
     "meta",
+    "gpu",
     "scaling",
     "data",
     "passes",
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {SUITES}; default: all")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--peers", default=".venv-bench/bin/python", help="has JAX and PyTorch")
-    parser.add_argument("--workloads", nargs="+", default=(), help="of the suite meta")
+    parser.add_argument("--workloads", nargs="+", default=(), help="of the suites meta and gpu")
     parser.add_argument("--quick", action="store_true", help="only check that it all runs")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
@@ -36,7 +37,9 @@ def main() -> None:
     results: dict[str, dict[str, float]] = {}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for suite in args.suites or SUITES:
-        options = {"peers": args.peers, "workloads": args.workloads} if suite == "meta" else {}
+        options = (
+            {"peers": args.peers, "workloads": args.workloads} if suite in ("meta", "gpu") else {}
+        )
         found = importlib.import_module(f"benchmarks.{suite}").run(args.quick, **options)
         for workload, figures in found.items():
             rows = "".join(f"\n  {name:<44}{value:>12.4g}" for name, value in figures.items())

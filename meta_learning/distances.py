@@ -52,17 +52,17 @@ def squared_distances(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 
 def solve_positive_definite(matrix: tf.Tensor, rhs: tf.Tensor) -> tf.Tensor:
-    """Solves by Cholesky. If rounding has made the matrix indefinite, it adds to the diagonal."""
+    """Solves by Cholesky. If rounding has made the matrix indefinite, a large diagonal stands in."""
     dtype = rhs.dtype
     if has_gpu():
         matrix, rhs = tf.cast(matrix, tf.float64), tf.cast(rhs, tf.float64)
     fixed = tf.stop_gradient(matrix)
-    is_definite = tf.reduce_all(tf.linalg.diag_part(tf.linalg.cholesky(fixed)) > 0)
+    factor = tf.linalg.cholesky(fixed)
     # No eigenvalue is further from zero than the largest sum of a row's magnitudes.
-    shift = tf.where(
-        is_definite, tf.zeros([], fixed.dtype), 2 * tf.reduce_max(tf.reduce_sum(tf.abs(fixed), 1))
-    )
-    factor = tf.linalg.cholesky(tf.linalg.set_diag(fixed, tf.linalg.diag_part(fixed) + shift))
+    bound = tf.sqrt(2 * tf.reduce_max(tf.reduce_sum(tf.abs(fixed), 1)))
+    diagonal = tf.linalg.diag_part(factor)
+    stand_in = tf.linalg.diag(tf.zeros_like(diagonal) + bound)
+    factor = tf.where(tf.reduce_all(diagonal > 0), factor, stand_in)
     solution = tf.stop_gradient(tf.linalg.cholesky_solve(factor, rhs))
     # Zero, with the solution's gradient, and far quicker than differentiating the factorisation.
     residual = rhs - matrix @ solution

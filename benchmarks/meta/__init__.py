@@ -7,6 +7,7 @@ its gradient agrees with ours.
 
 import dataclasses
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -67,6 +68,7 @@ def _check_agreement(name: str, ours: Path, theirs: Path) -> None:
 def run(
     quick: bool = False, peers: str = "", workloads: Sequence[str] = ()
 ) -> dict[str, dict[str, float]]:
+    os.environ["JAX_PLATFORMS"] = "cpu"
     results: dict[str, dict[str, float]] = {}
     for workload in workloads or WORKLOADS:
         work = WORKLOADS[workload]

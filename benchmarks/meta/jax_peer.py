@@ -105,7 +105,7 @@ def _measure(vectorize: bool, scan: bool, work: Workload, seconds: float) -> Any
         return (optax.apply_updates(w, updates), moments), None
 
     adam, start = optax.adam(OUTER_RATE), work.weights()
-    steps = 1 if work.is_convolutional or not scan else 200 if work.method == "maml" else 20
+    steps = work.steps_per_call if scan else 1
     batches = [jnp.stack([array] * steps) for array in work.batch()]
     state = (start, adam.init(start))
 

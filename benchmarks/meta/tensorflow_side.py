@@ -77,7 +77,7 @@ class _Base(t2r.AbstractT2RModel):
         return _loss(self.work, outputs["inference_output"], labels.y)
 
 
-def _batch(work: Workload) -> tuple[Any, Any]:
+def create_batch(work: Workload) -> tuple[Any, Any]:
     if work.method == "flow":
         x, y = work.batch()
         return t2r.TensorSpecStruct(x=x), t2r.TensorSpecStruct(y=y)
@@ -94,7 +94,7 @@ class _SameBatch(AbstractInputGenerator):
         self._work = work
 
     def create_dataset(self, mode: str, params: Any = None) -> tf.data.Dataset:
-        return tf.data.Dataset.from_tensors(_batch(self._work)).repeat()
+        return tf.data.Dataset.from_tensors(create_batch(self._work)).repeat()
 
 
 class _Stopwatch(Hook):
@@ -129,16 +129,17 @@ def _model(work: Workload) -> Any:
     return meta.MAMLModel(_Base(work), None, work.inner_steps, **settings)
 
 
-def _ours(work: Workload, seconds: float) -> Any:
-    def create() -> Any:
-        model = _model(work)
-        weights = work.weights().values()  # A learner with no peer keeps its own first values.
-        for variable, value in zip(model.trainable_variables, weights, strict=False):
-            variable.assign(value)
-        return model
+def create_model(work: Workload) -> Any:
+    model = _model(work)
+    weights = work.weights().values()  # A learner with no peer keeps its own first values.
+    for variable, value in zip(model.trainable_variables, weights, strict=False):
+        variable.assign(value)
+    return model
 
+
+def _ours(work: Workload, seconds: float) -> Any:
     def gradient() -> dict[str, Any]:
-        model, batch = create(), _batch(work)
+        model, batch = create_model(work), create_batch(work)
         use_xla = model.prefers_xla(batch[0])[0]
         step = tf.function(model.compute_gradients, autograph=False, jit_compile=use_xla)
         times, noise = (draw[:, None] for draw in work.draws())
@@ -150,7 +151,7 @@ def _ours(work: Workload, seconds: float) -> Any:
     watch = _Stopwatch(seconds)
     with tempfile.TemporaryDirectory() as folder:
         t2r.train_eval_model(
-            create(), _SameBatch(work), None, 10**9, folder, train_hook_builders=[watch]
+            create_model(work), _SameBatch(work), None, 10**9, folder, train_hook_builders=[watch]
         )
     marks = watch.marks
     pairs = itertools.pairwise(marks[1:])

@@ -1,6 +1,7 @@
 """PyTorch: vectorised with `torch.func`, that compiled, and a loop as learn2learn runs it."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -19,6 +20,10 @@ from benchmarks.meta.workloads import (
     time_calls,
 )
 
+# A GPU is used only when it is asked for by name, and then before any tensor is made.
+_ON_GPU = sys.argv[1:2] == ["torch_cuda_graph"]
+if _ON_GPU:
+    torch.set_default_device("cuda")
 _FREQUENCIES = torch.tensor(FREQUENCIES)
 
 # Images and kernels are flipped once, outside the timing. PyTorch's own `padding=1` then equals
@@ -89,7 +94,7 @@ def _kernel_loss(work: Workload, w: Any, *task: Any) -> torch.Tensor:
     r = torch.sqrt(torch.relu(squares) + 1e-6)
     kernel, residuals = ((1 + r) * torch.exp(-r)).mean(0), y - prior[:count]
     matrix = kernel[:count] + (w["log_ridge"].exp() + 1e-3) * torch.eye(count)
-    solved = torch.linalg.solve(matrix, residuals - residuals.mean(0))
+    solved = torch.linalg.solve_ex(matrix, residuals - residuals.mean(0))[0]
     return functional.mse_loss(prior[count:] + residuals.mean(0) + kernel[count:] @ solved, target)
 
 
@@ -151,14 +156,37 @@ def _measure(
         }
 
     trained = fresh()
-    adam = torch.optim.Adam(trained.values(), OUTER_RATE, fused=True)
+    adam = torch.optim.Adam(trained.values(), OUTER_RATE, fused=True, capturable=_ON_GPU)
+    if _ON_GPU:
+        return time_calls(
+            _capture(call, work.steps_per_call), work.steps_per_call, seconds
+        ), gradient
     return time_calls(call, 1, seconds), gradient
+
+
+def _capture(call: Any, steps: int) -> Any:
+    """Records a step as a CUDA graph, and returns a function that replays it `steps` times."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # Capturing needs warming up on another stream.
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+
+    def replay() -> None:
+        for _ in range(steps):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    return replay
 
 
 if __name__ == "__main__":
     serve(
         {
             "torch_func": functools.partial(_measure, True, False),
+            "torch_cuda_graph": functools.partial(_measure, True, False),
             "torch_compile": functools.partial(_measure, True, False, compiles=True),
             "torch_loop_fused_norm": functools.partial(_measure, False, True),
         }

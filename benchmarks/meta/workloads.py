@@ -49,6 +49,11 @@ class Workload:
     def is_convolutional(self) -> bool:
         return len(self.input_shape) == 3
 
+    @property
+    def steps_per_call(self) -> int:
+        """How many steps a compiled loop takes, so that the call itself costs little."""
+        return 1 if self.is_convolutional else 200 if self.method == "maml" else 20
+
     def weights(self) -> dict[str, np.ndarray]:
         """`kernel<i>`, `bias<i>`, `gamma<i>` and `beta<i>`, in Keras's layout and order."""
         random = np.random.default_rng(0)

@@ -6,13 +6,14 @@ from typing import Any
 
 import gin
 
+from tensor2robot._internal import fs
 from tensor2robot.meta_learning import MAMLModel, TaskInputGenerator
 from tensor2robot.meta_learning.experiments import runs
 from tensor2robot.meta_learning.experiments.trials import NUM_FILMED, save_gif
 from tensor2robot.predictors import load_predictor
+from tensor2robot.research.simulation.pick_place import PickPlaceEnv
 from tensor2robot.research.simulation.things import COLORS
 from tensor2robot.research.teaching import trials
-from tensor2robot.research.teaching.environment import PickPlaceEnv
 from tensor2robot.teaching import teach
 
 _NOISE, _ATTEMPTS = 0.1, 50
@@ -50,6 +51,7 @@ def run_pick_place(
         ).adapt_to_episodes(demos),
     }
     layouts = [runs.derive_seed(seed, subset, 1, number) for number in range(num_trials)]
+    fs.write_json(out / "layouts.json", {"seeds": layouts}, 1)  # For other libraries' policies.
     rollouts = {
         name: list(
             trials.try_out(env, predictor, layouts, NUM_FILMED // 2 if name == "success" else 0)

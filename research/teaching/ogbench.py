@@ -26,7 +26,7 @@ _MEANING = Description(parts={"action": [Part(7, control="target", observation="
 class CubeEnv(gymnasium.Env):
     """OGBench's `cube-single`, with a wrist camera added and the arm starting from its home.
 
-    The cube lies anywhere in a square of 10 cm, turned any way, and must come within 4 cm of a goal.
+    The cube lies anywhere in a square of 10 cm, turned any way, and must reach a fixed goal.
 
     Attributes:
       cameras: Which are observed, with a new frame once in `frame_skip` steps.
