@@ -52,7 +52,7 @@ def squared_distances(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 
 def solve_positive_definite(matrix: tf.Tensor, rhs: tf.Tensor) -> tf.Tensor:
-    """Solves by Cholesky. If rounding has made the matrix indefinite, a large diagonal stands in."""
+    """Solves by Cholesky. If rounding has made the matrix indefinite, a diagonal stands in."""
     dtype = rhs.dtype
     if has_gpu():
         matrix, rhs = tf.cast(matrix, tf.float64), tf.cast(rhs, tf.float64)

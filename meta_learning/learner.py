@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -24,11 +24,12 @@ from tensor2robot.models.normalization import moving_average_of
 from tensor2robot.specs import is_encoded_image_spec
 from tensor2robot.specs.keys import NOISE, ORIGIN, is_text
 from tensor2robot.specs.structure import flat_specs
+from tensor2robot.specs.transforms import scale_image
 
 STATISTICS = "statistics"  # In a task's state: what batch norm found on the demonstrations.
 
 _EMBEDDING, _HEAD_INPUT = "embedding", "/head_input"
-_LARGEST_INPUT = 1000
+_LARGEST_INPUT, _THUMBNAIL_SIDE = 1000, 6
 
 
 class TaskContext:
@@ -82,11 +83,11 @@ class TaskContext:
 
         Pictures, text, integers, sequences and features that have a `<key>_mask` are left out.
         """
-        flat = flatten(features)
-        specs = flat_specs(self.model.model.get_feature_specification(self.mode))
-        keys = [k for k in sorted(specs) if f"{k}_mask" not in specs and not k.startswith(ORIGIN)]
-        parts = [self._to_vectors(flat[key]) for key in keys if _is_vector(specs[key])]
-        return tf.concat(parts, -1) if parts else self.embed(features)[:, :0]
+        return self._join(features, self._select(features, _is_vector))
+
+    def thumbnails(self, features: Batch) -> tf.Tensor:
+        """Joins the pictures, if there are any, from 0 to 1 and shrunk to about 6×6."""
+        return self._join(features, list(map(_shrink, self._select(features, _is_picture))))
 
     def targets(self, labels: Batch) -> tf.Tensor:
         """Joins the labels that the base model predicts.
@@ -194,15 +195,42 @@ class TaskContext:
         rows |= {k: v for k, v in flatten(forward.outputs).items() if k in shapes}
         return forward, {key: tf.reshape(v, [-1, *shapes[key]]) for key, v in rows.items()}
 
+    def _select(self, features: Batch, is_wanted: Callable[[Any], bool]) -> list[tf.Tensor]:
+        flat = flatten(features)
+        specs = flat_specs(self.model.model.get_feature_specification(self.mode))
+        keys = [k for k in sorted(specs) if f"{k}_mask" not in specs and not k.startswith(ORIGIN)]
+        return [flat[key] for key in keys if is_wanted(specs[key])]
+
+    def _join(self, features: Batch, parts: list[tf.Tensor]) -> tf.Tensor:
+        return (
+            tf.concat([*map(self._to_vectors, parts)], -1) if parts else self.embed(features)[:, :0]
+        )
+
     def _to_vectors(self, value: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.reshape(value, [-1, math.prod(value.shape[1:])]), self.structure.dtype)
 
 
+def _is_fixed(spec: Any) -> bool:
+    return bool(spec.shape.is_fully_defined() and not (spec.is_sequence or spec.is_optional))
+
+
 def _is_vector(spec: Any) -> bool:
-    is_fixed = spec.shape.is_fully_defined() and not (spec.is_sequence or spec.is_optional)
-    is_small = is_fixed and spec.shape.num_elements() < _LARGEST_INPUT
+    is_small = _is_fixed(spec) and spec.shape.num_elements() < _LARGEST_INPUT
     is_measured = not (is_encoded_image_spec(spec) or is_text(spec.data_format))
     return bool(is_small and spec.dtype.is_floating and is_measured)
+
+
+def _is_picture(spec: Any) -> bool:
+    is_scaled = spec.dtype == tf.uint8 or spec.dtype.is_floating
+    return _is_fixed(spec) and is_encoded_image_spec(spec) and is_scaled and spec.shape.rank >= 3
+
+
+def _shrink(pictures: tf.Tensor) -> tf.Tensor:
+    frames = tf.reshape(pictures, [-1, *pictures.shape[-3:]])
+    frames = tf.cast(frames, tf.float32) if frames.dtype.is_floating else scale_image(frames)
+    cell = [max(1, side // _THUMBNAIL_SIDE) for side in frames.shape[1:3]]
+    small = tf.nn.avg_pool2d(frames, cell, cell, "VALID")
+    return tf.reshape(small, [-1, *pictures.shape[1:-3], *small.shape[1:]])
 
 
 @dataclasses.dataclass
@@ -242,6 +270,7 @@ class Learner(Recorded, abc.ABC):
       uses_labels: Whether `adapt` reads the demonstrations' labels.
       max_samples: The most samples that `adapt` gets. More are thinned evenly. None: no limit.
       prefers_xla: False keeps training on a CPU off XLA, which is slow at some ops.
+      learning_rate: The default optimizer's, unless gin sets it. None: that function's own.
       adapts_weights: True if it answers by running the base model with other weights. `TaskModel`
         then makes no pass of its own, so the learner stores batch norm's `statistics/<k>` in its
         state, and keeps the weights where `context.has_demonstrations` is false.
@@ -250,6 +279,7 @@ class Learner(Recorded, abc.ABC):
     uses_labels: bool = True
     max_samples: int | None = None
     prefers_xla: bool = True
+    learning_rate: float | None = None
     adapts_weights: bool = False
 
     def create_variables(self, context: TaskContext, features: Batch) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tensor2robot.meta_learning import Learner, TaskContext, precise_matmul, squ
 from tensor2robot.models import Batch, Outputs, TaskState
 
 _PROJECTION, _SKIP, _RIDGE = "kernel/projection", "kernel/skip", "kernel/log_ridge"
-_GATE, _GATE_BIAS = "kernel/gate", "kernel/gate_bias"
+_GATE, _GATE_BIAS, _THUMBNAILS = "kernel/gate", "kernel/gate_bias", "kernel/thumbnails"
 _TEMPERATURE = "nearest_neighbor/log_temperature"
 _SMALLEST_RIDGE = 1e-3
 
@@ -23,15 +23,15 @@ _SMALLEST_RIDGE = 1e-3
 class KernelLearner(Learner):
     """Solves for a task's actions in closed form, and is meta-trained through that solve.
 
-    A sample's embedding is z = hP + xS, for the base model's embedding h and the features x that
-    are plain numbers. With the kernel k = (1 + r)·exp(−r) of the distance r between embeddings, the
-    answer for a sample is
+    A sample's embedding is z = hP + xS + tT, for the base model's embedding h, the features x that
+    are plain numbers, and the cameras' thumbnails t, with which it sees before it is trained. With
+    the kernel k = (1 + r)·exp(−r) of the distance r between embeddings, the answer for a sample is
 
         f + m + k(z, Z) (K + λI)⁻¹ (Y − F − m)
 
     where Z, Y and K are the demonstrations' embeddings, labels and kernel matrix, f and F are the
-    base model's own answers, and m is the mean of Y − F. Training learns P, S, λ and the base
-    model.
+    base model's own answers, and m is the mean of Y − F. Training learns P, S, T, λ and the
+    base model.
 
     Args:
       embedding_size: The size of z, for each kernel.
@@ -46,6 +46,7 @@ class KernelLearner(Learner):
     """
 
     adjustable_settings = ("max_samples",)
+    learning_rate = 1e-3
     prefers_xla = False  # On a CPU, XLA's solve is several times slower than TensorFlow's own.
 
     def __init__(
@@ -71,14 +72,17 @@ class KernelLearner(Learner):
             start = keras.initializers.RandomNormal(stddev=gain / math.sqrt(rows * self._size))
             return context.create_variable(start, (rows, self._size * self._num_kernels))
 
-        # It starts near kernel regression on the plain numbers, if there are any.
+        # It starts near kernel regression on the plain numbers and thumbnails, if there are any.
         inputs, hidden = context.inputs(features).shape[1], context.embed(features).shape[1]
+        cells = context.thumbnails(features).shape[1]
         variables = {_PROJECTION: matrix(hidden, 0.5 if inputs else 1.0)}
         if self._gated:
             variables[_GATE] = context.create_variable(0.0, (hidden, self._num_kernels))
             variables[_GATE_BIAS] = context.create_variable(0.0, (self._num_kernels,))
         if inputs:
-            variables[_SKIP] = matrix(inputs, 1.0)
+            variables[_SKIP] = matrix(inputs, 0.2 if cells else 1.0)
+        if cells:  # An object changes only a few, so each counts in full.
+            variables[_THUMBNAILS] = matrix(cells, math.sqrt(cells))
         return variables | {
             _RIDGE: context.create_variable(math.log(self._ridge - _SMALLEST_RIDGE))
         }
@@ -87,6 +91,8 @@ class KernelLearner(Learner):
         embeddings = context.embed(features) @ context.variables[_PROJECTION]
         if _SKIP in context.variables:
             embeddings += context.inputs(features) @ context.variables[_SKIP]
+        if _THUMBNAILS in context.variables:
+            embeddings += context.thumbnails(features) @ context.variables[_THUMBNAILS]
         return embeddings
 
     def adapt(self, context: TaskContext, features: Batch, labels: Batch) -> TaskState:

@@ -1,5 +1,6 @@
 """The wrapper that turns any model into one that adapts from demonstrations."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -37,6 +38,7 @@ from tensor2robot.models import (
     TaskState,
     TPUT2RModelWrapper,
     compilation,
+    default_create_optimizer_fn,
 )
 from tensor2robot.models.forward import Forward
 from tensor2robot.models.results import Params, as_mean, scalars_of
@@ -120,6 +122,8 @@ class TaskModel(AdaptiveT2RModel):
             self.init_from_checkpoint_fn or base_model.init_from_checkpoint_fn
         )
         self.episode_window = self.episode_window or base_model.episode_window
+        if learner.learning_rate and self.create_optimizer_fn is default_create_optimizer_fn:
+            self.create_optimizer_fn = functools.partial(_create_optimizer, learner.learning_rate)
         self.base_model, self.learner = base_model, learner
         self._var_scope, self._use_parallel_for = var_scope, use_parallel_for
         self._tasks_per_chunk, self._predicted_labels = tasks_per_chunk, predicted_labels
@@ -321,6 +325,12 @@ class TaskModel(AdaptiveT2RModel):
         """A checked batch as one flat dict."""
         features, labels = self.pure.check(features, labels, mode)
         return dict(features) | add_prefix(labels, LABELS)
+
+
+def _create_optimizer(learning_rate: float) -> Any:
+    if "learning_rate" in gin.get_bindings(default_create_optimizer_fn, resolve_references=False):
+        return default_create_optimizer_fn()
+    return default_create_optimizer_fn(learning_rate)
 
 
 def check_instance(where: str, value: Any, kind: type) -> None:

@@ -1,5 +1,6 @@
 """Moves a model's state to and from checkpoints: saving, restoring and warm starts."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,8 @@ from tensor2robot.errors import CheckpointError, ConfigError
 from tensor2robot.specs import Description
 
 _log = logging.getLogger(__name__)
+# Checkpoints that were written without these predict as they did when these are zero.
+_ADDED_VARIABLES = {"kernel/thumbnails"}
 _UNUSED_STATISTICS = (
     "trained with one that is fitted to the data, such as NormalizingPreprocessor, now without"
 )
@@ -71,7 +74,7 @@ def restore_model(model: Any, checkpoint_or_path: PathLike, averaged: bool = Tru
 
 def load_contents(model: Any, contents: Contents, checkpoint: Checkpoint, averaged: bool) -> None:
     """The one way from a checkpoint into a model: for resuming, evaluating and exporting."""
-    check_model(model, contents, checkpoint)
+    contents = check_model(model, contents, checkpoint)
     if changed := settings.find_adjustments(model, contents.metadata):
         _log.info(
             "These settings differ from those of %s, as they may:\n%s",
@@ -151,9 +154,14 @@ def optimizer_fits(slots: Mapping[str, Any], trainable: list[str], contents: Con
     return fits
 
 
-def check_model(model: Any, contents: Contents, checkpoint: Checkpoint) -> None:
-    """Raises unless a checkpoint has the model's variables and no others, and its settings."""
+def check_model(model: Any, contents: Contents, checkpoint: Checkpoint) -> Contents:
+    """Returns a checkpoint brought up to date, if it has the model's variables and settings."""
     variables = model.named_variables
+    added = {
+        path: np.zeros(variables[path].shape, tf.as_dtype(variables[path].dtype).as_numpy_dtype)
+        for path in _ADDED_VARIABLES & variables.keys()
+    }
+    contents = dataclasses.replace(contents, variables=added | dict(contents.variables))
     problems = find_mismatches(variables, contents.variables)
     if contents.metadata:  # Another library's checkpoint keeps its optimizer's slots among them.
         extra = [path for path in contents.variables if path not in variables]
@@ -161,6 +169,7 @@ def check_model(model: Any, contents: Contents, checkpoint: Checkpoint) -> None:
     problems = settings.find_conflicts(model, contents.metadata, checkpoint) | problems
     if problems:
         raise different_model(model, checkpoint, problems)
+    return contents
 
 
 def different_model(

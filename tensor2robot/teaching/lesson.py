@@ -150,6 +150,7 @@ class Lesson:
         return {
             "kernel/projection": np.hstack(projections),
             "kernel/skip": 0,  # The projection has the state too.
+            "kernel/thumbnails": 0,
             "kernel/gate": _join_diagonally(list(self.filters.values())) @ self.kernel.gate[:-1],
             "kernel/gate_bias": self.kernel.gate[-1],
         }

@@ -121,7 +121,7 @@ class _Saver(tf.compat.v1.train.Saver):
         checkpoint = find_checkpoint(tf.compat.as_str(save_path))
         contents = files.read_checkpoint(checkpoint)
         with compat.outside_graph():
-            model_state.check_model(self._model, contents, checkpoint)
+            contents = model_state.check_model(self._model, contents, checkpoint)
         sess.run(self._initializer)
         self.load(sess, contents)
 
