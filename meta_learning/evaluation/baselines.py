@@ -92,7 +92,7 @@ def flatten_features(features: Mapping[str, np.ndarray]) -> Arrays:
     for key, value in features.items():
         if value.dtype.kind not in "biuf" or key == HISTORY_MASK:
             continue
-        if value.ndim >= 4 and value.shape[-1] in (1, 3):
+        if _is_picture(value):
             for axis in (-3, -2):
                 starts = np.arange(0, size := value.shape[axis], math.ceil(size / _PICTURE_SIDE))
                 value = np.add.reduceat(value, starts, axis, np.float32)
@@ -182,6 +182,32 @@ def _tune_kernel(distances: np.ndarray, targets: np.ndarray) -> tuple[float, flo
         return total
 
     return min(itertools.product(_WIDTHS, _RIDGES), key=error)
+
+
+NO_CAMERA, OTHER_PICTURES = BLINDINGS = "no_camera", "other_pictures"
+
+
+def replace_pictures(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """The records with their mean picture, and with the next record's at the same point in it."""
+    first = records[0][0]
+    keys = [key for key, value in first.items() if _is_picture(value)]
+    if not keys or any(own[k].shape[1:] != first[k].shape[1:] for own, _ in records for k in keys):
+        return {}
+    means = {
+        k: np.mean([own[k].mean(0) for own, _ in records], 0).astype(first[k].dtype) for k in keys
+    }
+    found: dict[str, list[Record]] = {NO_CAMERA: [], OTHER_PICTURES: []}
+    for (own, labels), (other, _) in zip(records, [*records[1:], records[0]], strict=True):
+        rows = np.arange(count := len(own[keys[0]])) * len(other[keys[0]]) // count
+        found[NO_CAMERA].append(
+            (own | {k: np.broadcast_to(means[k], own[k].shape) for k in keys}, labels)
+        )
+        found[OTHER_PICTURES].append((own | {k: other[k][rows] for k in keys}, labels))
+    return found if len(records) > 1 else {}
+
+
+def _is_picture(value: np.ndarray) -> bool:
+    return value.ndim >= 4 and value.shape[-1] in (1, 3) and value.dtype.kind in "uf"
 
 
 # By baseline, the outputs for each record.

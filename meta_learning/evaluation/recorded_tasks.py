@@ -12,12 +12,14 @@ import tqdm
 from tensor2robot.data.schema import name_of
 from tensor2robot.errors import ConfigError, NonFiniteError, SpecError
 from tensor2robot.meta_learning.evaluation.baselines import (
+    BLINDINGS,
     LOOKUPS,
     MOTIONS,
     ActionKinds,
     Baselines,
     Predictions,
     find_action_kinds,
+    replace_pictures,
 )
 from tensor2robot.meta_learning.evaluation.fine_tuning import FineTuningControl
 from tensor2robot.meta_learning.evaluation.scoring import (
@@ -36,10 +38,11 @@ from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 from tensor2robot.predictors.checks import Arrays, check_finite
 from tensor2robot.rollouts.reports import summarize
 from tensor2robot.specs.array_spec import ArraySpec
+from tensor2robot.specs.window import CHUNK_MASK
 
 ADAPTED, NO_DEMOS, WRONG_DEMOS, FINE_TUNED = "adapted", "no_demos", "wrong_demos", "fine_tuned"
 
-# By `<condition>/<demonstrations>`, a row for each record: its error, and then each label's.
+# By `<condition>/<demonstrations>`, a row for each record: its error, each label's and column's.
 Errors = dict[str, np.ndarray]
 
 
@@ -80,24 +83,26 @@ class Trials:
     def _draw(
         self, demos: list[Record], wrong: list[Record] | None, queries: list[Record]
     ) -> dict[str, list[list[float]]]:
-        def score(predict: Predict) -> list[list[float]]:
-            return self._errors(self._scorer.outputs(predict, queries), queries)
+        def score(predict: Predict, records: list[Record] = queries) -> list[list[float]]:
+            return self._errors(self._scorer.outputs(predict, records), records)
 
-        def adapt_and_score(records: list[Record]) -> tuple[list[list[float]], bool]:
+        def adapt_and_score(records: list[Record], sets: dict[str, list[Record]]) -> bool:
             adapted, has_diverged = try_adapting(self._predictor.adapt, *join_records(records))
-            if has_diverged:
-                return errors[f"{NO_DEMOS}/0"], True
-            with adapted:
-                return score(adapted.predict), False
+            with contextlib.nullcontext(self._unadapted) if has_diverged else adapted as model:
+                errors.update({key: score(model.predict, own) for key, own in sets.items()})
+            return has_diverged
 
         errors = {f"{NO_DEMOS}/0": score(self._unadapted.predict)}
+        blinded = replace_pictures(queries) if self._baselines else {}
+        if not self._counts:
+            errors |= {f"{k}/0": score(self._unadapted.predict, own) for k, own in blinded.items()}
         if self._baselines:
             errors |= self._score_baselines(self._baselines.from_past_actions(queries), 0, queries)
         for count in self._counts:
-            errors[f"{ADAPTED}/{count}"], has_diverged = adapt_and_score(demos[:count])
-            self.diverged += has_diverged
+            sets = {f"{name}/{count}": own for name, own in {ADAPTED: queries, **blinded}.items()}
+            self.diverged += adapt_and_score(demos[:count], sets)
             if wrong:
-                errors[f"{WRONG_DEMOS}/{count}"], _ = adapt_and_score(wrong[:count])
+                adapt_and_score(wrong[:count], {f"{WRONG_DEMOS}/{count}": queries})
             if self._fine_tuning:
                 errors[f"{FINE_TUNED}/{count}"] = score(self._fine_tuning.fine_tune(demos[:count]))
             if self._baselines:
@@ -118,14 +123,16 @@ class Trials:
 
     def _errors(self, outputs: Iterable[Arrays], queries: list[Record]) -> list[list[float]]:
         error_fn = self._scorer.error_fn
-        by_label = error_fn.by_label if isinstance(error_fn, SquaredError) else lambda *_: {}
-        return [
-            [float(error_fn(found, labels)), *by_label(found, labels).values()]
-            for found, (_, labels) in zip(outputs, queries, strict=True)
-        ]
+        rows = []
+        for found, (_, labels) in zip(outputs, queries, strict=True):
+            rows.append([float(error_fn(found, labels))])
+            if isinstance(error_fn, SquaredError):
+                rows[-1] += [*error_fn.by_label(found, labels).values()]
+                rows[-1] += error_fn.by_column(found, labels).tolist()
+        return rows
 
 
-_DEFAULT_DEMOS = (1, 2, 4)
+_DEFAULT_DEMOS, _MOST_COLUMNS = (1, 2, 4), 32
 
 Summaries = dict[str, dict[str, Any]]
 
@@ -152,7 +159,8 @@ def evaluate_recorded_tasks(
     The same records are scored in every condition: `adapted`, `no_demos`, `wrong_demos` (another
     task's) and `fine_tuned`. A predictor that does not adapt has `no_demos` alone. The baselines
     that need no training are scored on them too: `still`, `constant_velocity` and, from the same
-    demonstrations, `nearest_neighbor` and `plain_kernel`.
+    demonstrations, `nearest_neighbor` and `plain_kernel`. A model with cameras is also given their
+    mean picture, as `no_camera`, and another record's, as `other_pictures`.
 
     Args:
       predictor: Of the model before adapting.
@@ -176,7 +184,8 @@ def evaluate_recorded_tasks(
       JSON data. `metrics` has a summary over tasks for each `<condition>/<demonstrations>`, and
       `tasks` the same for each task, over its records. `controls` has those two for the baselines
       that need no training, and why any was `left_out`. `by_label` has each of several `labels`
-      alone. `gains` has each baseline's error minus the model's, task by task. `subsets` says where
+      alone, and `by_column` each column's mean absolute error, if there are at most 32.
+      `gains` has each baseline's error minus the model's, task by task. `subsets` says where
       `split` has each task, and `held_out` is True, False, or None if that is not known.
     """
     if tasks is None:
@@ -208,8 +217,9 @@ def evaluate_recorded_tasks(
         trials = Trials(scorer, predictor, unadapted, counts, draws, fine_tuning, baselines)
         errors = _run(trials, scorer, names, bool(counts))
 
-    keys = [k for k in errors[names[0]] if baselines is None or baselines.is_kept(k)]
-    own = [key for key in keys if not key.startswith((*MOTIONS, *LOOKUPS))]
+    keys = [k for k in errors[names[0]] if all(k in own for own in errors.values())]
+    keys = [key for key in keys if baselines is None or baselines.is_kept(key)]
+    own = [key for key in keys if not key.startswith((*MOTIONS, *LOOKUPS, *BLINDINGS))]
     labels = [] if error_fn else list(pairs)
     return {
         "model_path": predictor.model_path,
@@ -231,10 +241,28 @@ def evaluate_recorded_tasks(
             for column, label in enumerate(labels, 1)
             if len(labels) > 1
         },
+        "by_column": {
+            name: {key: float(_means(errors, key, column).mean()) for key in keys}
+            for column, name in enumerate(_name_columns(labels, specs, scorer), 1 + len(labels))
+        },
         "gains": _summarize_gains(errors, keys, counts),
         "diverged": trials.diverged,
         "fine_tuning": settings,
     }
+
+
+def _name_columns(labels: list[str], specs: Mapping[str, ArraySpec], scorer: Scorer) -> list[str]:
+    names: list[str] = []
+    for key in labels:
+        shape = specs[key].shape[CHUNK_MASK in specs :]
+        size, own = (
+            (*shape[-1:], 1)[0] or 0,
+            scorer.description.columns.get(specs[key].name or key, ()),
+        )
+        if not size:
+            return []
+        names += [f"{key}[{own[n] if len(own) == size else n}]" for n in range(size)]
+    return names if len(names) <= _MOST_COLUMNS else []
 
 
 def _place_in_split(names: list[str], split: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -300,13 +328,16 @@ def _summarize_errors(errors: dict[str, Errors], keys: list[str]) -> dict[str, S
 
 
 def _summarize_gains(errors: dict[str, Errors], keys: list[str], counts: list[int]) -> Summaries:
+    """Task by task, or for one task, record by record."""
+
+    def list_errors(key: str) -> np.ndarray:
+        return _means(errors, key) if len(errors) > 1 else next(iter(errors.values()))[key][:, 0]
+
     gains = {}
     for count in counts or [0]:
         model = f"{ADAPTED if count else NO_DEMOS}/{count}"
         for key in keys:
             baseline, _, demos = key.rpartition("/")
             if key != model and int(demos) in (0, count):
-                gains[f"{baseline}/{count}"] = summarize(
-                    _means(errors, key) - _means(errors, model)
-                )
+                gains[f"{baseline}/{count}"] = summarize(list_errors(key) - list_errors(model))
     return gains

@@ -31,9 +31,17 @@ def describe_report(report: Report) -> str:
         f"Of {label} alone:\n{_format_conditions(own, counts)}"
         for label, own in report["by_label"].items()
     ]
+    if columns := report["by_column"]:
+        each = {name: group_by_condition(own, counts[-1:]) for name, own in columns.items()}
+        conditions = next(iter(each.values()))
+        rows = [[name, *(f"{row[0]:.3g}" for row in own.values())] for name, own in each.items()]
+        table = _format_table([["", *conditions], *rows])
+        demos = f", with {format_count(counts[-1], 'demo')}" if counts else ""
+        parts.append(f"Mean absolute error of each column, in its own unit{demos}:\n{table}")
     if report["gains"]:
+        pairs = "task by task" if len(tasks) > 1 else "record by record"
         parts.append(
-            "Each baseline's error minus the model's, task by task (above 0: the model is "
+            f"Each baseline's error minus the model's, {pairs} (above 0: the model is "
             f"better):\n{_format_conditions(report['gains'], counts)}"
         )
     keys = [f"{NO_DEMOS}/0", *(f"{ADAPTED}/{count}" for count in counts)]
@@ -46,6 +54,10 @@ def describe_report(report: Report) -> str:
 
 
 def _describe_split(report: Report) -> str:
+    if report.get("held_out_episodes"):
+        return (
+            f"The episodes are held out: none taught the task. `{NO_DEMOS}` is the task as it is."
+        )
     if report["held_out"]:
         subsets = " and ".join(sorted(set(report["subsets"].values())))
         return f"The tasks are held out: the run's split has them among its {subsets} tasks."
@@ -100,11 +112,11 @@ def merge_metrics(report: Report) -> Report:
     return report["metrics"] | (report["controls"] or {}).get("metrics", {})
 
 
-def group_by_condition(cells: Report, counts: list[int]) -> dict[str, list[Report]]:
+def group_by_condition(cells: Report, counts: list[int]) -> dict[str, list[Any]]:
     """A row for each condition. One that takes no demonstrations is the same in every column."""
     conditions = dict.fromkeys(key.rpartition("/")[0] for key in cells)
     return {
-        name: [cells.get(f"{name}/{n}") or cells[f"{name}/0"] for n in counts or [0]]
+        name: [cells.get(f"{name}/{n}", cells.get(f"{name}/0")) for n in counts or [0]]
         for name in sorted(conditions, key=lambda name: name != ADAPTED)
     }
 

@@ -39,6 +39,14 @@ class SquaredError:
 
     def by_label(self, outputs: Values, labels: Values) -> dict[str, float]:
         """Each scored label's own mean."""
+        means = self._average(outputs, labels, np.square)
+        return {key: float(np.mean(own)) for key, own in means.items()}
+
+    def by_column(self, outputs: Values, labels: Values) -> np.ndarray:
+        """The mean absolute error of each column of each scored label, in its own unit."""
+        return np.concatenate(list(self._average(outputs, labels, np.abs).values()))
+
+    def _average(self, outputs: Values, labels: Values, measure: Any) -> Arrays:
         errors = {}
         for label_key, output_key in self.pairs(outputs, labels).items():
             label, output = labels[label_key], outputs[output_key]
@@ -49,10 +57,11 @@ class SquaredError:
                     "error_fn."
                 )
             output = output.reshape(label.shape).astype(np.float64)
-            squares = np.square(align(output, label, self.parts.get(label_key, ())) - label)
+            sizes = measure(align(output, label, self.parts.get(label_key, ())) - label)
             mask = labels.get(CHUNK_MASK, np.ones(len(label)))
-            means = squares.reshape(*mask.shape, -1).mean(-1)
-            errors[label_key] = float(np.average(means, weights=mask))
+            width = label.shape[-1] if label.ndim > mask.ndim else 1
+            means = sizes.reshape(mask.size, -1, width).mean(1)
+            errors[label_key] = np.average(means, 0, weights=mask.ravel())
         return errors
 
     def pairs(self, outputs: Values, labels: Values) -> dict[str, str]:

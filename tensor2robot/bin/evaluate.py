@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", help="the folder that gets the report, and its GIF or plot")
     rollout_stage.add_arguments(parser)
     group = parser.add_argument_group("on recorded tasks, with no environment")
-    group.add_argument("--data", help="episodes or records of several tasks")
+    group.add_argument("--data", help="episodes or records, of one task or several")
     group.add_argument(
         "--task_key", help="the record key that names the task (default: task); '' for each file"
     )
@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _score_recorded_tasks(args: argparse.Namespace) -> None:
     from tensor2robot.meta_learning import TaskDataset, evaluate_recorded_tasks, load_task_split
+    from tensor2robot.meta_learning.evaluation.one_task import NewEpisodes
     from tensor2robot.meta_learning.evaluation.report import describe_report, plot_report
     from tensor2robot.predictors import load_predictor
     from tensor2robot.rollouts.reports import write_report
@@ -73,14 +74,18 @@ def _score_recorded_tasks(args: argparse.Namespace) -> None:
     predictor = load_predictor(args.export)
     model_dir = args.model_dir or _find_run(args.export, predictor.global_step)
     split = load_task_split(model_dir) if model_dir else None
-    dataset = TaskDataset(args.data, _choose_task_key(args.task_key))
     is_one_task = predictor.manifest.adapted_on is not None
-    if is_one_task and not args.tasks and args.subset != "all":
+    is_checked = bool(predictor.demonstrations) and not args.subset and len(args.tasks or ()) < 2
+    if is_checked:
+        dataset: Any = NewEpisodes(predictor, args.data, args.tasks[0] if args.tasks else None)
+    elif is_one_task and not args.tasks and args.subset != "all":
         raise ConfigError(
             f"{args.export} is one task's policy, and no split says which episodes taught it. Give "
             "--data other episodes than those, and name their --tasks, or pass --subset all."
         )
-    tasks = _choose_tasks(args, split, dataset.names)
+    else:
+        dataset = TaskDataset(args.data, _choose_task_key(args.task_key))
+    tasks = dataset.names if is_checked else _choose_tasks(args, split, dataset.names)
     options = {"num_demos": args.num_demos, "seed": args.seed, "label_key": args.label_key}
     if args.actions:
         options["actions"] = _parse_action_kinds(args.actions)
@@ -90,7 +95,7 @@ def _score_recorded_tasks(args: argparse.Namespace) -> None:
     report = evaluate_recorded_tasks(
         predictor, dataset, tasks, split=None if is_one_task else split, **options
     )
-    report["model_dir"] = model_dir
+    report["model_dir"], report["held_out_episodes"] = model_dir, is_checked
     report["chosen_by"] = "--tasks" if args.tasks else f"--subset {args.subset or 'test'}"
     print(describe_report(report))
     if report["num_demos"] and not report["fine_tuning"]:

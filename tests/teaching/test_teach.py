@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -40,6 +43,15 @@ def test_five_demonstrations_teach_a_task_that_looks_and_takes_more(tmp_path, ca
     task = t2r.load_predictor("task.tflite")
     for goal in ([35, -20], [-30, 30]):
         assert max(miss(task, np.array(goal), light) for light in (1, 0.75, [1.15, 1, 0.85])) < 10
+    record("new", map(demonstrate, -0.6 * GOALS[:3]))
+    assert run(["eval", "task.tflite", "--data", "new", "--out", "."]) == 0
+    errors = json.loads(Path("reports/recorded_gs0.json").read_text())["by_column"]["action[0]"]
+    assert (
+        0.01 < errors["no_demos/0"] < 0.5 * min(errors["no_camera/0"], errors["other_pictures/0"])
+    )
+    assert "The episodes are held out" in capsys.readouterr().out
+    assert run(["eval", "task.tflite", "--data", "demos"]) == 1
+    assert "the task was taught from" in capsys.readouterr().err
     record("more", [demonstrate(np.array([100, 0]))])
     assert run(["teach", "more", "--add_to", "task.tflite"]) == 0
     assert len(t2r.load_predictor("task.tflite").demonstrations) == 6
