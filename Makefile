@@ -85,10 +85,10 @@ $(ESTIMATOR): pyproject.toml
 	.venv-estimator/bin/pip install -q $(EDITABLE) ".[estimator,test]" mujoco==3.3.0
 	touch $@
 
-# Meta-World pins an older MuJoCo, and needs Python 3.11 or newer.
+# Meta-World pins an older MuJoCo, which this dm_control suits, and needs Python 3.11 or newer.
 $(METAWORLD): pyproject.toml
 	$(PYTHON) -m venv --clear .venv-metaworld
-	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,ogbench,test]"
+	.venv-metaworld/bin/pip install -q $(EDITABLE) ".[metaworld,ogbench,test]" dm_control==1.0.28
 	touch $@
 
 # Old versions have wheels for Python 3.10 and 3.11 only. pip cannot choose the lowest, and uv can.

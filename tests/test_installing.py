@@ -28,7 +28,6 @@ MODULES = {
     "language": "huggingface_hub onnxruntime tokenizers",
     "pretrained": "huggingface_hub safetensors",
     "metaworld": "metaworld",
-    "ogbench": "ogbench",
     "pusht": "gym_pusht.envs",
     "estimator": "tensor2robot.training.estimator",
 }

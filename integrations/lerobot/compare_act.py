@@ -1,6 +1,6 @@
 """Trains LeRobot's ACT on the demonstrations of `t2r run pick_place`, and tries it in its layouts.
 
-It runs in LeRobot's environment, with `mujoco` and `lerobot[training]` added.
+It runs in LeRobot's environment, with `mujoco<4` and `lerobot[training]` added.
 """
 
 import argparse

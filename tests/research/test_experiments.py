@@ -24,7 +24,16 @@ PUSHING = (
     ],
     [*ONE_SHOT, "success_color_rule", "success_same_color", "success_dim_light"],
 )
-TESTED_ELSEWHERE = ["franka", "metaworld_few_shot", "metaworld_teach", "pusht", "pusht_image"]
+TESTED_ELSEWHERE = [
+    "franka",
+    "franka_teach",
+    "metaworld_corrections",
+    "metaworld_few_shot",
+    "metaworld_teach",
+    "ogbench_teach",
+    "pusht",
+    "pusht_image",
+]
 TINY = {
     "pick_place": (
         [

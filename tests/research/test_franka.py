@@ -48,6 +48,30 @@ def test_it_reports_every_control_and_draws_the_paths(tmp_path):
     assert np.asarray(Image.open(tmp_path / "out/franka.png")).std() > 0
 
 
+@pytest.mark.slow
+def test_a_task_from_the_real_videos_notices_a_black_camera(samples, tmp_path):
+    pytest.importorskip("av")
+    for kind in ("annotation", "videos"):
+        for task in ("laptop", "tissue"):
+            (folder := tmp_path / "data" / task / kind / "val").mkdir(parents=True)
+            for path in sorted((samples / "franka_cameras" / task / kind / "val").iterdir())[:4]:
+                (folder / path.name).symlink_to(path)
+    settings = {
+        "folder": str(tmp_path / "data"),
+        "grasp_task": "tissue",
+        "watched_tasks": ["laptop"],
+        "num_demos": 3,
+    }
+    bindings = [f"run_franka_teach.{name} = {value!r}" for name, value in settings.items()]
+    assert (
+        run(["run", "franka_teach", "--out", str(tmp_path / "out"), "--gin_bindings", *bindings])
+        == 0
+    )
+    metrics = json.loads((tmp_path / "out/report.json").read_bytes())["metrics"]
+    assert metrics["unsure/black"]["mean"] == metrics["other_task_auroc"]["mean"] == 1
+    assert metrics["grasp_error"]["n"] == 4 and 0 < metrics["grasp_error"]["mean"] < 30
+
+
 def test_constant_velocity_is_off_by_the_known_distance_on_the_real_recordings(samples):
     tasks = experiment.read_tasks(samples / "franka_cameras").values()
     every = experiment.join_samples(e.state | {"move": e.move} for task in tasks for e in task)
