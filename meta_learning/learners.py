@@ -81,8 +81,8 @@ class KernelLearner(Learner):
             variables[_GATE_BIAS] = context.create_variable(0.0, (self._num_kernels,))
         if inputs:
             variables[_SKIP] = matrix(inputs, 0.2 if cells else 1.0)
-        if cells:  # An object changes only a few, so each counts in full.
-            variables[_THUMBNAILS] = matrix(cells, math.sqrt(cells))
+        if cells:  # An object changes only a few of them, so their number must not dilute it.
+            variables[_THUMBNAILS] = matrix(cells, math.sqrt(cells) / 3)
         return variables | {
             _RIDGE: context.create_variable(math.log(self._ridge - _SMALLEST_RIDGE))
         }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensor2robot.errors import ConfigError
+from tensor2robot.export.demonstrations import Demonstration
 from tensor2robot.export.manifest import FEATURES, LABELS, under
 from tensor2robot.meta_learning.evaluation.scoring import Record
 from tensor2robot.predictors import AbstractPredictor
@@ -21,8 +22,8 @@ class NewEpisodes:
         )
         self._episodes = read_one_task(episodes, self._manifest, name)
         self.names = [self._episodes[0].task]
-        known = {demonstration.digest for demonstration in task.demonstrations}
-        if seen := [episode.name for episode in self._episodes if episode.digest in known]:
+        known = set(map(_identify, task.demonstrations))
+        if seen := [episode.name for episode in self._episodes if _identify(episode) in known]:
             raise ConfigError(
                 f"Expected new episodes, but the task was taught from {seen[0]}. Record others."
             )
@@ -34,3 +35,8 @@ class NewEpisodes:
         for episode in self._episodes:
             samples = prepare_samples([episode], self._manifest).arrays
             yield under(FEATURES, samples), under(LABELS, samples)
+
+
+def _identify(episode: Demonstration) -> frozenset[tuple[str, bytes]]:
+    """Leaves out pictures, which another import may have compressed otherwise."""
+    return frozenset((k, v.tobytes()) for k, v in episode.arrays.items() if v.dtype.kind in "bif")

@@ -58,11 +58,12 @@ class Trials:
         num_draws: int,
         fine_tuning: FineTuningControl | None,
         baselines: Baselines | None,
+        num_columns: int,
     ) -> None:
         self._scorer, self._predictor, self._unadapted = scorer, predictor, unadapted
         self._counts, self._most = counts, max(counts, default=0)
         self._num_draws, self._fine_tuning, self._baselines = num_draws, fine_tuning, baselines
-        self.diverged = 0
+        self._num_columns, self.diverged = num_columns, 0
 
     def draw_demos(self, name: str, records: list[Record]) -> list[list[Record]]:
         """The demonstrations of each draw."""
@@ -128,7 +129,7 @@ class Trials:
             rows.append([float(error_fn(found, labels))])
             if isinstance(error_fn, SquaredError):
                 rows[-1] += [*error_fn.by_label(found, labels).values()]
-                rows[-1] += error_fn.by_column(found, labels).tolist()
+                rows[-1] += error_fn.by_column(found, labels).tolist()[: self._num_columns]
         return rows
 
 
@@ -214,13 +215,16 @@ def evaluate_recorded_tasks(
         baselines = possible if controls else None
         settings = fine_tuning.prepare(scorer, names, counts) if fine_tuning else None
         draws = num_draws if counts else 1
-        trials = Trials(scorer, predictor, unadapted, counts, draws, fine_tuning, baselines)
+        labels = [] if error_fn else list(pairs)
+        columns = _name_columns(labels, specs, scorer)
+        trials = Trials(
+            scorer, predictor, unadapted, counts, draws, fine_tuning, baselines, len(columns)
+        )
         errors = _run(trials, scorer, names, bool(counts))
 
     keys = [k for k in errors[names[0]] if all(k in own for own in errors.values())]
     keys = [key for key in keys if baselines is None or baselines.is_kept(key)]
     own = [key for key in keys if not key.startswith((*MOTIONS, *LOOKUPS, *BLINDINGS))]
-    labels = [] if error_fn else list(pairs)
     return {
         "model_path": predictor.model_path,
         "global_step": predictor.global_step,
@@ -243,7 +247,7 @@ def evaluate_recorded_tasks(
         },
         "by_column": {
             name: {key: float(_means(errors, key, column).mean()) for key in keys}
-            for column, name in enumerate(_name_columns(labels, specs, scorer), 1 + len(labels))
+            for column, name in enumerate(columns, 1 + len(labels))
         },
         "gains": _summarize_gains(errors, keys, counts),
         "diverged": trials.diverged,
@@ -259,7 +263,7 @@ def _name_columns(labels: list[str], specs: Mapping[str, ArraySpec], scorer: Sco
             (*shape[-1:], 1)[0] or 0,
             scorer.description.columns.get(specs[key].name or key, ()),
         )
-        if not size:
+        if not size or (specs[key].is_sequence and not shape):
             return []
         names += [f"{key}[{own[n] if len(own) == size else n}]" for n in range(size)]
     return names if len(names) <= _MOST_COLUMNS else []

@@ -88,7 +88,7 @@ def _predict_grasps(episodes: Sequence[Arrays], seed: int) -> Iterator[tuple[str
         own, others = approaches[number], approaches[:number] + approaches[number + 1 :]
         first = {key: steps[0] for key, steps in own.items()}
         guesses = {"grasp_error_mean": np.delete(places, number, 0).mean(0)}
-        for metric, cameras in {"grasp_error": None, "grasp_error_blind": []}.items():
+        for metric, cameras in {"grasp_error": CAMERAS, "grasp_error_blind": []}.items():
             task = teach(others, cameras=cameras, seed=seed, verbose=False)
             guesses[metric] = first["hand"] + task.predict(first)["action"][0]
         yield from ((k, float(np.linalg.norm(v - places[number]))) for k, v in guesses.items())

@@ -68,6 +68,7 @@ def _score_recorded_tasks(args: argparse.Namespace) -> None:
     from tensor2robot.meta_learning.evaluation.report import describe_report, plot_report
     from tensor2robot.predictors import load_predictor
     from tensor2robot.rollouts.reports import write_report
+    from tensor2robot.teaching.streams import find_picture_size, open_demonstrations
 
     if not args.export:
         raise ConfigError("--data needs EXPORT, the model to score")
@@ -77,7 +78,8 @@ def _score_recorded_tasks(args: argparse.Namespace) -> None:
     is_one_task = predictor.manifest.adapted_on is not None
     is_checked = bool(predictor.demonstrations) and not args.subset and len(args.tasks or ()) < 2
     if is_checked:
-        dataset: Any = NewEpisodes(predictor, args.data, args.tasks[0] if args.tasks else None)
+        with open_demonstrations(args.data, find_picture_size(predictor.manifest)) as episodes:
+            dataset: Any = NewEpisodes(predictor, episodes, args.tasks[0] if args.tasks else None)
     elif is_one_task and not args.tasks and args.subset != "all":
         raise ConfigError(
             f"{args.export} is one task's policy, and no split says which episodes taught it. Give "

@@ -68,6 +68,9 @@ class EpisodeWatch:
             if is_overdue and self._measure_move(then, observed, 0) > _SLIGHT:
                 self.frozen.append(path)
 
+    def forget_doubt(self) -> None:
+        self._recent, self.doubt = {}, 0.0
+
     def _measure_move(self, first: Arrays, second: Arrays, unknown: float = _BRISK) -> float:
         moves = [
             np.max(abs(second[key] - first[key]) / np.maximum(width, 0.01 * width.max()))
@@ -153,7 +156,8 @@ class Caution:
             self.episode = EpisodeWatch(facts, manifest.task_description)
             self._task_max_doubt = (manifest.max_doubt or math.inf) / facts.get("unit", 1)
         if self.episode is not None:
-            self.episode.add(step, observed, self._predicted or 0)
+            # A strange camera stops the robot itself, and one bad frame must not count for long.
+            self.episode.add(step, observed, 0 if self._strange else self._predicted or 0)
 
     def read(self, outputs: Arrays, predictor: Any) -> None:
         """Takes the novelty of a predictor's new predictions."""

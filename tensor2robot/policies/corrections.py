@@ -15,7 +15,8 @@ from tensor2robot.predictors.abstract_predictor import AbstractPredictor
 class CorrectablePolicy(RegressionPolicy):
     """Plays a person's actions while they give any, and then adds those steps to its task.
 
-    Adding happens in the step at which they let go, or in `reset`, and that call waits for it.
+    Adding happens in the step at which they let go, or in `reset`, and that call waits for it. A
+    correction during which a camera froze is not added.
     `predictor` is the task with its corrections: save that to keep them.
 
     Args:
@@ -52,7 +53,10 @@ class CorrectablePolicy(RegressionPolicy):
         label = action_labels(self.acting_predictor.label_specs)[0]
         labels = action if isinstance(action, Mapping) else {label: action}
         step = {path: self._shrink(path, value) for path, value in self._history.latest.items()}
-        self._driven.append(step | {key: np.array(value) for key, value in labels.items()})
+        if self._caution.episode and self._caution.episode.frozen:
+            self._driven = []  # Its frames do not show what the person saw.
+        else:
+            self._driven.append(step | {key: np.array(value) for key, value in labels.items()})
         self.drop_plan()
         self._last, self._last_joined = action, self._outputs.joined_like(action, self._zero)
         return action

@@ -161,8 +161,9 @@ class RegressionPolicy(Policy):
 
         Each run is its observations, in order. After n runs, about one in n + 1 more is stopped.
         """
-        replay, doubts = copy.copy(self), []
-        replay._caution = Caution(math.inf)
+        settings = self._pack_fn, self._output_keys, self._replan_every, self._blend
+        replay = RegressionPolicy(self.acting_predictor, None, *settings, max_novelty=math.inf)
+        doubts = []
         for observations in runs:
             replay.reset()
             for observation in observations:
@@ -234,7 +235,9 @@ class RegressionPolicy(Policy):
 
     def drop_plan(self) -> None:
         self._player.restart()
-        self._last_joined = self._caution.episode = None  # Someone may have moved the robot since.
+        self._last_joined = None  # Someone may have moved the robot since.
+        if self._caution.episode is not None:
+            self._caution.episode.forget_doubt()
 
     def _perturbed(self, action: np.ndarray) -> np.ndarray:
         return action

@@ -23,12 +23,13 @@ def measure_unit(points: np.ndarray, owners: np.ndarray) -> tuple[float, float |
     is_usual = reaches <= _FURTHER * np.quantile(reaches[owners], 0.5, method="lower")
     widest, gaps = 0.9 * reaches[is_usual].max(), []
     numbers = np.intersect1d(np.flatnonzero(is_usual), owners)
-    if len(numbers) < _FEWEST_DEMONSTRATIONS:
+    has_enough = len(numbers) >= _FEWEST_DEMONSTRATIONS
+    if len(np.unique(owners)) < _FEWEST_DEMONSTRATIONS:
         return float(widest), None
-    for number in numbers:
+    for number in numbers if has_enough else np.unique(owners):
         own = np.flatnonzero(owners == number)
         own, others = own[:: 1 + len(own) // _MOST_ROWS], owners != number
         distances = squares[own, None] + squares[others] - 2 * points[own] @ points[others].T
         gaps.append(np.sqrt(max(distances.min(1).max(), 0)))
     gap = float(np.median(gaps))
-    return float(np.clip(_GAPS * gap, widest / 3, widest)), gap
+    return float(np.clip(_GAPS * gap, widest / 3, widest) if has_enough else widest), gap

@@ -38,7 +38,8 @@ def score_views(views: Mapping[str, Any], batch: Arrays, novelty: np.ndarray) ->
     """Each camera's `novelty/<path>`, and a `novelty` that those above 1 have raised."""
     scores = {}
     for path, view in views.items():
-        others = [own["thumbnails"] for key, own in views.items() if key != path]
+        live = [key for key, own in views.items() if own["repeats"]]  # A goal is like its camera.
+        others = [views[key]["thumbnails"] for key in live if key != path and path in live]
         score = _score_frames(batch[path], view, others)
         scores[f"{NOVELTY}/{path}"] = score = score.astype(novelty.dtype).reshape(novelty.shape)
         novelty = np.where(score > 1, np.maximum(score, novelty), novelty)

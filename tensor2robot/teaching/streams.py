@@ -17,7 +17,7 @@ from tensor2robot.data.importers import import_episodes, registry
 from tensor2robot.data.importers.formats.lerobot import is_hub_id
 from tensor2robot.errors import ConfigError, DataError, did_you_mean
 from tensor2robot.export.demonstrations import Demonstration
-from tensor2robot.export.manifest import FEATURES, LABELS, add_prefix
+from tensor2robot.export.manifest import ADAPT, FEATURES, LABELS, Manifest, add_prefix
 from tensor2robot.predictors.checks import flatten
 from tensor2robot.predictors.demonstrations import Episodes
 from tensor2robot.specs.array_spec import ArraySpec, to_array
@@ -59,6 +59,12 @@ def open_demonstrations(source: Episodes, size: Sequence[int] | None) -> Iterato
     with tempfile.TemporaryDirectory() as folder:
         import_episodes(importer, path, folder, size=size, image_format="png")
         yield folder
+
+
+def find_picture_size(manifest: Manifest) -> Any:
+    """The (height, width) of a model's pictures, if they have one."""
+    sizes = {spec.shape[-3:-1] for spec in manifest.inputs(ADAPT).values() if spec.is_image}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def read_demonstrations(

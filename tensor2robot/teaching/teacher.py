@@ -16,7 +16,13 @@ from tensor2robot.predictors import AbstractPredictor, load_predictor
 from tensor2robot.predictors.demonstrations import Episodes, read_one_task
 from tensor2robot.specs.description import Description
 from tensor2robot.teaching import lerobot_folder
-from tensor2robot.teaching.streams import SIDE, Streams, open_demonstrations, read_demonstrations
+from tensor2robot.teaching.streams import (
+    SIDE,
+    Streams,
+    find_picture_size,
+    open_demonstrations,
+    read_demonstrations,
+)
 
 _CONTROLS = {"absolute": "target", "relative": "change", None: None}
 
@@ -126,9 +132,7 @@ def _adapt(
     if add_to and not earlier.demonstrations:
         raise ConfigError(f"{os.fspath(add_to)} holds no demonstrations to add to")
     manifest = dataclasses.replace(learner.adaptable_manifest, description=earlier.description)
-    sizes = {spec.shape[-3:-1] for spec in manifest.inputs("adapt").values() if spec.is_image}
-    size: Any = sizes.pop() if len(sizes) == 1 else None
-    with open_demonstrations(demonstrations, size) as episodes:
+    with open_demonstrations(demonstrations, find_picture_size(manifest)) as episodes:
         more = read_one_task(episodes, manifest, task)
     return learner.edit(more, task=earlier) if add_to else learner.adapt_to_demonstrations(more)
 

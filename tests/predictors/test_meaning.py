@@ -122,7 +122,7 @@ def learner(tmp_path_factory):
             ]
         },
     )
-    model, (features, labels) = TaskModel(base, KernelLearner()), demonstrate(closed=0)
+    model, (features, labels) = TaskModel(base, KernelLearner(ridge=0.002)), demonstrate(closed=0)
     features["eye"] = Camera((16, 24), 180).prepare(features["eye"], (8, 8))
     base.preprocessor.fit([(features, labels)])
     parts = {"pose": [Part(1), Part(4, "quaternion_xyzw")]}

@@ -70,6 +70,8 @@ def test_a_strange_camera_is_named_and_holds_the_pose(reach, caplog):
         policy = RegressionPolicy(reach)
         np.testing.assert_allclose(policy.SelectAction({"wrist": frame, "hand": hand}), hand)
         assert policy.status == "unsure"
+        policy.SelectAction({"wrist": usual, "hand": hand})
+        assert policy.status == "acting"
     assert "the camera 'wrist' is unlike the demonstrations" in caplog.text
     assert reach.predict({"wrist": look([30, 20], 0.75), "hand": hand})["novelty"] < 1
 
@@ -119,6 +121,9 @@ def test_a_frozen_camera_is_named_within_a_second_of_motion(reach, caplog):
     statuses = play(policy, lambda _: look(goal), gain=0.2)[1]
     assert statuses[10] == "acting" and set(statuses[30:]) == {"unsure"}
     assert "the camera 'wrist' has frozen" in caplog.text
+    policy.drop_plan()
+    policy.SelectAction({"wrist": look(goal), "hand": np.array([20.0, 15])})
+    assert policy.status == "unsure"
     policy.SelectAction({"wrist": look([10, 5]), "hand": np.array([20.0, 15])})
     assert policy.status == "acting"
 

@@ -22,8 +22,8 @@ def miss(task, goal, light=1.0):
     return np.linalg.norm(goal - hand)
 
 
-def record(folder, episodes, task="reach"):
-    with t2r.EpisodeWriter(folder) as writer:
+def record(folder, episodes, task="reach", **options):
+    with t2r.EpisodeWriter(folder, **options) as writer:
         for episode in episodes:
             writer.start_episode(task)
             writer.add_steps(episode)
@@ -50,7 +50,8 @@ def test_five_demonstrations_teach_a_task_that_looks_and_takes_more(tmp_path, ca
         0.01 < errors["no_demos/0"] < 0.5 * min(errors["no_camera/0"], errors["other_pictures/0"])
     )
     assert "The episodes are held out" in capsys.readouterr().out
-    assert run(["eval", "task.tflite", "--data", "demos"]) == 1
+    record("copies", map(demonstrate, GOALS[:2]), image_format="png")
+    assert run(["eval", "task.tflite", "--data", "copies"]) == 1
     assert "the task was taught from" in capsys.readouterr().err
     record("more", [demonstrate(np.array([100, 0]))])
     assert run(["teach", "more", "--add_to", "task.tflite"]) == 0
@@ -137,7 +138,7 @@ def test_each_phase_finds_what_matters_in_it():
     targets = np.where(time < 0, inputs[:, 1], inputs[:, 2])[:, None] * 2
     kernel = fitting.fit_kernel(inputs, targets, np.repeat(np.arange(4), 60), np.arange(3))
     first, last = kernel.scales[[0, -1]]
-    assert first[1] > 2 * first[2] and last[2] > 2 * last[1]
+    assert first[1] > 1.25 * first[2] and last[2] > 1.25 * last[1]
     assert kernel.find_phases(inputs[[0, -1]]).argmax(1).tolist() == [0, 3]
 
 

@@ -54,6 +54,7 @@ class Handover(RolloutStrategy):
             self._tick(timer, new_cycle=interpolator.needs_new_action())
             if not self._keys.empty():
                 self._press(self._keys.get())
+                interpolator.reset()  # Or it would start from where the arm once was.
                 timer.restart()
             if self._phase != "waiting":
                 self._step(timer)
