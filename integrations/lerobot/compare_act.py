@@ -30,7 +30,7 @@ def train(run: Path, steps: int, flags: list[str]) -> list[Path]:
     command += [f"--policy.{name}={value}" for name, value in _SETTINGS.items()]
     command += ["--dataset.repo_id=local/demos", f"--dataset.root={run / 'lerobot'}"]
     command += [f"--output_dir={run / 'act'}", f"--steps={steps}", f"--save_freq={steps // 2}"]
-    subprocess.run([*command, "--num_workers=0", *flags], check=True)
+    subprocess.run([*command, "--num_workers=0", "--trackio.enable=false", *flags], check=True)
     return sorted(run.glob("act/checkpoints/[0-9]*/pretrained_model"))
 
 
