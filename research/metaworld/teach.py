@@ -212,8 +212,9 @@ def _meta_train(
             trials.record(corpus / task_type, episodes, task_type)
         draw.close()
     with gin.config_scope("base"):
-        start = functools.partial(fit_color_parts, episodes=corpus)
+        folders = [str(own) for own in sorted(corpus.iterdir())]
+        start = functools.partial(fit_color_parts, episodes=folders)
         network = trials.create_model(episodes[0], _BASE_CHUNK)
         model = TaskModel(network, KernelLearner(), init_from_checkpoint_fn=start)
-        tasks = TaskInputGenerator([str(own) for own in sorted(corpus.iterdir())])
+        tasks = TaskInputGenerator(folders)
         return str(runs.learn(model, tasks, folder, seed).model_path)

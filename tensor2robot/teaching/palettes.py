@@ -1,5 +1,6 @@
 """Starting a trained model's `ColorParts` from its own data's colours."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gin
@@ -14,7 +15,7 @@ _FRAMES_PER_EPISODE = 4
 
 
 @gin.configurable
-def fit_color_parts(model: Any, episodes: PathLike = gin.REQUIRED) -> None:
+def fit_color_parts(model: Any, episodes: PathLike | Sequence[PathLike] = gin.REQUIRED) -> None:
     """An `init_from_checkpoint_fn` that finds each camera's palettes in recorded episodes."""
     model = getattr(model, "base_model", model)
     towers = {k: v for k, v in model.network.get("towers", {}).items() if isinstance(v, ColorParts)}
