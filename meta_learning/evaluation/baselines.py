@@ -14,6 +14,7 @@ import numpy as np
 from tensor2robot.errors import ConfigError, check_choice
 from tensor2robot.meta_learning.evaluation.scoring import Record, join_records
 from tensor2robot.predictors.checks import Arrays
+from tensor2robot.predictors.novelty import measure_distances
 from tensor2robot.specs.description import Part
 from tensor2robot.specs.window import HISTORY_MASK
 
@@ -109,12 +110,12 @@ class Lookup:
         self._solved = _thin(len(self._points), _MOST_SOLVED)
         targets = np.hstack([x.reshape(len(x), -1) for x in labels.values()])
         targets = targets[self._solved].astype(np.float64)
-        distances = _measure_distances(self._points[self._solved], self._points[self._solved])
+        distances = measure_distances(self._points[self._solved], self._points[self._solved])
         self._regression = KernelRegression(distances, targets, *_tune_kernel(distances, targets))
 
     def predict(self, features: Arrays) -> dict[str, Arrays]:
         """Each baseline's labels, for features as `flatten_features` returns them."""
-        distances = _measure_distances(self._embed(features), self._points)
+        distances = measure_distances(self._embed(features), self._points)
         flat = self._regression.predict(distances[:, self._solved])
         ends = np.cumsum([value[0].size for value in self._labels.values()])
         parts = zip(self._labels.items(), np.split(flat, ends[:-1], 1), strict=True)
@@ -138,11 +139,6 @@ def _fit_scale(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _thin(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
-
-
-def _measure_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    squares = np.square(rows).sum(1)[:, None] + np.square(others).sum(1) - 2 * rows @ others.T
-    return np.asarray(np.sqrt(np.maximum(squares, 0)))
 
 
 class KernelRegression:

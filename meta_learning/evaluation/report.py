@@ -11,12 +11,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tensor2robot._internal.text import format_table
 from tensor2robot.meta_learning.evaluation.recorded_tasks import ADAPTED, NO_DEMOS
 from tensor2robot.rollouts.reports import describe_mean
 
 Report = Mapping[str, Any]
 
-_MAX_TASKS = 20
+_MAX_TASKS, _INDENT = 20, "  "
 
 
 def describe_report(report: Report) -> str:
@@ -35,7 +36,7 @@ def describe_report(report: Report) -> str:
         each = {name: group_by_condition(own, counts[-1:]) for name, own in columns.items()}
         conditions = next(iter(each.values()))
         rows = [[name, *(f"{row[0]:.3g}" for row in own.values())] for name, own in each.items()]
-        table = _format_table([["", *conditions], *rows])
+        table = format_table([["", *conditions], *rows], _INDENT)
         demos = f", with {format_count(counts[-1], 'demo')}" if counts else ""
         parts.append(f"Mean absolute error of each column, in its own unit{demos}:\n{table}")
     if report["gains"]:
@@ -49,7 +50,9 @@ def describe_report(report: Report) -> str:
     rows = [[name, *(describe_mean(tasks[name][key]) for key in keys)] for name in worst]
     which = "Each task" if len(tasks) <= _MAX_TASKS else f"The {_MAX_TASKS} hardest tasks"
     header = ["task", NO_DEMOS, *(format_count(count, "demo") for count in counts)]
-    parts.append(f"{which}, with intervals over its records:\n{_format_table([header, *rows])}")
+    parts.append(
+        f"{which}, with intervals over its records:\n{format_table([header, *rows], _INDENT)}"
+    )
     return "\n\n".join([*parts, *_list_notes(report), *_give_verdict(report)])
 
 
@@ -126,16 +129,11 @@ def _format_conditions(cells: Report, counts: list[int]) -> str:
         [name, *map(describe_mean, row)] for name, row in group_by_condition(cells, counts).items()
     ]
     header = [["", *(format_count(count, "demo") for count in counts)]] if counts else []
-    return _format_table([*header, *rows])
+    return format_table([*header, *rows], _INDENT)
 
 
 def format_count(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def _format_table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 _PANELS_ACROSS = 2

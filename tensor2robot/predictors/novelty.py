@@ -1,10 +1,16 @@
-"""The unit of a task's novelty."""
+"""Distances between samples, and the unit of a task's novelty."""
 
 import numpy as np
 
 _GAPS = 5  # The unit, in how far the usual demonstration strays from the others.
 _FURTHER = 1.25  # A correction that starts at a novelty of 1 reaches at least this much further.
 _FEWEST_DEMONSTRATIONS, _MOST_ROWS = 3, 200
+
+
+def measure_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The [n, m] Euclidean distances between [n, size] and [m, size] rows."""
+    squares = np.square(first).sum(1)[:, None] + np.square(second).sum(1) - 2 * first @ second.T
+    return np.sqrt(np.maximum(squares, 0))
 
 
 def measure_unit(points: np.ndarray, owners: np.ndarray) -> tuple[float, float | None]:
@@ -18,8 +24,8 @@ def measure_unit(points: np.ndarray, owners: np.ndarray) -> tuple[float, float |
     Returns the unit, and how far the usual demonstration strays from the others, if enough can say.
     """
     points = points.astype(np.float64) - np.median(points, 0)
-    squares, reaches = np.square(points).sum(1), np.zeros(owners.max() + 1)
-    np.maximum.at(reaches, owners, np.sqrt(squares))
+    reaches = np.zeros(owners.max() + 1)
+    np.maximum.at(reaches, owners, np.linalg.norm(points, axis=1))
     is_usual = reaches <= _FURTHER * np.quantile(reaches[owners], 0.5, method="lower")
     widest, gaps = 0.9 * reaches[is_usual].max(), []
     numbers = np.intersect1d(np.flatnonzero(is_usual), owners)
@@ -29,7 +35,6 @@ def measure_unit(points: np.ndarray, owners: np.ndarray) -> tuple[float, float |
     for number in numbers if has_enough else np.unique(owners):
         own = np.flatnonzero(owners == number)
         own, others = own[:: 1 + len(own) // _MOST_ROWS], owners != number
-        distances = squares[own, None] + squares[others] - 2 * points[own] @ points[others].T
-        gaps.append(np.sqrt(max(distances.min(1).max(), 0)))
+        gaps.append(measure_distances(points[own], points[others]).min(1).max())
     gap = float(np.median(gaps))
     return float(np.clip(_GAPS * gap, widest / 3, widest) if has_enough else widest), gap

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensor2robot.export.arrays import Arrays
+from tensor2robot.predictors.novelty import measure_distances
 from tensor2robot.specs.keys import NOVELTY
 
 _CELLS, _PIXELS_PER_CELL = 6, 4
@@ -26,7 +27,7 @@ def measure_views(features: Arrays, owners: np.ndarray) -> dict[str, Any]:
             thumbnails, contrasts = _shrink(pixels)
             views[path] = {
                 "thumbnails": _spread_out(thumbnails).round(2).tolist(),
-                "reach": float(_measure_distances(thumbnails, thumbnails.mean(0)[None]).max()),
+                "reach": float(_compare(thumbnails, thumbnails.mean(0)[None]).max()),
                 "contrast": float(contrasts.min()),
                 "exchange": _fit_exchange(thumbnails).round(3).tolist(),
                 "repeats": _count_repeats(pixels, owners),
@@ -54,7 +55,7 @@ def _score_frames(frames: np.ndarray, view: Mapping[str, Any], others: list[Any]
     pixels, known = _sample_pixels(frames), np.asarray(view["thumbnails"])
     thumbnails, contrasts = _shrink(pixels)
     faults = np.concatenate([known[:, ::-1], known[:, ::-1, ::-1], *others])
-    distance, to_fault = (_measure_distances(thumbnails, own).min(1) for own in (known, faults))
+    distance, to_fault = (_compare(thumbnails, own).min(1) for own in (known, faults))
     scores = [
         _FLAT * view["contrast"] / np.maximum(contrasts, 0.1),
         distance / (1.5 * view["reach"] + _OTHER_LIGHT),
@@ -104,13 +105,12 @@ def _spread_out(thumbnails: np.ndarray) -> np.ndarray:
     """Some that stand for all: each is the farthest from those before it."""
     kept, distances = [thumbnails.mean(0)], np.full(len(thumbnails), np.inf)
     for _ in range(_KEPT_FRAMES):
-        distances = np.minimum(distances, _measure_distances(thumbnails, kept[-1][None])[:, 0])
+        distances = np.minimum(distances, _compare(thumbnails, kept[-1][None])[:, 0])
         kept.append(thumbnails[distances.argmax()])
     return np.array(kept)
 
 
-def _measure_distances(thumbnails: np.ndarray, known: np.ndarray) -> np.ndarray:
+def _compare(thumbnails: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The root mean square between each thumbnail and each known one."""
     first, second = thumbnails.reshape(len(thumbnails), -1), known.reshape(len(known), -1)
-    squares = np.square(first).sum(1)[:, None] + np.square(second).sum(1) - 2 * first @ second.T
-    return np.sqrt(np.maximum(squares, 0) / first.shape[1])
+    return measure_distances(first, second) / np.sqrt(first.shape[1])

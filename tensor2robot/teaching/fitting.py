@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from tensor2robot.predictors.novelty import measure_distances
 from tensor2robot.specs.motion import find_idle_scales
 
 RIDGE, NUM_PHASES = 0.05, 4
@@ -48,7 +49,7 @@ class Kernel:
         first, second = first - second.mean(0), second - second.mean(0)
         total = np.zeros((len(first), len(second)))
         for scales, rows, columns in zip(self.scales, *gates, strict=True):
-            distances = _measure_distances(first * scales, second * scales)
+            distances = measure_distances(first * scales, second * scales)
             total += np.outer(rows, columns) * (1 + distances) * np.exp(-distances)
         return total
 
@@ -121,7 +122,7 @@ def _find_gradient(
     With A = (K + λI)⁻¹, demonstration d's error is solve(A[d, d], (A·Y)[d]), so one inverse serves.
     """
     points = points - points.mean(0)
-    distances = _measure_distances(points, points)
+    distances = measure_distances(points, points)
     decay = np.exp(-distances)
     inverse = np.linalg.inv((1 + distances) * decay + RIDGE * np.eye(len(points)))
     weights, by_kernel = inverse @ (targets - targets.mean(0)), np.zeros_like(inverse)
@@ -160,8 +161,3 @@ class LeftOut:
 def _softmax(logits: np.ndarray) -> np.ndarray:
     odds = np.exp(logits - logits.max(1, keepdims=True))
     return odds / odds.sum(1, keepdims=True)
-
-
-def _measure_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    squares = np.square(first).sum(1)[:, None] + np.square(second).sum(1) - 2 * first @ second.T
-    return np.sqrt(np.maximum(squares, 0))
