@@ -22,7 +22,7 @@ from tensor2robot.errors import ConfigError, T2RError, did_you_mean
 
 _log = logging.getLogger(__name__)
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(tensor2robot.__file__))
-_NOT_CONFIGURABLE = ("_internal", "bin", "research", "teaching", "testing", "utils")
+_NOT_CONFIGURABLE = ("_internal", "bin", "research", "testing", "utils")
 
 
 def configure_tensorflow() -> None:

@@ -45,6 +45,8 @@ class ColorParts(keras.layers.Layer):
         [batch, num_palettes × num_parts × 5].
     """
 
+    avoids_xla = True  # On a CPU, XLA takes dozens of times as long over its pixels.
+
     def __init__(self, num_parts: int = 16, num_palettes: int = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_sizes("ColorParts", num_parts=num_parts, num_palettes=num_palettes)

@@ -262,6 +262,9 @@ class PureModel:
 
     def op_that_avoids_xla(self) -> str | None:
         """Returns an op of a training pass that is better off without XLA on a CPU, if any."""
+        for layer in self.layers.values():
+            if getattr(layer, "avoids_xla", False):
+                return type(layer).__name__
         return compilation.op_that_avoids_xla(
             lambda: self.apply(*self.example("train"), "train").loss
         )

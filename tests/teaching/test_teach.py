@@ -149,6 +149,7 @@ def test_color_parts_meta_train_through_a_kernel():
         [],
         image_encoder=ColorParts(4, 1),
     )
+    assert base.prefers_xla({}) == (False, "the network has ColorParts ops")
     learner = t2r.meta_learning.KernelLearner(4, 2, use_prior=False, gated=True)
     model = t2r.meta_learning.TaskModel(base, learner)
     random = np.random.default_rng(0)
