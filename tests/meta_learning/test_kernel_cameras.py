@@ -1,6 +1,7 @@
 """`KernelLearner` with a camera, under the default settings."""
 
 import gin
+import keras
 import numpy as np
 import pytest
 
@@ -29,6 +30,7 @@ def predict(model, sides):
 
 
 def test_it_follows_the_picture_before_any_training():
+    keras.utils.set_random_seed(0)
     sides = np.array([1, -1] * 15)
     np.testing.assert_allclose(predict(create_model(), sides), sides, atol=0.5)
 
