@@ -259,10 +259,8 @@ def _name_columns(labels: list[str], specs: Mapping[str, ArraySpec], scorer: Sco
     names: list[str] = []
     for key in labels:
         shape = specs[key].shape[CHUNK_MASK in specs :]
-        size, own = (
-            (*shape[-1:], 1)[0] or 0,
-            scorer.description.columns.get(specs[key].name or key, ()),
-        )
+        size = shape[-1] if shape else 1
+        own = scorer.description.columns.get(specs[key].name or key, ())
         if not size or (specs[key].is_sequence and not shape):
             return []
         names += [f"{key}[{own[n] if len(own) == size else n}]" for n in range(size)]

@@ -52,10 +52,10 @@ class CorrectablePolicy(RegressionPolicy):
         assert self._history is not None
         label = action_labels(self.acting_predictor.label_specs)[0]
         labels = action if isinstance(action, Mapping) else {label: action}
-        step = {path: self._shrink(path, value) for path, value in self._history.latest.items()}
         if self._caution.episode and self._caution.episode.frozen:
             self._driven = []  # Its frames do not show what the person saw.
         else:
+            step = {path: self._shrink(path, value) for path, value in self._history.latest.items()}
             self._driven.append(step | {key: np.array(value) for key, value in labels.items()})
         self.drop_plan()
         self._last, self._last_joined = action, self._outputs.joined_like(action, self._zero)

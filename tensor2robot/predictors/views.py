@@ -37,9 +37,9 @@ def measure_views(features: Arrays, owners: np.ndarray) -> dict[str, Any]:
 
 def score_views(views: Mapping[str, Any], batch: Arrays, novelty: np.ndarray) -> Arrays:
     """Each camera's `novelty/<path>`, and a `novelty` that those above 1 have raised."""
+    live = [key for key, own in views.items() if own["repeats"]]  # A goal is like its camera.
     scores = {}
     for path, view in views.items():
-        live = [key for key, own in views.items() if own["repeats"]]  # A goal is like its camera.
         others = [views[key]["thumbnails"] for key in live if key != path and path in live]
         score = _score_frames(batch[path], view, others)
         scores[f"{NOVELTY}/{path}"] = score = score.astype(novelty.dtype).reshape(novelty.shape)

@@ -117,7 +117,14 @@ class Lesson:
             base.preprocessor.fit([(self.features, chunks)])
         values = self._create_variables()
         size = values["kernel/projection"].shape[1] // fitting.NUM_PHASES
-        learner = KernelLearner(size, fitting.NUM_PHASES, fitting.RIDGE, False, _MAX_SAMPLES, True)
+        learner = KernelLearner(
+            size,
+            fitting.NUM_PHASES,
+            fitting.RIDGE,
+            use_prior=False,
+            max_samples=_MAX_SAMPLES,
+            gated=True,
+        )
         model = TaskModel(base, learner)
         model.description = dataclasses.replace(self.description, ranges={})
         model.max_doubt = self._find_max_doubt()
@@ -157,16 +164,11 @@ class Lesson:
 
     def _fit_camera(self, key: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Fits its encoder. Returns the samples' parts, and the filter that steadies them."""
-        encoder, frames, random = (
-            self.encoders[key],
-            self.features[key],
-            np.random.default_rng(seed),
-        )
+        encoder, frames = self.encoders[key], self.features[key]
+        random = np.random.default_rng(seed)
         encoder.fit(frames[:: max(1, len(frames) // 300)] / np.float32(255), seed)
-        parts, rows = (
-            _encode(encoder, frames),
-            np.arange(_RELIT_FRAMES) * len(frames) // _RELIT_FRAMES,
-        )
+        parts = _encode(encoder, frames)
+        rows = np.arange(_RELIT_FRAMES) * len(frames) // _RELIT_FRAMES
         shares = encoder.share_pixels(frames[rows] / np.float32(255))[..., 0, :]
         pairs = zip(frames[rows], shares, strict=True)
         copies = np.array([relighting.relight(*pair, random) for pair in pairs])
