@@ -151,9 +151,10 @@ class Caution:
 
     def watch(self, predictor: Any, step: Arrays, observed: Arrays) -> None:
         """Follows an episode, after `read` has had this step's predictions if there are any."""
-        if self.episode is None and (manifest := getattr(predictor, "manifest", None)):
+        if manifest := getattr(predictor, "manifest", None):
             facts = manifest.adapted_on or {}
-            self.episode = EpisodeWatch(facts, manifest.task_description)
+            self.episode = self.episode or EpisodeWatch(facts, manifest.task_description)
+            # A correction changes novelty's unit in mid-episode.
             self._task_max_doubt = (manifest.max_doubt or math.inf) / facts.get("unit", 1)
         if self.episode is not None:
             # A strange camera stops the robot itself, and one bad frame must not count for long.

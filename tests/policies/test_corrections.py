@@ -48,3 +48,18 @@ def test_it_asks_learns_what_the_person_did_hands_back_and_can_forget(path, is_s
         assert miss() == np.linalg.norm(FAR) and policy.status == "unsure"
         with pytest.raises(ConfigError, match="no correction"):
             policy.undo()
+
+
+def test_after_a_correction_doubt_has_the_limit_that_a_new_episode_would_have(path):
+    hands = list(np.linspace(0, FAR, 20))
+    policy = CorrectablePolicy(t2r.load_predictor(path), lambda *_: hands[0] if hands else None)
+
+    def find_limit(hand):
+        policy.SelectAction({"wrist": look(FAR - hand), "hand": hand})
+        return policy._caution._task_max_doubt
+
+    before = [find_limit(hands.pop(0)) for _ in range(19)][-1]
+    hands.clear()
+    after = find_limit(FAR)
+    policy.reset()
+    assert before != after == find_limit(FAR)
