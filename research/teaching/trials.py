@@ -77,10 +77,19 @@ def create_model(episode: Episode, chunk: int) -> GeneralRegressionModel:
     return GeneralRegressionModel(features, labels, episode_window=EpisodeWindow(chunk=chunk))
 
 
+@gin.configurable(allowlist=["unused"])
 def clone(
-    episodes: Sequence[Episode], chunk: int, seed: int, description: Description = HAND_AND_GRIP
+    episodes: Sequence[Episode],
+    chunk: int,
+    seed: int,
+    description: Description = HAND_AND_GRIP,
+    unused: Sequence[str] = (),
 ) -> Any:
-    """The predictor of a policy that is trained on these alone, as gin's `cloned/` says."""
+    """The predictor of a policy that is trained on these alone, as gin's `cloned/` says.
+
+    It does not see the `unused` streams.
+    """
+    episodes = [{k: steps for k, steps in own.items() if k not in unused} for own in episodes]
     with tempfile.TemporaryDirectory() as name, gin.config_scope("cloned"):
         folder = Path(name)
         data = DefaultRecordInputGenerator(

@@ -23,8 +23,12 @@ def run_experiment(name, out, *others, **settings):
 
 
 def test_the_experiment_runs_from_demonstrations_to_a_report(tmp_path):
-    metrics = [*METRICS, "success_with_base"]
-    base = "BASE_STEPS = 51", "metaworld_base.task_types = ['reach-wall', 'door-close']"
+    metrics = [*METRICS, "success_with_base", "success_cloned"]
+    base = (
+        "BASE_STEPS = 51",
+        "CLONING_STEPS = 2",
+        "metaworld_base.task_types = ['reach-wall', 'door-close']",
+    )
     found = run_experiment(
         "metaworld_teach", tmp_path, *base, task_types=["reach"], metrics=metrics
     )
