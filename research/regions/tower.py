@@ -12,7 +12,7 @@ from tensor2robot import randomness
 from tensor2robot.errors import check_choice
 from tensor2robot.layers import configurable_layer
 from tensor2robot.layers.configurable import check_sizes
-from tensor2robot.layers.pretrained.feature_cache import FeatureCache, runs_python
+from tensor2robot.layers.pretrained.feature_cache import FeatureCache, can_cache
 from tensor2robot.research.regions import finding
 
 _READOUTS = ("points", "regions")
@@ -66,7 +66,7 @@ class RegionTower(keras.layers.Layer):
         self.film_size = 2 * (num_channels + num_place_channels)
 
     def _describe(self, images: tf.Tensor, training: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        is_cached = training and images.shape[0] != 0 and runs_python()
+        is_cached = training and can_cache(images)
         find = functools.partial(finding.find_regions, count=self._count)
         regions = (
             _cache(self._count)(find, [], images) if is_cached else find(tf.stop_gradient(images))

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor2robot.layers.configurable import check_sizes, configurable_layer
+from tensor2robot.layers.pretrained.feature_cache import FeatureCache, can_cache
 
 _FLOOR = 0.03  # Added before the logarithm, so that noise in the dark stays small.
 _GREY = 0.05  # Added to every channel, so that a dark pixel has no hue to speak of.
@@ -18,7 +19,10 @@ _FEW_PIXELS = 2.0  # A part that has fewer is hardly seen, and its centre fades 
 _LIGHT_WIDTHS = (0.3, 0.2, 0.12, 0.08)
 _LIGHT_PIXELS, _FIT_PIXELS = 300, 15_000
 _NO_COLOR = 10.0  # No pixel is near it, so until `fit` every gain is 1.
-NUMBERS_PER_PART = 5
+_CACHE_BYTES = 2**26
+# The powers of x and y in each moment.
+_POWERS = (0, 0), (1, 0), (0, 1), (2, 0), (0, 2), (1, 1)
+_SKEW_POWERS = (3, 0), (2, 1), (1, 2), (0, 3)
 
 
 @configurable_layer
@@ -26,31 +30,36 @@ class ColorParts(keras.layers.Layer):
     """Cuts a picture into parts by colour, and says where each part is and how large.
 
     Each pixel is shared among a palette's nearest colours. A part becomes its centre, the square
-    root of its area, and its spread across and down, all of which move smoothly with the objects.
-    Before that, each channel gets the gain that best matches the picture to its usual colours,
-    which undoes a change of light. `fit` finds the colours in some pictures, and training can
-    refine them.
+    root of its area, its spread across and down, and its slant, all of which move smoothly with
+    the objects. Before that, each channel gets the gain that best matches the picture to its usual
+    colours, which undoes a change of light. `fit` finds the colours in some pictures, and training
+    can refine them. With `trainable=False`, training measures each picture only once.
 
     >>> images = np.zeros((1, 9, 9, 3), np.float32)
     >>> images[0, :3, 6:] = 1, 0, 0
     >>> encoder = ColorParts(num_parts=2, num_palettes=1)
     >>> encoder.fit(images)
-    >>> parts = encoder(images).numpy().reshape(2, 5)
+    >>> parts = encoder(images).numpy().reshape(2, 6)
     >>> parts[parts[:, 2].argmin(), :2].round(1)  # The smaller part is at the top right.
     array([ 0.6, -0.6], dtype=float32)
 
     Args:
       num_parts: The colours in a palette.
       num_palettes: How many palettes, found apart, each describe the picture. The output is
-        [batch, num_palettes × num_parts × 5].
+        [batch, num_palettes × num_parts × `numbers_per_part`].
+      skew: Whether a part has its four third moments too, which tell one end from the other.
     """
 
     avoids_xla = True  # On a CPU, XLA takes dozens of times as long over its pixels.
 
-    def __init__(self, num_parts: int = 16, num_palettes: int = 2, **kwargs: Any) -> None:
+    def __init__(
+        self, num_parts: int = 16, num_palettes: int = 2, skew: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         check_sizes("ColorParts", num_parts=num_parts, num_palettes=num_palettes)
         self.num_parts, self.num_palettes = num_parts, num_palettes
+        self.skew, self.numbers_per_part = skew, len(_POWERS) + skew * len(_SKEW_POWERS)
+        self._cache = FeatureCache(_CACHE_BYTES)
 
     def build(self, input_shape: Any) -> None:
         self.colors = self.add_weight(
@@ -81,9 +90,16 @@ class ColorParts(keras.layers.Layer):
         self.usual_colors.assign(_cluster(np.log(drawn[0] + _FLOOR), self.num_parts, random))
         self.log_width.assign(np.float32(math.log(_FITTED_WIDTH)))
 
-    def call(self, images: tf.Tensor) -> tf.Tensor:
-        parts = _measure_parts(tf.cast(images, tf.float32), *self._read_weights())
-        return tf.reshape(parts, [-1, self.compute_output_shape([None])[1]])
+    def call(self, images: tf.Tensor, use_cache: bool = False) -> tf.Tensor:
+        weights, images = self._read_weights(), tf.cast(images, tf.float32)
+
+        def measure(images: tf.Tensor) -> tf.Tensor:
+            parts = _measure_parts(images, self.skew, *weights)
+            return tf.reshape(parts, [-1, self.compute_output_shape([None])[1]])
+
+        if use_cache and not self.trainable_weights and can_cache(images):
+            return self._cache(measure, weights, images)
+        return measure(images)
 
     def share_pixels(self, images: np.ndarray) -> np.ndarray:
         """Each pixel's share in each part: [batch, height, width, palettes, parts]."""
@@ -92,7 +108,7 @@ class ColorParts(keras.layers.Layer):
         return np.moveaxis(np.asarray(odds) / np.asarray(totals), -1, 1).reshape(shape)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
-        return input_shape[0], self.num_palettes * self.num_parts * NUMBERS_PER_PART
+        return input_shape[0], self.num_palettes * self.num_parts * self.numbers_per_part
 
     def _read_weights(self) -> list[tf.Tensor]:
         weights = self.colors, self.usual_colors, self.log_width
@@ -103,16 +119,35 @@ class ColorParts(keras.layers.Layer):
 
 
 @tf.function(autograph=False)  # An export calls it from many graphs, and so traces it only once.
-def _measure_parts(images: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+def _measure_parts(images: tf.Tensor, skew: bool, *weights: tf.Tensor) -> tf.Tensor:
     height, width = images.shape[1:3]
     y, x = np.mgrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j].reshape(2, -1)
-    basis = tf.constant(np.stack([np.ones_like(x), x, y, x * x, y * y]), tf.float32)
+    basis = tf.constant(
+        np.stack([x**i * y**j for i, j in _POWERS + skew * _SKEW_POWERS]), tf.float32
+    )
     odds, totals = _match_colors(images, *weights)
     sums = tf.matmul(odds, basis / totals, transpose_b=True)
     area, moments = sums[..., :1], sums[..., 1:] / (sums[..., :1] + _FEW_PIXELS)
     centers = moments[..., :2]
-    spreads = tf.sqrt(tf.nn.relu(moments[..., 2:] - centers * centers) + 1e-4)
-    return tf.concat([centers, 2 * tf.sqrt(area / (height * width) + 1e-6), spreads], -1)
+    spreads = tf.sqrt(tf.nn.relu(moments[..., 2:4] - centers * centers) + 1e-4)
+    slant = moments[..., 4:5] - centers[..., :1] * centers[..., 1:]
+    slant *= tf.math.rsqrt(tf.reduce_sum(spreads * spreads, -1, keepdims=True))
+    numbers = [centers, 2 * tf.sqrt(area / (height * width) + 1e-6), spreads, slant]
+    return tf.concat([*numbers, _measure_skew(sums)] if skew else numbers, -1)
+
+
+def _measure_skew(sums: tf.Tensor) -> tf.Tensor:
+    """The third moments about a part's centre, in units of its size. A faint part's fade."""
+    area = sums[..., :1]
+    _, x, y, xx, yy, xy, xxx, xxy, xyy, yyy = tf.split(sums / (area + 1e-6), 10, -1)
+    moments = [
+        xxx - 3 * x * xx + 2 * x * x * x,
+        xxy - y * xx - 2 * x * xy + 2 * x * x * y,
+        xyy - x * yy - 2 * y * xy + 2 * x * y * y,
+        yyy - 3 * y * yy + 2 * y * y * y,
+    ]
+    scale = tf.math.rsqrt(tf.nn.relu(xx - x * x + yy - y * y) / 2 + 1e-3)
+    return tf.tanh(tf.concat(moments, -1) * scale * scale * scale) * area / (area + _FEW_PIXELS)
 
 
 def _match_colors(

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tensor2robot.errors import ConfigError, SpecError
-from tensor2robot.layers import PretrainedEncoder
+from tensor2robot.layers import ColorParts, PretrainedEncoder
 from tensor2robot.layers.configurable import check_sizes, fresh_copy
 from tensor2robot.preprocessors.sentences import SentenceEncoder
 from tensor2robot.preprocessors.text import is_text_spec
@@ -157,7 +157,8 @@ class Inputs:
         check_image_spec(key, self.specs[key])
         frames, tower = tf.reshape(values, [-1, *shape[-3:]]), towers[key]
         frames = frames if frames.dtype.is_floating else scale_image(frames)
-        options = {"use_cache": mode != "infer"} if isinstance(tower, PretrainedEncoder) else {}
+        has_cache = isinstance(tower, PretrainedEncoder | ColorParts)
+        options = {"use_cache": mode != "infer"} if has_cache else {}
         values = tower(frames, training=mode == "train", **options)
         if not tf.is_tensor(values):
             raise ConfigError(

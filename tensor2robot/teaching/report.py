@@ -6,7 +6,6 @@ import numpy as np
 from PIL import Image
 
 from tensor2robot._internal.text import format_table
-from tensor2robot.layers.color_parts import NUMBERS_PER_PART
 from tensor2robot.specs import motion
 from tensor2robot.specs.description import slice_parts
 from tensor2robot.teaching.fitting import LeftOut
@@ -143,10 +142,8 @@ def draw_attention(lesson: Lesson) -> bytes:
     columns, strips = _weigh_columns(lesson), []
     for key, encoder in lesson.encoders.items():
         frames = lesson.features[key][rows] * np.ones(3, np.float32) / 255
-        shares = encoder.share_pixels(frames).reshape(
-            len(frames), -1, len(columns[key]) // NUMBERS_PER_PART
-        )
-        weights = columns[key].reshape(-1, NUMBERS_PER_PART).sum(1)
+        weights = columns[key].reshape(-1, encoder.numbers_per_part).sum(1)
+        shares = encoder.share_pixels(frames).reshape(len(frames), -1, len(weights))
         # A part's weight is spread over its pixels, so that a wide background stays dark.
         density = shares @ (weights / np.sqrt(shares.sum(1).mean(0) + 10))
         light = np.sqrt(density / (density.max() or 1)).reshape(*frames.shape[:3], 1)

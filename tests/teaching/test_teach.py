@@ -168,3 +168,18 @@ def test_color_parts_meta_train_through_a_kernel():
     assert np.any(
         dict(zip(model.named_trainable_variables, found.gradients, strict=True))["kernel/gate"]
     )
+
+
+def test_a_task_turns_the_way_that_a_bar_leans():
+    y, x = np.mgrid[-1:1:64j, -1:1:64j]
+
+    def see(angle):
+        along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+        is_bar = (abs(along) < 0.6) & (abs(across) < 0.1)
+        return np.uint8(np.where(is_bar[..., None], [200, 20, 20], [120, 110, 90]))
+
+    ways = [start * 0.85 ** np.arange(20) for start in (-0.9, -0.5, 0.3, 0.6, 1.0)]
+    episodes = [{"eye": np.array([*map(see, way)]), "action": way[:, None] * 0.15} for way in ways]
+    task = t2r.teach(episodes, verbose=False)
+    turns = task.predict({"eye": np.array([see(-0.7), see(0.7)])})["action"][:, 0, 0]
+    np.testing.assert_allclose(turns, [-0.105, 0.105], atol=0.02)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensor2robot.errors import ConfigError, SpecError, check_choice
 from tensor2robot.layers.configurable import check_sizes, configurable_layer
 from tensor2robot.layers.pretrained.backbone import load_published, wrap_keras_model
-from tensor2robot.layers.pretrained.feature_cache import FeatureCache, runs_python
+from tensor2robot.layers.pretrained.feature_cache import FeatureCache, can_cache
 from tensor2robot.layers.vision import SpatialSoftmax
 
 _READOUTS = ("pooled", "maps", "points")
@@ -112,7 +112,7 @@ class PretrainedEncoder(keras.layers.Layer):
             return self._read(x) if first < last == len(stages) else x
 
         wants_cache = training if use_cache is None else use_cache
-        if self._cache and wants_cache and count and images.shape[0] != 0 and runs_python():
+        if self._cache and wants_cache and count and can_cache(images):
             weights = [tensor for stage in stages[:count] for tensor in stage.tensors()]
             x = run(count, len(stages), self._cache(lambda x: run(0, count, x), weights, images))
         else:

@@ -91,7 +91,7 @@ class FeatureCache:
         return np.concatenate([known.reshape(-1, *new.shape[1:]), new])
 
 
-def runs_python() -> bool:
-    """Whether the step can call back into Python. With an accelerator, XLA compiles it."""
+def can_cache(images: tf.Tensor) -> bool:
+    """Whether there are any, and the step can call Python. With an accelerator, XLA compiles it."""
     is_on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-    return is_on_cpu and not compat.is_inside_xla()
+    return images.shape[0] != 0 and is_on_cpu and not compat.is_inside_xla()
